@@ -1,0 +1,33 @@
+"""What the operator chooses, fixed for the life of an engine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    chat_template: str | None = None
+    hf_token: str | None = None
+    # Hub caches that are searched, with no network call, before anything is downloaded.
+    model_caches: tuple[str, ...] = ()
+    download_dir: str | None = None
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: DtypeName = "auto"
+    max_model_len: int | None = None
+    gpu_memory_utilization: float = 0.92
+    # None sizes the cache by the device's free memory.
+    kv_cache_tokens: int | None = None
+    # The widest beam search, with room for other jobs beside it.
+    max_num_seqs: int = 1280
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    speculation: bool = True
+    # "module:Class" for each class that a job may name in `logits_processors`.
+    logits_processors: tuple[str, ...] = ()

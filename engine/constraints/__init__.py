@@ -1,0 +1,1 @@
+"""What a choice may say next: grammars, option lists, required phrases."""

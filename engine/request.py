@@ -1,0 +1,104 @@
+"""What a caller asks of the engine, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_BIAS_ENTRIES = 4096
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A structured output. `spec` is a schema's JSON text, a pattern, a grammar or the options."""
+
+    kind: Literal["json", "regex", "grammar", "choice"]
+    spec: str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ProcessorCall:
+    name: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Types and ranges are the caller's to check; the engine checks what depends on the model.
+
+    The fields from `temperature` to `repetition_penalty` take the model's default when None.
+    """
+
+    n: int = 1
+    # How many are sampled, or the width of a beam search. None means n.
+    best_of: int | None = None
+    # None means the rest of the context.
+    max_tokens: int | None = 256
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[str, ...] = ()
+    no_repeat_ngram_size: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    # Keep the last that many tokens; -1 keeps what the context can hold.
+    truncate_prompt_tokens: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structure: Structure | None = None
+    logits_processors: tuple[ProcessorCall, ...] = ()
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    # Every inner tuple must be met, by any one of its phrases.
+    force_words: tuple[tuple[str, ...], ...] = ()
+
+
+class TokenLogprob(NamedTuple):
+    token_id: int
+    logprob: float
+    # (token id, logprob), most likely first.
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class ChoiceDelta:
+    """A choice's news. Unstreamed, one delta holds the whole choice."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    # The running total, these tokens included.
+    output_tokens: int
+    logprobs: list[TokenLogprob] | None = None
+    # On a choice's first delta only.
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    cumulative_logprob: float | None = None
+    score: float | None = None
+
+    def absorb(self, later: "ChoiceDelta") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.logprobs is not None and later.logprobs is not None:
+            self.logprobs += later.logprobs
+        self.output_tokens = later.output_tokens
+        self.finish_reason = later.finish_reason
+        self.stop_reason = later.stop_reason
+        self.cumulative_logprob = later.cumulative_logprob
+        self.score = later.score

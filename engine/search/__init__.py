@@ -1,0 +1,1 @@
+"""How a job turns drawn tokens into choices."""

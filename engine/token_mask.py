@@ -1,0 +1,23 @@
+"""Sets of token ids as bits: id i is bit i % 32 of word i // 32, as llguidance lays them out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Masks are shared between jobs and steps: never change one in place.
+TokenMask = NDArray[np.int32]
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def mask_of(token_ids: Sequence[int] | NDArray[np.integer], vocab_size: int) -> TokenMask:
+    members = np.zeros(mask_words(vocab_size) * 32, dtype=np.bool_)
+    members[np.asarray(token_ids, dtype=np.intp)] = True
+    return np.packbits(members, bitorder="little").view(np.int32)
+
+
+def ids_of(mask: TokenMask) -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))

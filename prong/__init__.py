@@ -1,0 +1,1 @@
+"""Prong: a serverless LLM worker on its own engine."""
