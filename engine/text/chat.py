@@ -1,0 +1,57 @@
+"""A transformers tokenizer's chat template, with failures turned into Prong's errors."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from prong.engine.errors import RequestError, StartupError
+
+Messages = list[dict[str, Any]]
+
+
+class ChatTemplate:
+    def __init__(self, pretrained: Any, override: str | None) -> None:
+        self._pretrained = pretrained
+        if override is not None:
+            pretrained.chat_template = override
+            self._check_syntax()
+        named = pretrained.chat_template
+        self.source: str | None = named.get("default") if isinstance(named, dict) else named
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages", "conversations"} - {"tools", "documents"}
+
+    def apply(self, messages: Messages, variables: Mapping[str, Any], *, tokenize: bool) -> Any:
+        if self.source is None:
+            raise RequestError("messages", "this model has no chat template; send a prompt instead")
+        if reserved := sorted(self._reserved & variables.keys()):
+            raise RequestError(
+                "chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out"
+            )
+        try:
+            return self._pretrained.apply_chat_template(
+                messages,
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                return_dict=False,
+                **variables,
+            )
+        except Exception as error:  # A template is a program: it can raise anything.
+            # Words that the template spells out in full cannot be the user's.
+            is_own_wording = str(error) and str(error) in self.source
+            cause = str(error) if is_own_wording else type(error).__name__
+            raise RequestError(
+                "messages",
+                f"the model's chat template failed ({cause}); check the roles and their content",
+            ) from None
+
+    def _check_syntax(self) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self._pretrained.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template does not compile: line {error.lineno}: {error.message}"
+            ) from None
+        except Exception:  # It compiled, and is free to refuse this one conversation.
+            return
