@@ -1,0 +1,175 @@
+"""Finds tensors in safetensors files and copies them to a device, many chunks at a time.
+
+The safetensors library does not tell a tensor's offset, which reading straight into pinned
+memory needs, so the header is parsed here.
+"""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import local
+
+import torch
+from torch import Tensor
+
+from prong.engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+CHUNK_BYTES = 16 << 20
+READER_THREADS = 12
+PROGRESS_SECONDS = 5.0
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    # Byte offsets in the file.
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    path: Path
+    start: int
+    dtype: torch.dtype
+    target: Tensor
+
+    @property
+    def size(self) -> int:
+        return self.target.numel() * self.dtype.itemsize
+
+
+def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    return {tensor.name: tensor for path in files for tensor in _read_header(path)}
+
+
+def same_contents(first: StoredTensor, second: StoredTensor) -> bool:
+    size = first.end - first.start
+    if (first.dtype, first.shape, size) != (second.dtype, second.shape, second.end - second.start):
+        return False
+    # Small blocks stay in the processor's cache between the read and the comparison.
+    block = 256 << 10
+    with first.path.open("rb") as one, second.path.open("rb") as other:
+        one.seek(first.start)
+        other.seek(second.start)
+        lengths = (min(block, size - done) for done in range(0, size, block))
+        return all(one.read(length) == other.read(length) for length in lengths)
+
+
+def copy_tensors(pairs: Sequence[tuple[StoredTensor, Tensor]]) -> None:
+    """Fills each contiguous target, converting to its dtype. All is on the device on return."""
+    chunks = [chunk for stored, target in pairs for chunk in _cut(stored, target)]
+    # Disks and network volumes read ahead, so keep to the files' order.
+    chunks.sort(key=lambda chunk: (chunk.path, chunk.start))
+    copier = _Copier(chunks[0].target.device, max(chunk.size for chunk in chunks))
+    total, done, logged_at = sum(chunk.size for chunk in chunks), 0, time.monotonic()
+    with ThreadPoolExecutor(READER_THREADS, "prong-weights") as pool:
+        for size in pool.map(copier.copy, chunks):
+            done += size
+            if time.monotonic() - logged_at >= PROGRESS_SECONDS:
+                logger.info("Read %.1f of %.1f GB of weights", done / 1e9, total / 1e9)
+                logged_at = time.monotonic()
+
+
+class _Copier:
+    """Gives each thread its own staging buffer and, on a GPU, its own stream."""
+
+    def __init__(self, device: torch.device, staging_bytes: int) -> None:
+        self._device = device
+        self._staging_bytes = staging_bytes
+        self._thread = local()
+        self._on_gpu = device.type == "cuda"
+        if self._on_gpu:
+            # The targets may reuse memory on which another stream still has work queued.
+            torch.cuda.synchronize(device)
+
+    @torch.inference_mode()
+    def copy(self, chunk: _Chunk) -> int:
+        own = self._thread
+        if not hasattr(own, "staging"):
+            own.staging = torch.empty(
+                self._staging_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu
+            )
+            own.stream = torch.cuda.Stream(self._device) if self._on_gpu else None
+        staged = own.staging[: chunk.size]
+        _read_into(staged, chunk.path, chunk.start)
+        if self._on_gpu:
+            with torch.cuda.stream(own.stream):
+                chunk.target.copy_(staged.view(chunk.dtype), non_blocking=True)
+            own.stream.synchronize()  # The next read overwrites the buffer.
+        else:
+            chunk.target.copy_(staged.view(chunk.dtype))
+        return chunk.size
+
+
+def _read_into(buffer: Tensor, path: Path, start: int) -> None:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            count = file.readinto(buffer.numpy().data)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    if count != len(buffer):
+        raise _damaged(path)
+
+
+def _cut(stored: StoredTensor, target: Tensor) -> Iterator[_Chunk]:
+    dtype = _DTYPES.get(stored.dtype)
+    if dtype is None:
+        raise StartupError(
+            f"{stored.name} in {stored.path} is {stored.dtype}, which is not supported: "
+            "use the model's unquantised version"
+        )
+    if stored.shape != target.shape:
+        raise StartupError(
+            f"{stored.name} in {stored.path} has shape {list(stored.shape)}, "
+            f"but config.json implies {list(target.shape)}"
+        )
+    if stored.end - stored.start != math.prod(stored.shape) * dtype.itemsize:
+        raise _damaged(stored.path)
+    for index, piece in enumerate(target.view(-1).split(CHUNK_BYTES // dtype.itemsize)):
+        yield _Chunk(stored.path, stored.start + index * CHUNK_BYTES, dtype, piece)
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    try:
+        file_size = path.stat().st_size
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, file_size, _MAX_HEADER_BYTES)))
+        data_start = 8 + header_size
+        tensors = [
+            StoredTensor(
+                name,
+                path,
+                entry["dtype"],
+                tuple(entry["shape"]),
+                start=data_start + entry["data_offsets"][0],
+                end=data_start + entry["data_offsets"][1],
+            )
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _damaged(path) from error
+    if not all(data_start <= tensor.start <= tensor.end <= file_size for tensor in tensors):
+        raise _damaged(path)
+    return tensors
+
+
+def _damaged(path: Path) -> StartupError:
+    return StartupError(f"{path} is truncated or is not a safetensors file: download it again")

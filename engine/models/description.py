@@ -1,0 +1,148 @@
+"""What a model is, read from its config files with neither torch nor transformers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prong.engine.errors import StartupError
+from prong.engine.models.families import COMMON_DEFAULTS, FAMILIES, Family
+from prong.engine.models.json_fields import JsonFields, read_fields
+from prong.engine.models.rope_settings import Rope, parse_rope, scaled_context
+
+MAX_HEAD_DIM = 256
+SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied_embeddings: bool
+    # One a layer: how many positions a token sees, its own included; 0 is all of them.
+    windows: tuple[int, ...]
+    max_context: int
+    rope: Rope
+    # "float32" where config.json does not say.
+    checkpoint_dtype: str
+    eos_ids: frozenset[int]
+    sampling_defaults: Mapping[str, float] = field(hash=False)
+
+
+def describe(folder: Path) -> ModelDescription:
+    """Raises StartupError for a model that the decoder would not compute correctly."""
+    stated = read_fields(folder / "config.json")
+    family = _find_family(stated)
+    config = JsonFields(
+        stated.path, {**COMMON_DEFAULTS, **family.defaults, **stated.values, **family.fixed}
+    )
+    _refuse_unsupported(config)
+    path = folder / "generation_config.json"
+    generation = read_fields(path) if path.exists() else JsonFields(path, {})
+
+    heads, kv_heads, head_dim = _head_shape(config)
+    rope = parse_rope(config)
+    vocab_size = config.count("vocab_size")
+    # The family's usual EOS id is only a guess, so one in generation_config.json replaces it.
+    eos_sources = (stated if generation.has("eos_token_id") else config, generation)
+    return ModelDescription(
+        family=config.values["model_type"],
+        vocab_size=vocab_size,
+        hidden_size=config.count("hidden_size"),
+        intermediate_size=config.count("intermediate_size"),
+        layers=config.count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=config.number("rms_norm_eps"),
+        qkv_bias=config.flag("qkv_bias") or config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
+        mlp_bias=config.flag("mlp_bias"),
+        qk_norm=config.flag("qk_norm"),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        windows=_windows(config),
+        max_context=scaled_context(rope, config.count("max_position_embeddings")),
+        rope=rope,
+        checkpoint_dtype=str(
+            config.values.get("dtype") or config.values.get("torch_dtype") or "float32"
+        ),
+        eos_ids=frozenset(
+            token_id
+            for source in eos_sources
+            for token_id in source.listed("eos_token_id", int)
+            if 0 <= token_id < vocab_size
+        ),
+        sampling_defaults={
+            name: generation.number(name) for name in SAMPLING_FIELDS if generation.has(name)
+        },
+    )
+
+
+def _find_family(config: JsonFields) -> Family:
+    model_type = str(config.values.get("model_type"))
+    architectures = config.listed("architectures", str)
+    family = FAMILIES.get(model_type)
+    # Early Llama checkpoints spell it LLaMAForCausalLM.
+    names = [name.lower() for name in architectures]
+    if family is None or (names and family.architecture.lower() not in names):
+        supported = ", ".join(known.architecture for known in FAMILIES.values())
+        raise StartupError(
+            f"{', '.join(architectures) or 'this architecture'} (model_type {model_type}) "
+            f"is not supported: use a model that is one of {supported}"
+        )
+    return family
+
+
+def _refuse_unsupported(config: JsonFields) -> None:
+    if quantization := config.section("quantization_config"):
+        method = quantization.get("quant_method", "of an unnamed kind")
+        raise StartupError(
+            f"quantization_config ({method}) is not supported: use the model's unquantised version"
+        )
+    activation = config.values["hidden_act"]
+    if activation not in ("silu", "swish"):
+        raise StartupError(f"hidden_act {activation!r} is not supported: use a model with silu")
+    if not config.flag("is_causal", True):
+        raise StartupError("is_causal false is not supported: use a causal language model")
+
+
+def _head_shape(config: JsonFields) -> tuple[int, int, int]:
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
+    if head_dim > MAX_HEAD_DIM or head_dim % 2:
+        raise StartupError(
+            f"head_dim {head_dim} is not supported: it must be even and at most {MAX_HEAD_DIM}"
+        )
+    return heads, kv_heads, head_dim
+
+
+def _windows(config: JsonFields) -> tuple[int, ...]:
+    layers = config.count("num_hidden_layers")
+    slides = config.flag("use_sliding_window") and config.has("sliding_window")
+    window = config.count("sliding_window") if slides else 0
+    if not config.has("layer_types"):
+        first_sliding = config.count("max_window_layers", 0, least=0)
+        return tuple(window if layer >= first_sliding else 0 for layer in range(layers))
+
+    layer_types = config.listed("layer_types", str)
+    if len(layer_types) != layers:
+        raise config.invalid("layer_types", f"a list of {layers} names")
+    by_type = {"full_attention": 0, "sliding_attention": window}
+    if unknown := set(layer_types) - by_type.keys():
+        raise StartupError(
+            f"layer type {min(unknown)!r} is not supported: use a model with {' or '.join(by_type)}"
+        )
+    return tuple(by_type[name] for name in layer_types)

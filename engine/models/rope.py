@@ -1,0 +1,43 @@
+"""The rotary embedding's table of cosines and sines."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from prong.engine.models.description import ModelDescription
+from prong.engine.models.rope_settings import Rope
+
+
+def rope_table(description: ModelDescription, length: int) -> Tensor:
+    """float32 [length, head_dim] on the CPU: a position's cosines, then its sines."""
+    # Angles are rounded to float32, as in training; float64 would differ at far positions.
+    positions = torch.arange(length, dtype=torch.float32, device="cpu")
+    angles = torch.outer(positions, _frequencies(description.rope, description.head_dim))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(description.rope.attention_factor)
+
+
+def _frequencies(rope: Rope, head_dim: int) -> Tensor:
+    """Radians a position, for each pair of dimensions."""
+    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
+    plain = 1.0 / rope.theta ** (2 * pairs / head_dim)
+    if rope.kind == "llama3":
+        turns = plain * rope.original_context / math.tau
+        stretched_share = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
+    elif rope.kind == "yarn":
+        first, last = _yarn_blend(rope, head_dim)
+        stretched_share = (pairs - first) / ((last - first) or 1e-3)
+    else:
+        return plain / rope.factor
+    return torch.lerp(plain, plain / rope.factor, stretched_share.clamp(0, 1))
+
+
+def _yarn_blend(rope: Rope, head_dim: int) -> tuple[float, float]:
+    """The pairs between which kept frequencies give way to stretched ones."""
+    first, last = (
+        head_dim / 2 * math.log(rope.original_context / (turns * math.tau), rope.theta)
+        for turns in (rope.fast_turns, rope.slow_turns)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    return max(first, 0), min(last, head_dim - 1)

@@ -1,0 +1,83 @@
+"""A model's rotary embedding as its config.json gives it, with no tensors."""
+
+import math
+from dataclasses import dataclass
+
+from prong.engine.errors import StartupError
+from prong.engine.models.json_fields import JsonFields
+
+ROPE_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    theta: float
+    # How many times slower the stretched frequencies turn.
+    factor: float = 1.0
+    # llama3 and YaRN judge a frequency by its turns over the original context: up to
+    # `slow_turns` it is stretched, from `fast_turns` it is kept, and between them blended.
+    original_context: int = 0
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    # YaRN widens the blend to whole dimensions.
+    truncate: bool = True
+    attention_factor: float = 1.0
+
+
+def parse_rope(config: JsonFields) -> Rope:
+    """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
+    section = config.section("rope_scaling") or config.section("rope_parameters")
+    if any(isinstance(value, dict) for value in section.values()):
+        raise StartupError("rope settings that differ by layer type are not supported")
+    fields = JsonFields(config.path, {**config.values, **section})
+    kind = section.get("rope_type", section.get("type", "default"))
+    if kind not in ROPE_KINDS:
+        raise StartupError(
+            f"rope type {kind!r} is not supported: use a model with one of {', '.join(ROPE_KINDS)}"
+        )
+    if fields.number("partial_rotary_factor", 1) != 1:
+        raise StartupError("partial_rotary_factor is not supported: use a model without it")
+
+    theta = fields.positive("rope_theta")
+    if kind == "default":
+        return Rope(kind, theta)
+    if kind == "linear":
+        return Rope(kind, theta, fields.positive("factor"))
+
+    # For this one field, transformers lets the top level outrank the section.
+    context = config.count("max_position_embeddings")
+    name = "original_max_position_embeddings"
+    original = config.count(name, fields.count(name, context))
+    if kind == "llama3":
+        slow, fast = fields.positive("low_freq_factor"), fields.positive("high_freq_factor")
+        return Rope(kind, theta, fields.positive("factor"), original, slow, fast)
+
+    factor = fields.positive("factor", context / original)
+    return Rope(
+        kind,
+        theta,
+        factor,
+        original,
+        slow_turns=fields.positive("beta_slow", 1),
+        fast_turns=fields.positive("beta_fast", 32),
+        truncate=fields.flag("truncate", True),
+        attention_factor=fields.positive("attention_factor", _yarn_attention(fields, factor)),
+    )
+
+
+def scaled_context(rope: Rope, max_position_embeddings: int) -> int:
+    """vLLM's rule. Llama 3 configs already state the stretched length."""
+    if rope.kind == "yarn":
+        return int(rope.original_context * rope.factor)
+    if rope.kind == "linear":
+        return int(max_position_embeddings * rope.factor)
+    return max_position_embeddings
+
+
+def _yarn_attention(fields: JsonFields, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    mscale, mscale_all_dim = fields.number("mscale", 0), fields.number("mscale_all_dim", 0)
+    if mscale and mscale_all_dim:
+        return (1 + growth * mscale) / (1 + growth * mscale_all_dim)
+    return 1 + growth

@@ -1,0 +1,139 @@
+"""Tiny random models of every family, and transformers' own as the oracle."""
+
+import copy
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TOKENIZERS = {
+    "byte_level": write_byte_level_tokenizer,
+    "sentencepiece": write_sentencepiece_tokenizer,
+}
+
+TINY_CONFIG = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+}
+
+# The original contexts are short, so that the scaling shows within a few dozen positions.
+FAMILIES = {
+    "llama": {"family": "llama"},
+    "llama_bias": {"family": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama3_rope": {
+        "family": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 50_000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "yarn_rope": {
+        "family": "llama",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10_000.0,
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
+    "linear_rope": {
+        "family": "llama",
+        "max_position_embeddings": 512,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 4.0},
+    },
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "qwen2_sliding": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"family": "qwen3", "head_dim": 32},
+    "mistral": {"family": "mistral", "sliding_window": 24},
+}
+
+
+def write_tiny_model(
+    folder, family="llama", *, tokenizer="byte_level", eos_ids=None, seed=0, **config_overrides
+):
+    """Saves a random float32 model with its tokenizer, and returns the folder.
+
+    `tokenizer` is a key of TOKENIZERS, or a function that writes one into a folder. `eos_ids`
+    defaults to the tokenizer's EOS. Otherwise they are the model's only EOS ids: the tokenizer
+    keeps its own only if it is among them.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    TOKENIZERS.get(tokenizer, tokenizer)(folder)
+    eos_ids = _settle_eos(folder, eos_ids)
+    settings = {
+        **TINY_CONFIG,
+        "bos_token_id": None,
+        "eos_token_id": eos_ids[0] if len(eos_ids) == 1 else eos_ids or None,
+        **copy.deepcopy(config_overrides),
+    }
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **settings), dtype=torch.float32
+        )
+    _randomise(model, seed)
+    model.save_pretrained(folder)
+    return folder
+
+
+def reference_model(folder, dtype=torch.float32):
+    """Shared between tests: do not change it."""
+    return _load(str(folder), dtype)
+
+
+@cache
+def _load(name, dtype):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval().requires_grad_(False)
+
+
+def _settle_eos(folder, eos_ids):
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    own = [token["id"] for token in added if token["content"] == settings.get("eos_token")]
+    if eos_ids is None:
+        return own
+    if not set(own) <= set(eos_ids):
+        # A template that prints the EOS would otherwise print nothing.
+        if template := settings.get("chat_template"):
+            settings["chat_template"] = template.replace("eos_token", repr(settings["eos_token"]))
+        path.write_text(json.dumps(settings | {"eos_token": None}))
+    return list(eos_ids)
+
+
+@torch.no_grad()
+def _randomise(model, seed):
+    """Layers keep their input's scale and outweigh the embedding, so that the context matters."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.copy_(1 + 0.2 * noise)
+        elif name.endswith("bias"):
+            parameter.copy_(0.2 * noise)
+        else:
+            # A gain of 2 gives logits a standard deviation of about 2.
+            gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
+            parameter.copy_(noise * gain / parameter.shape[1] ** 0.5)
