@@ -79,6 +79,11 @@ class Vocabulary(dict[int, bytes]):
         """One entry for each of the model's logits."""
         return [self[token_id] for token_id in range(self._size)]
 
+    @cached_property
+    def ids_by_bytes(self) -> dict[bytes, int]:
+        """Of equal tokens, the last: a SentencePiece letter rather than its fallback byte."""
+        return {data: token_id for token_id, data in enumerate(self.by_id)}
+
     def search(self, strip_space: bool) -> TokenSearch:
         """An index of the tokens' texts, with `strip_space` as they read at the start of a text."""
         if strip_space not in self._searches:

@@ -1,0 +1,171 @@
+"""JSON schemas, regexes and grammars: the one home of llguidance."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from prong.engine.constraints.constraint import FIELD, structure_error
+from prong.engine.constraints.schema import prepare_schema
+from prong.engine.text.tokenizer import Tokenizer
+from prong.engine.token_mask import TokenMask, mask_of
+
+MAX_SPEC_CHARS = 1_000_000
+
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# Otherwise, where the grammar fixes the text, the mask holds only the token that the tokenizer
+# would pick, and llguidance calls back into Python to find it.
+_ALLOW_EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_NAMES = {"json": "schema", "regex": "regex", "grammar": "grammar"}
+_QUOTED = re.compile(r""""(?:\\.|[^"\\])*"?|(?<!\w)'(?:\\.|[^'\\])*'?|(?<= )/.*""")
+
+_Result = TypeVar("_Result")
+# The tokens taken, as (earlier, last), so that forks share them.
+_History = tuple["_History", int] | None
+
+
+class _TextTokens:
+    """The vocabulary as llguidance reads it. Only text has bytes, and EOS is an extra id."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, non_text_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = tokenizer.vocab_size
+        self.special_token_ids = [self.eos_token_id]
+        # llguidance marks special tokens with 0xFF, which is never part of UTF-8.
+        self.tokens = [
+            b"" if token_id in non_text_ids or 0xFF in data else data
+            for token_id, data in enumerate(tokenizer.vocabulary.by_id)
+        ]
+        self.mask = mask_of(np.flatnonzero(list(map(len, self.tokens))), tokenizer.vocab_size)
+        self.tokens.append(b"<end>")
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode_verbatim([data.decode()], FIELD)[0]
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, non_text_ids: frozenset[int]) -> None:
+        tokens = _TextTokens(tokenizer, non_text_ids)
+        self._text_mask = tokens.mask
+        self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
+
+    def compile(self, kind: str, spec: str) -> "Grammar":
+        name = _NAMES[kind]
+        if len(spec) > MAX_SPEC_CHARS:
+            raise structure_error(
+                f"the {name} has {len(spec)} characters; the limit is {MAX_SPEC_CHARS}"
+            )
+        try:
+            grammar = Grammar(self._tokenizer, _to_lark(kind, spec), self._text_mask)
+        except ValueError as error:
+            # A position in Lark means something only to whoever wrote the Lark.
+            cause = _cause(str(error), keep_position=kind == "grammar")
+            raise structure_error(f"the {name} is invalid or unsupported: {cause}") from None
+        first = grammar.start()
+        if not first.is_complete() and not first.allowed().any():
+            raise structure_error(f"the {name} matches no text that this model can write")
+        return grammar
+
+
+class Grammar:
+    def __init__(self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask) -> None:
+        self._tokenizer = tokenizer
+        self._lark = lark + _ALLOW_EVERY_SPELLING
+        self.text_mask = text_mask
+        self.origin = self._new_matcher()
+        if self.origin.is_error():
+            raise ValueError(self.origin.get_error())
+        # llguidance does not say: this is a lexer of a few thousand states, and the rules.
+        self.estimated_bytes = (4 << 20) + 100 * len(lark)
+
+    def start(self) -> "GrammarConstraint":
+        origin = self.origin
+        return GrammarConstraint(self, origin, origin.deep_copy(), None)
+
+    def replace(self, origin: LLMatcher) -> LLMatcher:
+        """A newer origin than this one."""
+        if origin is self.origin:
+            self.origin = self._new_matcher()
+        return self.origin
+
+    def _new_matcher(self) -> LLMatcher:
+        return LLMatcher(self._tokenizer, self._lark, log_level=0, limits=_LIMITS)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class GrammarConstraint:
+    _grammar: Grammar
+    _origin: LLMatcher
+    _matcher: LLMatcher
+    _history: _History
+
+    def fork(self) -> "GrammarConstraint":
+        matcher = self._matcher.deep_copy()
+        return GrammarConstraint(self._grammar, self._origin, matcher, self._history)
+
+    def advance(self, token_id: int) -> None:
+        self._run(lambda matcher: matcher.consume_token(token_id))
+        self._history = (self._history, token_id)
+
+    def allowed(self) -> TokenMask:
+        text_mask = self._grammar.text_mask
+        bits = self._run(LLMatcher.compute_bitmask)
+        return np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
+
+    def is_complete(self) -> bool:
+        return self._run(LLMatcher.is_accepting)
+
+    def _run(self, step: Callable[[LLMatcher], _Result]) -> _Result:
+        result = step(self._matcher)
+        if self._has_failed():
+            # All copies of a matcher share one lexer, which other jobs may have filled or broken.
+            self._replay_on_new_lexer()
+            result = step(self._matcher)
+            if self._has_failed():
+                cause = _cause(self._matcher.get_error(), keep_position=False)
+                raise structure_error(f"the structure could not be followed ({cause}); simplify it")
+        return result
+
+    def _has_failed(self) -> bool:
+        """llguidance also calls it an error when no token fits, which is just an empty mask."""
+        return self._matcher.is_error() and not self._matcher.get_error().startswith("NoExtension")
+
+    def _replay_on_new_lexer(self) -> None:
+        ids = []
+        history = self._history
+        while history is not None:
+            history, token_id = history
+            ids.append(token_id)
+        self._origin = self._grammar.replace(self._origin)
+        self._matcher = self._origin.deep_copy()
+        self._matcher.consume_tokens(ids[::-1])
+
+
+def _to_lark(kind: str, spec: str) -> str:
+    if kind == "json":
+        return f"start: %json {prepare_schema(spec)}"
+    if kind == "regex":
+        return f"start: /{regex_to_lark(spec, use_ascii='')}/"
+    try:
+        return any_to_lark(spec)
+    except Exception as error:  # The GBNF reader raises plain Exceptions.
+        raise ValueError(f"read as GBNF, since it has no Lark `start:` rule: {error}") from None
+
+
+def _cause(message: str, *, keep_position: bool) -> str:
+    """llguidance's reason, without its quotations of the caller's text."""
+    if regex_reason := re.search(r"^error: (.*)", message, re.MULTILINE):
+        return regex_reason[1]
+    reason = message.partition("\n")[0]
+    if keywords := re.search(r"Unimplemented keys: \[.*?\]", reason):
+        return keywords[0]
+    if not keep_position:
+        reason = re.sub(r"^(at )?\d+\(\d+\): ", "", reason)
+    # A quoted bracket or two is syntax.
+    return _QUOTED.sub(lambda quote: quote[0] if len(quote[0]) <= 4 else "...", reason)[:200]
