@@ -45,23 +45,23 @@ class _Source:
 
 def fetch_metadata(config: EngineConfig) -> Path:
     """A folder with config.json, and generation_config.json if the model has one."""
-    source = _Source(config, config.model, config.revision)
-    folder = _on_disk(source, _has_model) or _download_metadata(source)
+    folder = _model_folder(_Source(config, config.model, config.revision))
     if not (folder / _CONFIG).is_file():
         raise StartupError(
-            f"{source.name} has no {_CONFIG}: set MODEL_NAME to a model in transformers' format"
+            f"{config.model} has no {_CONFIG}: set MODEL_NAME to a model in transformers' format"
         )
     return folder
 
 
 def fetch_tokenizer(config: EngineConfig) -> Path:
-    source = _Source(config, config.model, config.revision)
-    if config.tokenizer not in (None, config.model):
-        source = _Source(config, config.tokenizer, None, "TOKENIZER_NAME", "TOKENIZER_REVISION")
-    if config.tokenizer_revision:
-        source = replace(
-            source, revision=config.tokenizer_revision, revision_setting="TOKENIZER_REVISION"
-        )
+    """Unless the operator names another, the tokenizer of the very commit that is served."""
+    name = config.tokenizer or config.model
+    if name == config.model and not config.tokenizer_revision:
+        model = _Source(config, name, config.revision)
+        source = model.pinned_to(_model_folder(model))
+    else:
+        revision = config.tokenizer_revision
+        source = _Source(config, name, revision, "TOKENIZER_NAME", "TOKENIZER_REVISION")
     folder = _on_disk(source, _has_tokenizer) or _download_tokenizer(source)
     if not _has_vocabulary(folder):
         raise StartupError(
@@ -83,6 +83,10 @@ def fetch_weights(config: EngineConfig) -> list[Path]:
         if not (folder / name).is_file():
             raise StartupError(f"{source.name} lacks {name}, which its {_WEIGHTS_INDEX} names")
     return [folder / name for name in names]
+
+
+def _model_folder(source: _Source) -> Path:
+    return _on_disk(source, _has_model) or _download_metadata(source)
 
 
 def _on_disk(source: _Source, is_complete: Callable[[Path], bool]) -> Path | None:
@@ -139,8 +143,8 @@ def _download_weights(source: _Source) -> Path:
     folder = _download_metadata(source)
     logger.info("Downloading the weights of %s", source.name)
     _download(source.pinned_to(folder), [_WEIGHTS, _WEIGHTS_INDEX])
-    if not _has_model(folder):
-        _download(source.pinned_to(folder), [glob.escape(name) for name in _weight_names(folder)])
+    if missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]:
+        _download(source.pinned_to(folder), [glob.escape(name) for name in missing])
     return folder
 
 

@@ -137,3 +137,6 @@ def _randomise(model, seed):
             # A gain of 2 gives logits a standard deviation of about 2.
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
             parameter.copy_(noise * gain / parameter.shape[1] ** 0.5)
+    if model.config.tie_word_embeddings:
+        # Otherwise each token would predict itself.
+        model.model.norm.weight[::2] *= -1
