@@ -1,0 +1,62 @@
+"""The command line of `python handler.py`, `python -m prong` and `prong`."""
+
+import argparse
+import logging
+import os
+import sys
+
+from prong.engine.errors import StartupError
+
+_DESCRIPTION = """\
+An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
+one job, from --test_input or from test_input.json, and prints the answer as JSON."""
+
+_EPILOG = """\
+Settings are environment variables: MODEL_NAME (a Hugging Face id or a folder), DEVICE, DTYPE,
+MAX_MODEL_LEN and the others in docs/settings.md.
+
+example:
+  %(prog)s --test_input '{"input": {"prompt": "Name a colour:", "n": 3, "max_tokens": 8}}'"""
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.getLogger("prong").setLevel(logging.INFO)
+    has_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
+    # The imports wait until here, so that --help is instant.
+    if arguments.test_input is not None or not (has_queue or arguments.rp_serve_api):
+        from prong.local import run_local
+
+        sys.exit(run_local(arguments.test_input))
+
+    from prong.settings import Settings
+    from prong.worker import run_worker
+
+    try:
+        run_worker(Settings.read(), through_queue=not arguments.rp_serve_api)
+    except StartupError as error:
+        sys.exit(f"Cannot start: {error}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prong",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--test_input", metavar="JOB", help="run this job, given as JSON")
+    mode.add_argument("--rp_serve_api", action="store_true", help="start the SDK's test server")
+    sdk = parser.add_argument_group("read by RunPod's SDK")
+    sdk.add_argument("--rp_api_host", metavar="HOST", help="the test server's host (localhost)")
+    sdk.add_argument("--rp_api_port", metavar="PORT", type=int, help="its port (8000)")
+    sdk.add_argument("--rp_api_concurrency", type=int, choices=[1], help="its processes")
+    sdk.add_argument(
+        "--rp_log_level",
+        type=str.upper,
+        choices=["ERROR", "WARN", "INFO", "DEBUG"],
+        help="INFO by default; DEBUG logs every answer",
+    )
+    return parser

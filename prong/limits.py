@@ -1,0 +1,26 @@
+"""How large a job and its answer may be. The engine's own limits are in its `request` module."""
+
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_BAD_WORDS = 10_000
+MAX_FORCED_GROUPS = 64
+MAX_FORCED_ALTERNATIVES = 64
+MAX_PHRASE_CHARS = 1024
+MAX_PROCESSOR_CALLS = 16
+# In any one list: a prompt, the allowed ids, the stop ids.
+MAX_TOKEN_IDS = 4_000_000
+# A text that is to be truncated is tokenised whole, so the context does not bound it.
+MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
+
+MAX_OPTIONS = 1_000_000
+MAX_OPTION_CHARS = 16_384
+# A schema's JSON text, a pattern or a grammar.
+MAX_GRAMMAR_CHARS = 1_000_000
+
+# For each free-form value: a schema, a chat, template variables, a processor's arguments.
+MAX_JSON_DEPTH = 100
+MAX_JSON_VALUES = 200_000
+
+# RunPod's. It drops a larger payload without a word.
+MAX_CHUNK_BYTES = 1_000_000
+MAX_RESULT_BYTES = 10_000_000

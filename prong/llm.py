@@ -1,0 +1,76 @@
+"""Prong as a library: the handler's jobs and choices, with no RunPod around them."""
+
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Any, Self
+
+from prong.choices import Choice, ChoiceWriter
+from prong.engine.errors import RequestError
+from prong.job import Job, parse_job
+from prong.settings import checked_config
+from prong.submission import prepare, prepare_async, submitted, submitted_async
+
+Prompt = str | Sequence[int] | None
+
+
+class LLM:
+    """A loaded model. Calls from any threads and tasks are batched together.
+
+    `engine_options` are the fields of `EngineConfig`. Each method takes a job's fields as
+    keywords, and raises RequestError where the handler would yield an error.
+    """
+
+    def __init__(self, model: str, **engine_options: Any) -> None:
+        config = checked_config(str(model), **engine_options)
+        from prong.engine.engine import Engine
+
+        self.engine = Engine(config)
+
+    def generate(self, prompt: Prompt = None, **fields: Any) -> list[Choice]:
+        """The finished choices, in index order."""
+        [choices] = self._chunks(_job(prompt, fields, stream=False))
+        return choices
+
+    def stream(self, prompt: Prompt = None, **fields: Any) -> Generator[list[Choice], None, None]:
+        """Lists of the choices that have news. Closing the generator ends the job."""
+        return self._chunks(_job(prompt, fields, stream=True))
+
+    async def generate_async(self, prompt: Prompt = None, **fields: Any) -> list[Choice]:
+        chunks = self._chunks_async(_job(prompt, fields, stream=False))
+        [choices] = [chunk async for chunk in chunks]
+        return choices
+
+    def stream_async(
+        self, prompt: Prompt = None, **fields: Any
+    ) -> AsyncGenerator[list[Choice], None]:
+        return self._chunks_async(_job(prompt, fields, stream=True))
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _chunks(self, job: Job) -> Generator[list[Choice], None, None]:
+        request = prepare(self.engine, job)
+        writer = ChoiceWriter(self.engine, job, request)
+        with submitted(self.engine, request, job.stream) as reply:
+            for deltas in reply:
+                if choices := writer.write(deltas):
+                    yield choices
+
+    async def _chunks_async(self, job: Job) -> AsyncGenerator[list[Choice], None]:
+        request = await prepare_async(self.engine, job)
+        writer = ChoiceWriter(self.engine, job, request)
+        async with submitted_async(self.engine, request, job.stream) as reply:
+            async for deltas in reply:
+                if choices := await writer.write_async(deltas):
+                    yield choices
+
+
+def _job(prompt: Prompt, fields: dict[str, Any], *, stream: bool) -> Job:
+    if "stream" in fields:
+        raise RequestError("stream", "is chosen by the method: call generate or stream")
+    return parse_job(fields | {"prompt": prompt, "stream": stream})

@@ -1,0 +1,58 @@
+"""One job off the platform. The SDK's own local run never iterates a streaming handler."""
+
+import asyncio
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from prong.engine.errors import RequestError, StartupError
+from prong.handler import Handler, error_line, make_handler, read_job
+from prong.settings import Settings
+from prong.startup import start_engine
+
+_JOB_FILE = Path("test_input.json")
+
+
+def run_local(job_text: str | None) -> int:
+    """Prints one JSON document and returns the exit status."""
+    # Whatever a library or a logits processor prints must not spoil that document.
+    with redirect_stdout(sys.stderr):
+        try:
+            result = _result(read_envelope(job_text))
+        except StartupError as error:
+            result = {"error": str(error)}
+        except RequestError as error:
+            result = {"error": error_line(error)}
+    sys.stdout.buffer.write(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+    return int("error" in result)
+
+
+def read_envelope(job_text: str | None) -> Any:
+    source = str(_JOB_FILE) if job_text is None else "--test_input"
+    try:
+        # Given bytes, json reads the BOMs and the UTF-16 that Windows writes.
+        return json.loads(_JOB_FILE.read_bytes() if job_text is None else os.fsencode(job_text))
+    except OSError as error:
+        problem = f"{error.strerror}; put a job there, or pass one with --test_input"
+        raise RequestError(source, problem) from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(source, f"is not valid JSON: {error}") from None
+
+
+def _result(envelope: Any) -> dict[str, Any]:
+    # A bad job is refused before anything is loaded.
+    read_job(envelope)
+    config = Settings.read().engine_config(on_platform=False)
+    with start_engine(config) as engine:
+        return asyncio.run(_collect(make_handler(engine), envelope))
+
+
+async def _collect(handler: Handler, envelope: Any) -> dict[str, Any]:
+    chunks = [chunk async for chunk in handler(envelope)]
+    last = chunks[-1]
+    return last if isinstance(last, dict) and "error" in last else {"output": chunks}

@@ -1,0 +1,36 @@
+"""A chat's messages, in the form that chat templates read."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from prong.field_types import Many, checked_json
+
+Message = dict[str, Any]
+
+
+def _text_of(part: Any) -> str:
+    if not isinstance(part, dict) or part.get("type") != "text":
+        raise ValueError('only text is supported: each part of content needs "type": "text"')
+    if not isinstance(part.get("text"), str):
+        raise ValueError('a text part needs a string under "text"')
+    return part["text"]
+
+
+def _with_text_content(message: Message) -> Message:
+    """Keys beside role and content, such as tool_calls, are the template's to read."""
+    if not isinstance(message.get("role"), str):
+        raise ValueError('needs a role, such as "user"')
+    content = message.get("content")
+    if isinstance(content, list):
+        return message | {"content": "\n".join(map(_text_of, content))}
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    raise ValueError("needs content: a string, or a list of text parts")
+
+
+Messages = Annotated[
+    Many[Annotated[Message, AfterValidator(_with_text_content)]],
+    Field(min_length=1),
+    BeforeValidator(checked_json),
+]

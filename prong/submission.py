@@ -1,0 +1,118 @@
+"""A job's way into the engine: tokenise it, prepare it, submit it, and never leave it running."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from prong import limits
+from prong.engine.errors import RequestError
+from prong.job import Chat, Job
+
+if TYPE_CHECKING:
+    from prong.engine.engine import Engine, Reply, Request
+
+# Below these, preparing a job takes about a millisecond, which a thread would only add to.
+_QUICK_CHARS = 2048
+_QUICK_IDS = 8192
+
+
+def prepare(engine: Engine, job: Job) -> Request:
+    """Can block. Raises RequestError."""
+    return engine.prepare(_prompt_ids(engine, job), job.params)
+
+
+async def prepare_async(engine: Engine, job: Job) -> Request:
+    if _is_quick(job):
+        return prepare(engine, job)
+    return await asyncio.to_thread(prepare, engine, job)
+
+
+@contextmanager
+def submitted(engine: Engine, request: Request, stream: bool) -> Iterator[Reply]:
+    reply = engine.submit(request, stream)
+    try:
+        yield reply
+    finally:
+        reply.abort()
+
+
+@asynccontextmanager
+async def submitted_async(engine: Engine, request: Request, stream: bool) -> AsyncIterator[Reply]:
+    """Also aborts when the current task is cancelled or fails.
+
+    A generator whose consumer is cancelled between two chunks is closed only by the garbage
+    collector, and until then its job would go on generating.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    with submitted(engine, request, stream) as reply:
+
+        def abort_if_interrupted(ended: asyncio.Task[Any]) -> None:
+            # A task that ends well may have handed the generator on to another.
+            if ended.cancelled() or ended.exception():
+                reply.abort()
+
+        task.add_done_callback(abort_if_interrupted)
+        try:
+            yield reply
+        finally:
+            task.remove_done_callback(abort_if_interrupted)
+
+
+def _prompt_ids(engine: Engine, job: Job) -> list[int]:
+    prompt, tokenizer = job.prompt, engine.tokenizer
+    if isinstance(prompt, list):
+        return prompt
+    if isinstance(prompt, str):
+        if _too_long(engine, job, len(prompt)):
+            raise _refusal(engine, job, "prompt", len(prompt))
+        return tokenizer.encode(prompt)
+    if _too_long(engine, job, _size(prompt)):
+        # A template may leave parts of a chat out, so only its rendering tells.
+        chars = len(tokenizer.render_chat(prompt.messages, **prompt.template_kwargs))
+        if _too_long(engine, job, chars):
+            raise _refusal(engine, job, "messages", chars)
+    return tokenizer.encode_chat(prompt.messages, **prompt.template_kwargs)
+
+
+def _too_long(engine: Engine, job: Job, chars: int) -> bool:
+    # The first test spares most jobs the second, whose first use reads the whole vocabulary.
+    return chars > engine.max_model_len and chars > _max_chars(engine, job)
+
+
+def _max_chars(engine: Engine, job: Job) -> int:
+    could_fit = engine.tokenizer.max_token_chars * engine.max_model_len
+    if job.params.truncate_prompt_tokens is None:
+        return could_fit
+    return max(could_fit, limits.MAX_TRUNCATED_PROMPT_CHARS)
+
+
+def _refusal(engine: Engine, job: Job, field: str, chars: int) -> RequestError:
+    if job.params.truncate_prompt_tokens is None:
+        return RequestError(
+            field,
+            f"{chars} characters cannot fit the context of {engine.max_model_len} tokens; "
+            "shorten it, or set truncate_prompt_tokens",
+        )
+    most = _max_chars(engine, job)
+    return RequestError(field, f"has {chars} characters, and at most {most} can be truncated")
+
+
+def _size(prompt: str | list[int] | Chat) -> int:
+    return len(orjson.dumps(prompt)) if isinstance(prompt, Chat) else len(prompt)
+
+
+def _is_quick(job: Job) -> bool:
+    params = job.params
+    if params.structure or params.bad_words or params.force_words or params.logits_processors:
+        return False
+    if len(params.allowed_token_ids or ()) + len(params.stop_token_ids) > _QUICK_IDS:
+        return False
+    if sum(map(len, params.stop)) > _QUICK_CHARS:
+        return False
+    return _size(job.prompt) <= (_QUICK_IDS if isinstance(job.prompt, list) else _QUICK_CHARS)

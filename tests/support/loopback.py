@@ -1,0 +1,217 @@
+"""RunPod's queue on 127.0.0.1, as its SDK sees it."""
+
+import itertools
+import json
+import select
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+TIMEOUT_S = 120
+
+
+@dataclass
+class QueuedJob:
+    id: str
+    input: object
+    # A post is recorded at once, and answered after this long.
+    post_delay_s: float = 0.0
+    # By "job-stream" and "job-done": how many posts get a 500 before one is accepted.
+    failing_posts: dict = field(default_factory=dict)
+    worker: str | None = None
+    # On the clock of time.monotonic, which all processes share.
+    taken_at: float | None = None
+    chunks: list = field(default_factory=list)
+    chunk_bytes: list = field(default_factory=list)
+    # The body of each job-done call. A sound worker makes one.
+    results: list = field(default_factory=list)
+    result_bytes: int = 0
+
+
+class LoopbackQueue:
+    def __init__(self, hold_s=20.0):
+        self.hold_s = hold_s
+        self.jobs = {}
+        # The job ids of each heartbeat.
+        self.pings = []
+        # How many jobs each poll asked for.
+        self.polls = []
+        self.failing_polls = 0
+        self._waiting = deque()
+        self._stops = []
+        self._ids = itertools.count()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._server = _Server(("127.0.0.1", 0), _Connection)
+        self._server.queue = self
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def environment(self, worker="w1"):
+        base = f"http://127.0.0.1:{self._server.server_port}/v2/ep"
+        return {
+            "RUNPOD_WEBHOOK_GET_JOB": f"{base}/job-take/$ID?gpu=x",
+            "RUNPOD_WEBHOOK_POST_STREAM": f"{base}/job-stream/$RUNPOD_POD_ID/$ID?gpu=x",
+            "RUNPOD_WEBHOOK_POST_OUTPUT": f"{base}/job-done/$RUNPOD_POD_ID/$ID?gpu=x",
+            "RUNPOD_WEBHOOK_PING": f"{base}/ping/$RUNPOD_POD_ID?gpu=x",
+            "RUNPOD_POD_ID": worker,
+            "RUNPOD_AI_API_KEY": "fake",
+            "RUNPOD_PING_INTERVAL": "1000",
+        }
+
+    def submit(self, job_input, **link):
+        """`link` sets the job's `post_delay_s` and `failing_posts`."""
+        [job] = self.submit_together([job_input], **link)
+        return job
+
+    def submit_together(self, job_inputs, **link):
+        """One poll takes them all, if the worker has the slots."""
+        with self._changed:
+            jobs = [QueuedJob(f"job-{next(self._ids)}", each, **link) for each in job_inputs]
+            self.jobs |= {job.id: job for job in jobs}
+            self._waiting += jobs
+            self._changed.notify_all()
+        return jobs
+
+    def cancel(self, job):
+        with self._changed:
+            if job.worker is None:
+                self._waiting.remove(job)
+            else:
+                self._stops.append(job)
+                self._changed.notify_all()
+
+    def wait(self, condition, timeout_s=TIMEOUT_S):
+        """Returns the first true value of `condition()`, which may also watch other things."""
+        deadline = time.monotonic() + timeout_s
+        with self._changed:
+            while not (value := condition()):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("the awaited condition never held")
+                self._changed.wait(0.02)
+        return value
+
+    def close(self):
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _hold(self, ready, is_connected):
+        """A long poll. The lock is held on entry and on return."""
+        self._changed.wait_for(lambda: self._closed or ready(), self.hold_s)
+        return ready() and is_connected()
+
+    def _take(self, worker, count, is_connected):
+        with self._changed:
+            self.polls.append(count)
+            self._changed.notify_all()
+            if not self._hold(lambda: self._waiting, is_connected):
+                return []
+            jobs = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
+            for job in jobs:
+                job.worker, job.taken_at = worker, time.monotonic()
+            return [{"id": job.id, "input": job.input} for job in jobs]
+
+    def _take_stops(self, worker, is_connected):
+        def stops():
+            return [job.id for job in self._stops if job.worker == worker]
+
+        with self._changed:
+            job_ids = stops() if self._hold(stops, is_connected) else []
+            self._stops = [job for job in self._stops if job.id not in job_ids]
+            return job_ids
+
+    def _receive(self, kind, job_id, body):
+        """Whether the post was accepted."""
+        job = self.jobs[job_id]
+        posted = json.loads(body.decode(), parse_constant=_refuse_constant)
+        with self._changed:
+            if job.failing_posts.get(kind):
+                job.failing_posts = job.failing_posts | {kind: job.failing_posts[kind] - 1}
+                return False
+            if kind == "job-stream":
+                job.chunks.append(posted["output"])
+                job.chunk_bytes.append(len(body))
+            else:
+                job.results.append(posted)
+                job.result_bytes = len(body)
+            self._changed.notify_all()
+            if job.post_delay_s:
+                self._changed.wait_for(lambda: self._closed, job.post_delay_s)
+        return True
+
+
+def _refuse_constant(name):
+    raise ValueError(f"{name} is not JSON")
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
+class _Connection(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    wbufsize = -1
+
+    def handle(self):
+        # A worker hangs up on its polls when it stops, and on the posts of a cancelled job.
+        with suppress(ConnectionError):
+            super().handle()
+
+    def finish(self):
+        with suppress(ConnectionError):
+            super().finish()
+
+    def do_GET(self):
+        queue, url = self.server.queue, urlsplit(self.path)
+        kind, worker = url.path.split("/")[3:]
+        query = {name: values[0] for name, values in parse_qs(url.query).items()}
+        if kind == "ping":
+            queue.pings.append(query["job_id"].split(",") if "job_id" in query else [])
+            self._send(200, {})
+        elif kind == "job-stop":
+            job_ids = queue._take_stops(worker, self._is_connected)
+            self._send(200, {"jobsToStop": job_ids}) if job_ids else self._send(204)
+        elif queue.failing_polls:
+            queue.failing_polls -= 1
+            self._send(500, {})
+        elif jobs := queue._take(worker, int(query.get("batch_size", 1)), self._is_connected):
+            self._send(200, jobs if kind == "job-take-batch" else jobs[0])
+        else:
+            self._send(204)
+
+    def do_POST(self):
+        kind, _, job_id = urlsplit(self.path).path.split("/")[3:]
+        size = int(self.headers["Content-Length"])
+        body = self.rfile.read(size)
+        if len(body) == size:
+            self._send(200 if self.server.queue._receive(kind, job_id, body) else 500, {})
+
+    def _is_connected(self):
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return not poller.poll(0) or bool(self.connection.recv(1, socket.MSG_PEEK))
+
+    def _send(self, status, value=None):
+        body = b"" if value is None else json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

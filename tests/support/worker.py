@@ -1,0 +1,119 @@
+"""A real worker process, on a loopback queue."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from prong.settings import Settings
+from tests.support.loopback import TIMEOUT_S, LoopbackQueue
+
+ROOT = Path(__file__).parents[2]
+HANDLER = str(ROOT / "handler.py")
+SETTING_NAMES = frozenset(field.alias for field in Settings.model_fields.values())
+
+# Without these the SDK's fitness checks connect to a public DNS server.
+_STAY_ON_LOOPBACK = {
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+}
+
+
+def environment(**settings):
+    """This process's environment, with no setting of Prong's or RunPod's but those given."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in SETTING_NAMES and not name.startswith("RUNPOD_")
+    }
+    given = {name: str(value) for name, value in settings.items()}
+    return inherited | {"PYTHONPATH": str(ROOT)} | given | _STAY_ON_LOOPBACK
+
+
+class Worker:
+    """Starts at once and loads in the background. `settings` are environment variables.
+
+    With no `queue`, it makes one of its own.
+    """
+
+    def __init__(self, arguments=(HANDLER,), *, queue=None, name="w1", **settings):
+        self._owns_queue = queue is None
+        self.queue = queue or LoopbackQueue()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, *arguments],
+            env=environment(**self.queue.environment(name), **settings),
+            cwd=ROOT,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            # So that closing it also ends the SDK's heartbeat process.
+            start_new_session=True,
+        )
+
+    def log(self):
+        """Both stdout and stderr, so far."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def wait(self, condition):
+        """As the queue's, but fails with the worker's log as soon as the worker exits."""
+        with suppress(TimeoutError):
+            self.queue.wait(lambda: condition() or self.process.poll() is not None)
+        value = condition()
+        assert value, f"exit status {self.process.poll()}:\n{self.log()}"
+        return value
+
+    def result(self, job):
+        """The body of the job's last post: {"output": [every yield]} or {"error": ...}."""
+        return self.wait(lambda: job.results)[0]
+
+    def run(self, job_input, **link):
+        return self.result(self.queue.submit(job_input, **link))
+
+    def choices(self, job):
+        """The one yield of a job that does not stream."""
+        result = self.result(job)
+        assert "error" not in result, result
+        [choices] = result["output"]
+        return choices
+
+    def generate(self, job_input, **link):
+        return self.choices(self.queue.submit(job_input, **link))
+
+    def exit_status(self):
+        return self.process.wait(TIMEOUT_S)
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._log.close()
+        if self._owns_queue:
+            self.queue.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def join_stream(chunks):
+    """A stream's chunks as the unstreamed answer, checking the rules of each entry on the way."""
+    joined = {}
+    for chunk in chunks:
+        indexes = [entry["index"] for entry in chunk]
+        assert indexes and indexes == sorted(set(indexes))
+        for entry in chunk:
+            choice = joined.setdefault(entry["index"], {"finish_reason": None})
+            assert choice["finish_reason"] is None, "an entry came after its choice's last"
+            deltas = entry.keys() & {"text", "token_ids", "logprobs", "prompt_logprobs"}
+            assert entry["finish_reason"] or any(entry[key] for key in deltas), "an empty entry"
+            choice |= entry | {key: choice[key] + entry[key] for key in deltas & choice.keys()}
+            for key in deltas & {"token_ids", "logprobs"}:
+                assert len(choice[key]) == entry["usage"]["output"]
+    assert all(choice["finish_reason"] for choice in joined.values())
+    return [joined[index] for index in sorted(joined)]
