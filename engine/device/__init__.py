@@ -1,0 +1,1 @@
+"""What the forward pass and sampling both need of the device."""

@@ -1,0 +1,149 @@
+"""The engine as its callers see it: any thread submits, and one thread of its own steps."""
+
+import logging
+import queue
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from prong.engine.config import EngineConfig
+from prong.engine.errors import EngineStoppedError
+from prong.engine.loading import load
+from prong.engine.preparation import Preparer
+from prong.engine.reply import Reply, wake
+from prong.engine.request import SamplingParams
+from prong.engine.sampling.processors import Processors
+from prong.engine.scheduling.residency import Residency
+from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.search.beams import BeamSearch
+from prong.engine.search.drafts import SuffixDrafter
+from prong.engine.search.request import Request
+from prong.engine.search.sampling import Sampling
+from prong.engine.search.search import Search
+from prong.engine.stepper import Stepper, Totals
+
+log = logging.getLogger(__name__)
+
+# Up to this many tokens, a step is bound by reading the weights and drafts ride along for free.
+_DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
+
+
+@dataclass
+class EngineStats(Totals):
+    running_jobs: int = 0
+    waiting_jobs: int = 0
+    held_pages: int = 0
+    total_pages: int = 0
+    cached_prompt_tokens: int = 0
+    preemptions: int = 0
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        processors = Processors(config.logits_processors)
+        model, self.tokenizer, runner = load(config)
+        capacity = runner.capacity
+        self.max_model_len = capacity.context
+        self.device_type = runner.device.type
+        # Why the engine's thread died, if it has.
+        self.failure: str | None = None
+
+        residency = Residency(capacity.pages, capacity.rows, config.enable_prefix_caching)
+        draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
+        self._stepper = Stepper(Scheduler(residency, capacity.prefill_tokens, draft_tokens), runner)
+        self._preparer = Preparer(model, self.tokenizer, capacity, processors)
+        # A search to add, or None to abort the reply's; None alone closes the engine.
+        self._inbox: queue.SimpleQueue[tuple[Search | None, Reply] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._stopped: EngineStoppedError | None = None
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._run, name="prong-engine", daemon=True)
+        self._thread.start()
+
+    def prepare(self, prompt_ids: list[int], params: SamplingParams) -> Request:
+        """Raises RequestError. It may block for as long as a grammar takes to compile."""
+        return self._preparer.prepare(prompt_ids, params)
+
+    def submit(self, request: Request, stream: bool) -> Reply:
+        search: Search
+        if request.params.use_beam_search and request.max_tokens:
+            search = BeamSearch(request, stream)
+        else:
+            search = Sampling(request, stream, SuffixDrafter)
+        reply = Reply(lambda reply: self._inbox.put((None, reply)))
+        with self._lock:
+            if self._stopped is None:
+                self._inbox.put((search, reply))
+            else:
+                reply.post([], True, self._stopped)
+        return reply
+
+    def stats(self) -> EngineStats:
+        scheduler = self._stepper.scheduler
+        groups, pool = list(scheduler.groups), scheduler.residency.pool
+        running = sum(bool(group.running) for group in groups)
+        return EngineStats(
+            **vars(self._stepper.totals),
+            running_jobs=running,
+            waiting_jobs=len(groups) - running,
+            held_pages=pool.total - pool.free,
+            total_pages=pool.total,
+            cached_prompt_tokens=scheduler.residency.cached_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
+    def stalled_for(self) -> float:
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def close(self) -> None:
+        """Fails the jobs that are still running."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self) -> None:
+        try:
+            with torch.no_grad():
+                while self._read_inbox():
+                    self._step_began = time.monotonic()
+                    self._stepper.step()
+                    self._step_began = None
+        except BaseException as error:
+            # An exception's message may quote a job's text; its frames cannot.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            detail = f": {error}" if isinstance(error, RuntimeError | MemoryError) else ""
+            log.error("the engine died of %s%s\n%s", type(error).__name__, detail, frames)
+            self._stop(f"it died of {type(error).__name__}; send the job again")
+            self.failure = type(error).__name__
+        else:
+            self._stop("it was closed")
+
+    def _read_inbox(self) -> bool:
+        """Waits until there is something to do. False when the engine is to close."""
+        while not (self._stepper.busy and self._inbox.empty()):
+            if (message := self._inbox.get()) is None:
+                return False
+            search, reply = message
+            if search is None:
+                self._stepper.abort(reply)
+            else:
+                self._stepper.add(search, reply)
+        return True
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            error = self._stopped = EngineStoppedError(reason)
+        self._stepper.fail_all(error)
+        while not self._inbox.empty():
+            if (message := self._inbox.get()) is not None and message[0] is not None:
+                wake([message[1].post([], True, error)])

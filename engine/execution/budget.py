@@ -1,0 +1,99 @@
+"""Chooses the device, the dtype, the context and the size of the cache, by formula."""
+
+from dataclasses import replace
+
+import psutil
+import torch
+
+from prong.engine.config import EngineConfig
+from prong.engine.errors import StartupError
+from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
+from prong.engine.models.description import ModelDescription
+from prong.engine.plan import PAGE_SIZE
+
+_GIB = 2**30
+# For what no formula covers: loaded kernels, graphs, and the SDK's own check of the GPU.
+_GPU_RESERVE = _GIB // 2
+_MOST_CPU_CACHE = 4 * _GIB
+# Slots are numbered in 32 bits, and the host keeps a list of the pages.
+_MOST_PAGES = 2**20
+_SHORTEST_CONTEXT = 16 * PAGE_SIZE
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError("DEVICE is cuda, but torch finds no GPU: check the driver, or use cpu")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(f"{torch.cuda.get_device_name()} is too old: use an Ampere or later GPU")
+    return torch.device("cuda")
+
+
+def choose_dtype(
+    config: EngineConfig, model: ModelDescription, device: torch.device
+) -> torch.dtype:
+    name: str = config.dtype
+    if name == "auto" and device.type == "cpu":
+        name = "float32"
+    elif name == "auto":
+        name = "float16" if model.checkpoint_dtype == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def usable_bytes(config: EngineConfig, device: torch.device) -> int:
+    """What may still be allocated."""
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved()
+    return min(free, allowed) - _GPU_RESERVE
+
+
+def fit_capacity(
+    config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
+) -> Capacity:
+    """`room` is the memory that the weights leave."""
+    if (config.max_model_len or 0) > model.max_context:
+        raise StartupError(
+            f"MAX_MODEL_LEN is {config.max_model_len}, but this model has {model.max_context} "
+            "positions: lower it, or leave it unset"
+        )
+    capacity = Capacity(
+        pages=0,
+        rows=config.max_num_seqs,
+        context=config.max_model_len or model.max_context,
+        prefill_tokens=config.max_num_batched_tokens or (1024 if on_cpu else 8192),
+    )
+
+    def size(pages: int, context: int) -> int:
+        trial = replace(capacity, pages=pages, context=context)
+        angles = 4 * context * model.head_dim
+        return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
+
+    fixed = size(0, 0)
+    a_page, a_page_of_context = size(1, 0) - fixed, size(0, PAGE_SIZE) - fixed
+    # One page more than the context: a fork cannot use the room left in its prompt's last page.
+    longest = ((room - fixed - a_page) // (a_page + a_page_of_context)) * PAGE_SIZE
+    if config.kv_cache_tokens:
+        longest = min(longest, (config.kv_cache_tokens // PAGE_SIZE - 1) * PAGE_SIZE)
+    elif longest < min(_SHORTEST_CONTEXT, capacity.context):
+        raise StartupError(
+            f"the model is too big for this device: it needs {(fixed - room) / _GIB + 0.2:.1f} GiB "
+            "more. Use a larger GPU or a smaller model, or raise GPU_MEMORY_UTILIZATION"
+        )
+    if longest < (config.max_model_len or PAGE_SIZE):
+        raise StartupError(
+            f"the cache can hold a context of {max(longest, 0)} tokens, fewer than MAX_MODEL_LEN "
+            "asks: lower it, leave it unset, or raise KV_CACHE_TOKENS or GPU_MEMORY_UTILIZATION"
+        )
+
+    context = min(capacity.context, longest)
+    context_pages = -(-context // PAGE_SIZE)
+    pages = (room - fixed - context_pages * a_page_of_context) // a_page
+    if config.kv_cache_tokens:
+        pages = min(pages, config.kv_cache_tokens // PAGE_SIZE)
+    elif on_cpu:
+        pages = min(pages, max(_MOST_CPU_CACHE // a_page, context_pages + 1))
+    return replace(capacity, pages=min(pages, _MOST_PAGES), context=context)

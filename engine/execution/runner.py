@@ -1,0 +1,51 @@
+"""The device's side of a step. Every call only queues work."""
+
+import itertools
+
+import numpy as np
+
+from prong.engine.device.graphs import Capture, Graphs, bucket
+from prong.engine.device.transfer import to_device, upload
+from prong.engine.execution.buffers import Capacity, allocate_buffers
+from prong.engine.execution.step_table import write_table
+from prong.engine.models.decoder import Decoder
+from prong.engine.models.description import ModelDescription
+from prong.engine.models.rope import rope_table
+from prong.engine.models.weights import Weights
+from prong.engine.plan import PAGE_SIZE, ForwardPlan, RowFill
+from prong.engine.sampling.sampler import Sampler
+
+
+class Runner:
+    def __init__(
+        self, model: ModelDescription, weights: Weights, capacity: Capacity, capture: Capture | None
+    ) -> None:
+        self.capacity = capacity
+        self.device = weights.embedding.device
+        buffers = allocate_buffers(model, capacity, weights.embedding.dtype, self.device)
+        angles = rope_table(model, capacity.context).to(self.device)
+        self.decoder = Decoder(
+            model, weights, angles, buffers.cache, buffers.activations, capacity.segment
+        )
+        self._table = buffers.table
+        self._graphs = Graphs(capture)
+        self.sampler = Sampler(self.decoder, buffers.sampling, self._graphs)
+        self._group = model.heads // model.kv_heads
+        self._stamps = itertools.count()
+
+    def forward(self, plan: ForwardPlan) -> None:
+        for fill in plan.fills:
+            self._fill(fill)
+        if not plan.token_ids:
+            return
+        capacity, stamp = self.capacity, next(self._stamps)
+        table = write_table(plan, self._group, capacity.segment, capacity.partials, stamp)
+        upload(table, self._table)
+        tokens = bucket(len(plan.token_ids), capacity.tokens)
+        self._graphs.run(("forward", tokens), lambda: self.decoder.forward(self._table, tokens))
+
+    def _fill(self, fill: RowFill) -> None:
+        slots = np.add.outer(np.array(fill.pages) * PAGE_SIZE, np.arange(PAGE_SIZE)).ravel()
+        rows = to_device(np.array(fill.rows, np.int64), self.device)
+        values = to_device(slots.astype(np.int32), self.device).expand(len(rows), -1)
+        self.decoder.cache.slot_table[:, : len(slots)].index_copy_(0, rows, values)

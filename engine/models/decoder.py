@@ -1,0 +1,88 @@
+"""One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from prong.engine.models.description import ModelDescription
+from prong.engine.models.weights import Weights
+from prong.kernels.attention import Partials, attend
+from prong.kernels.embed import embed
+from prong.kernels.linear import linear
+from prong.kernels.norm import rms_norm
+from prong.kernels.rotary import rotate_and_cache
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Scratch memory, with a row for each token of the largest step."""
+
+    hidden: Tensor
+    normed: Tensor
+    qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
+    attended: Tensor  # [tokens, heads, head_dim]
+    gated: Tensor
+    partials: Partials
+
+
+@dataclass(frozen=True)
+class Cache:
+    """All that lasts from one step to the next."""
+
+    keys_and_values: Tensor  # [layers, 2, slots, kv_heads, head_dim]
+    slot_tokens: Tensor  # [slots]: the token id in each
+    slot_table: Tensor  # [rows, positions]: the slot of each
+    next_tokens: Tensor  # [rows]: the token last drawn
+
+
+@dataclass(frozen=True)
+class Decoder:
+    description: ModelDescription
+    weights: Weights
+    angles: Tensor
+    cache: Cache
+    activations: Activations
+    segment: int
+
+    def forward(self, table: Tensor, tokens: int) -> None:
+        """Leaves hidden states in the activations. The table holds at most `tokens` tokens."""
+        cache, scratch, epsilon = self.cache, self.activations, self.description.norm_eps
+        hidden, normed, qkv, attended, gated = (
+            buffer[:tokens]
+            for buffer in (
+                scratch.hidden,
+                scratch.normed,
+                scratch.qkv,
+                scratch.attended,
+                scratch.gated,
+            )
+        )
+        flat_qkv, flat_attended = qkv.flatten(1), attended.flatten(1)
+        embed(
+            hidden, self.weights.embedding, table,
+            cache.slot_table, cache.slot_tokens, cache.next_tokens,
+        )  # fmt: skip
+        for layer, window, (keys, values) in zip(
+            self.weights.layers, self.description.windows, cache.keys_and_values, strict=True
+        ):
+            rms_norm(normed, hidden, layer.attention_norm, table, epsilon)
+            linear(flat_qkv, normed, layer.qkv, layer.qkv_bias, table)
+            rotate_and_cache(
+                qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, epsilon
+            )
+            attend(
+                attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
+                window, self.segment,
+            )  # fmt: skip
+            linear(hidden, flat_attended, layer.output, layer.output_bias, table, residual=True)
+            rms_norm(normed, hidden, layer.mlp_norm, table, epsilon)
+            linear(gated, normed, layer.gate_up, layer.gate_up_bias, table, gated=True)
+            linear(hidden, gated, layer.down, layer.down_bias, table, residual=True)
+
+    def score(self, logits: Tensor, draw_table: Tensor) -> None:
+        """The float32 logits of the tokens of the last forward pass that the draws name."""
+        normed, epsilon = self.activations.normed[: len(logits)], self.description.norm_eps
+        rms_norm(
+            normed, self.activations.hidden, self.weights.norm, draw_table, epsilon, drawn=True
+        )
+        linear(logits, normed, self.weights.head, None, draw_table)

@@ -1,0 +1,120 @@
+"""The plain values in which the host's side of a step meets the device's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from prong.engine.errors import RequestError
+from prong.engine.token_mask import TokenMask
+
+PAGE_SIZE = 16
+# In place of a token id: whatever the step before draws for this row.
+STILL_ON_DEVICE = -1
+# In place of a draw's target: choose a token.
+FREE = -1
+
+
+class RowFill(NamedTuple):
+    """Points the first positions of some rows at pages that are already, or about to be, filled."""
+
+    rows: list[int]
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class ForwardPlan:
+    """A span is a run of one row's tokens, as five numbers in `spans`: row, first position,
+    token count, job number, and how many leading positions it shares with the span before."""
+
+    spans: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    # The pages that each span writes to, span after span.
+    pages: list[int] = field(default_factory=list)
+    fills: list[RowFill] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """What is the same for every draw of a job."""
+
+    prompt_length: int = 0
+    bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    top_logprobs: int = 0
+    # Process log-softmax values, and list candidates in place of drawing one.
+    beams: bool = False
+
+
+# Changes one draw's scores in place, given its row's tokens. Raises RequestError.
+Hook = Callable[[list[int], Any], None]
+
+
+class BeamRows(NamedTuple):
+    rows: list[int]
+    # The positions at which beams can differ.
+    start: int
+    end: int
+
+
+class BeamDraw(NamedTuple):
+    """One step of a beam search, over consecutive draws: one for each living beam."""
+
+    first_draw: int
+    place: BeamRows
+    scores: list[float]
+    # For each beam, the tokens that would finish it.
+    endings: list[TokenMask | None]
+    # For each beam, tokens to list whatever their rank. With these the host selects the next
+    # beams from every candidate; with None the device does, and goes on without the host.
+    wanted: list[TokenMask | None] | None
+
+
+@dataclass(slots=True)
+class DrawPlan:
+    """A draw is five numbers in `draws`: the index in the step of the token whose hidden state is
+    scored, its row, the row's length up to it, a target or FREE, and a 64-bit key for noise."""
+
+    draws: list[int] = field(default_factory=list)
+    rules: list[Rule] = field(default_factory=list)
+    # These are keyed by the draw's index.
+    masks: dict[int, TokenMask] = field(default_factory=dict)
+    hooks: dict[int, tuple[Hook, list[int]]] = field(default_factory=dict)
+    beams: list[BeamDraw] = field(default_factory=list)
+
+
+class Candidate(NamedTuple):
+    score: float
+    token: int
+    logprob: float
+    # The index of its parent among the living beams.
+    beam: int
+
+
+class Candidates(NamedTuple):
+    # When the device selected, the next beams, in the order of their rows.
+    unfinished: list[Candidate]
+    finishing: list[Candidate]
+
+
+@dataclass(slots=True)
+class DrawResult:
+    # Negative where there is none: every token was ruled out, or the draw is in `failures`.
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: dict[int, tuple[tuple[int, float], ...]]
+    failures: dict[int, RequestError]
+    # Keyed by a beam search's first draw.
+    candidates: dict[int, Candidates]
+
+
+class BeamMove(NamedTuple):
+    """The host's selection: beam i continues the beam that was in row `parents[i]`."""
+
+    place: BeamRows
+    parents: list[int]

@@ -1,0 +1,93 @@
+"""Carries a job's news from the engine's thread to whoever waits for it."""
+
+import asyncio
+import contextlib
+import threading
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from prong.engine.errors import RequestError
+from prong.engine.request import ChoiceDelta
+
+Waiter = asyncio.Future[None] | threading.Event
+
+
+class Reply:
+    """Iterate it once, with `for` or `async for`. What gathers between two reads is merged."""
+
+    def __init__(self, abort: Callable[["Reply"], None]) -> None:
+        self._abort = abort
+        self._news: deque[ChoiceDelta] = deque()
+        self._lock = threading.Lock()
+        self._waiter: Waiter | None = None
+        self._error: RequestError | None = None
+        self._ended = False
+
+    def abort(self) -> None:
+        if not self._ended:
+            self._abort(self)
+
+    def __iter__(self) -> Iterator[list[ChoiceDelta]]:
+        ended = False
+        while not ended:
+            event = threading.Event()
+            news, ended = self._take(event)
+            if news:
+                yield news
+            elif not ended:
+                event.wait()
+
+    async def __aiter__(self) -> AsyncIterator[list[ChoiceDelta]]:
+        loop, ended = asyncio.get_running_loop(), False
+        while not ended:
+            future: asyncio.Future[None] = loop.create_future()
+            news, ended = self._take(future)
+            if news:
+                yield news
+            elif not ended:
+                await future
+
+    def _take(self, waiter: Waiter) -> tuple[list[ChoiceDelta], bool]:
+        with self._lock:
+            if self._error is not None:
+                raise self._error
+            news, ended = self._news, self._ended
+            if not news:
+                self._waiter = waiter
+                return [], ended
+            self._news = deque()
+        merged: dict[int, ChoiceDelta] = {}
+        for delta in news:
+            if (earlier := merged.setdefault(delta.index, delta)) is not delta:
+                earlier.absorb(delta)
+        return [merged[index] for index in sorted(merged)], ended
+
+    def post(
+        self, news: list[ChoiceDelta], ended: bool, error: RequestError | None = None
+    ) -> Waiter | None:
+        """For the engine. Returns what it must pass to `wake`."""
+        with self._lock:
+            self._news += news
+            self._ended, self._error = ended, error
+            waiter, self._waiter = self._waiter, None
+        return waiter
+
+
+def wake(waiters: list[Waiter | None]) -> None:
+    """One call into each event loop, however many jobs have news."""
+    futures = defaultdict(list)
+    for waiter in waiters:
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        elif waiter is not None:
+            futures[waiter.get_loop()].append(waiter)
+    for loop, own in futures.items():
+        # The caller's loop may have closed since it last waited.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(_resolve, own)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -1,0 +1,108 @@
+"""Writes a run of draws as the table that the sampling kernels read."""
+
+import functools
+import math
+
+import numpy as np
+
+from prong.engine.plan import DrawPlan, Rule
+from prong.engine.request import MAX_BIAS_ENTRIES
+from prong.engine.token_mask import TokenMask, mask_words
+from prong.kernels.tables import DRAW, HEADER_WORDS, LANE, Records, extra_at, pack, words
+
+# Beyond these a temperature's product with a logit would overflow, or with -inf be NaN.
+_SHARPEST, _BLUNTEST = 1e20, 1e-20
+# For each draw: its own, the tokens that finish a beam, and those wanted of it.
+_MOST_MASKS = 3
+# Those two, the tokens that do not finish it, and the top logprobs.
+MOST_LANES = 4
+
+# A lane whose mask is still to be placed: draw, k, entries_at, mask, excluded bit, beam, offset.
+# A negative beam reads the model's own logits, and any other the processed scores.
+Lane = tuple[int, int, int, TokenMask | None, int, int, float]
+
+
+def most_words(draws: int, vocab_size: int) -> int:
+    each = words(DRAW) + MOST_LANES * words(LANE) + _MOST_MASKS * mask_words(vocab_size)
+    return HEADER_WORDS + draws * (each + 2 * MAX_BIAS_ENTRIES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _record(rule: Rule) -> bytes:
+    """`scores_row` says here only whether the rule needs a copy of the logits."""
+    record = np.zeros(1, DRAW)
+    filters = rule.temperature > 0
+    truncates = filters and (rule.top_k or rule.min_p or rule.top_p < 1)
+    penalises = rule.repetition_penalty != 1 or rule.frequency_penalty or rule.presence_penalty
+    copies = rule.bias or penalises or rule.beams or (truncates and rule.top_logprobs)
+    for name, value in {
+        "prompt_length": rule.prompt_length,
+        "scores_row": bool(copies),
+        "biases": len(rule.bias),
+        "normalise": rule.beams,
+        "repetition": rule.repetition_penalty,
+        "frequency": rule.frequency_penalty,
+        "presence": rule.presence_penalty,
+        "sharpness": min(max(1 / rule.temperature, _BLUNTEST), _SHARPEST) if filters else 1,
+        "noise": filters and not rule.beams,
+        "log_min_p": math.log(rule.min_p) if filters and rule.min_p else -math.inf,
+        "top_k": rule.top_k if filters else 0,
+        "top_p": max(rule.top_p, 1e-30) if filters else 1,
+    }.items():
+        record[name] = value
+    return record.tobytes()
+
+
+@functools.lru_cache(maxsize=256)
+def _bias_pairs(rule: Rule) -> Records:
+    return np.array(list(rule.bias.items()), [("id", "i4"), ("value", "f4")]).view(np.int32)
+
+
+class _Extras:
+    """Masks and biases, each stored once however many draws use it."""
+
+    def __init__(self, start: int) -> None:
+        self.arrays: list[Records] = []
+        self._places: dict[int, int] = {}
+        self._end = start
+
+    def place(self, array: Records | None) -> int:
+        if array is None:
+            return 0
+        if id(array) not in self._places:
+            self._places[id(array)] = self._end
+            self.arrays.append(array)
+            self._end += len(array)
+        return self._places[id(array)]
+
+
+def write_table(
+    plan: DrawPlan, run: range, lanes: list[Lane], copies_at: int, vocab_size: int
+) -> tuple[Records, Records]:
+    """Returns the table, and the row that holds each draw's scores."""
+    rules = plan.rules[run.start : run.stop]
+    draws = np.frombuffer(bytearray().join(map(_record, rules)), DRAW)
+    numbers = np.array(plan.draws[5 * run.start : 5 * run.stop], np.int64).reshape(-1, 5)
+    for column, name in enumerate(("hidden", "row", "length", "target", "key_low")):
+        draws[name] = numbers[:, column]
+    draws["key_high"] = numbers[:, 4] >> 32
+
+    extras = _Extras(extra_at(DRAW, len(run)))
+    if plan.masks:
+        draws["mask_at"] = [extras.place(plan.masks.get(index)) for index in run]
+    for index in np.flatnonzero(draws["biases"]):
+        draws["bias_at"][index] = extras.place(_bias_pairs(rules[index]))
+    copied = (draws["scores_row"] | draws["mask_at"]) != 0
+    if plan.hooks:
+        copied |= [index in plan.hooks for index in run]
+    scores_rows = draws["scores_row"] = np.arange(len(run)) + copies_at * copied
+
+    records = []
+    for draw, k, entries_at, mask, excluded_bit, beam, offset in lanes:
+        logits_at = (draw - run.start) * vocab_size
+        source_at = logits_at if beam < 0 else logits_at + copies_at * vocab_size
+        mask_at = extras.place(mask)
+        records.append(
+            (source_at, vocab_size, k, entries_at, mask_at, excluded_bit, logits_at, beam, offset)
+        )
+    return pack(draws, np.array(records, LANE), extras.arrays), scores_rows

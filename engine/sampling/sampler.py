@@ -1,0 +1,135 @@
+"""Runs a step's draws through one chain of processors, a bounded run of them at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prong.engine.device.graphs import Graphs, bucket
+from prong.engine.device.transfer import Fence, download, to_device, upload
+from prong.engine.errors import RequestError
+from prong.engine.models.decoder import Decoder
+from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
+from prong.engine.sampling.draw_table import MOST_LANES, write_table
+from prong.engine.sampling.lanes import Lanes, beam_table
+from prong.kernels.follow_beams import follow_beams
+from prong.kernels.normaliser import sum_chunks
+from prong.kernels.pick import pick
+from prong.kernels.process import process
+from prong.kernels.tables import BROKEN_LOGITS, ENTRY, NO_TOKEN, OUTCOME
+from prong.kernels.top_entries import top_entries
+from prong.kernels.truncate import truncate
+
+
+@dataclass(frozen=True)
+class SamplingBuffers:
+    table: Tensor
+    # A run's logits, and then as many rows for processed copies of them.
+    logits: Tensor
+    counts: Tensor
+    chunk_sums: Tensor
+    leaders: Tensor
+    outcomes: Tensor
+    entries: Tensor
+
+
+@dataclass(frozen=True)
+class PendingDraws:
+    fence: Fence
+    outcomes: list[Tensor]
+    entries: Tensor | None
+    lanes: Lanes
+    failures: dict[int, RequestError]
+
+    def result(self) -> DrawResult:
+        self.fence.wait()
+        outcomes = np.concatenate([run.numpy() for run in self.outcomes]).view(OUTCOME)[:, 0]
+        tokens, normalisers = outcomes["token"], outcomes["normaliser"]
+        broken = (tokens == BROKEN_LOGITS) | ~np.isfinite(normalisers)
+        for draw in np.flatnonzero(broken).tolist():
+            self.failures[draw] = RequestError(
+                "model", "its logits are not finite for this job; in float16, try DTYPE=bfloat16"
+            )
+        if self.failures:
+            tokens[list(self.failures)] = NO_TOKEN
+        with np.errstate(invalid="ignore"):
+            logprobs = (outcomes["logit"] - normalisers).tolist()
+            result = DrawResult(tokens.tolist(), logprobs, {}, self.failures, {})
+            if self.entries is not None:
+                entries = self.entries.numpy().view(ENTRY)[:, 0]
+                result.top_logprobs = self.lanes.top_logprobs(entries, normalisers)
+                result.candidates = self.lanes.candidates(entries, normalisers)
+        return result
+
+
+class Sampler:
+    def __init__(self, decoder: Decoder, buffers: SamplingBuffers, graphs: Graphs) -> None:
+        self._decoder, self._buffers, self._graphs = decoder, buffers, graphs
+        self._run_length, self._vocab_size = buffers.counts.shape
+        self._device = buffers.table.device
+
+    def launch(self, plan: DrawPlan) -> PendingDraws:
+        buffers, length = self._buffers, self._run_length
+        lanes = Lanes(plan, len(buffers.entries), self._vocab_size, length)
+        outcomes: list[Tensor] = []
+        failures: dict[int, RequestError] = {}
+        for start in range(0, len(plan.rules), length):
+            run = range(start, min(start + length, len(plan.rules)))
+            self._launch_run(plan, run, lanes, failures)
+            outcomes.append(download(buffers.outcomes[: len(run)]))
+        if lanes.groups:
+            table = self._beam_table(lanes.groups, lanes.selections)
+            top_entries(buffers.entries, None, table, len(lanes.selections))
+            self._follow(buffers.entries, table, len(lanes.groups))
+        entries = download(buffers.entries[: lanes.visible]) if lanes.visible else None
+        return PendingDraws(Fence(self._device), outcomes, entries, lanes, failures)
+
+    def _launch_run(
+        self, plan: DrawPlan, run: range, lanes: Lanes, failures: dict[int, RequestError]
+    ) -> None:
+        length = self._run_length
+        own_lanes = lanes.of_run[run.start // length]
+        table, scores_rows = write_table(plan, run, own_lanes, length, self._vocab_size)
+        upload(table, self._buffers.table)
+        draws = bucket(len(run), length)
+        self._graphs.run(("score", draws), lambda: self._score(draws))
+        for draw in plan.hooks.keys() & run if plan.hooks else ():
+            hook, tokens = plan.hooks[draw]
+            try:
+                hook(tokens, self._buffers.logits[scores_rows[draw - run.start]])
+            except RequestError as error:
+                failures[draw] = error
+        self._graphs.run(("choose", draws), lambda: self._choose(draws))
+
+    def _score(self, draws: int) -> None:
+        buffers, cache = self._buffers, self._decoder.cache
+        table, chunk_sums = buffers.table, buffers.chunk_sums[:draws]
+        self._decoder.score(buffers.logits[:draws], table)
+        sum_chunks(chunk_sums, buffers.logits, table)
+        process(
+            buffers.counts[:draws], buffers.logits, chunk_sums, table,
+            cache.slot_table, cache.slot_tokens,
+        )  # fmt: skip
+
+    def _choose(self, draws: int) -> None:
+        buffers, next_tokens = self._buffers, self._decoder.cache.next_tokens
+        table, logits, chunk_sums = buffers.table, buffers.logits, buffers.chunk_sums[:draws]
+        truncate(logits, table, draws)
+        pick(buffers.outcomes, next_tokens, buffers.leaders, logits, chunk_sums, table)
+        top_entries(buffers.entries, logits, table, MOST_LANES * draws // 2)
+
+    def move_beams(self, move: BeamMove) -> None:
+        chosen = np.zeros(len(move.place.rows), ENTRY)
+        chosen["beam"][: len(move.parents)] = move.parents
+        entries = to_device(chosen.view(np.int32).reshape(len(chosen), -1), self._device)
+        self._follow(entries, self._beam_table([(move.place, 0)], []), 1)
+
+    def _beam_table(
+        self, groups: list[tuple[BeamRows, int]], lanes: list[tuple[float, ...]]
+    ) -> torch.Tensor:
+        return to_device(beam_table(groups, lanes), self._device)
+
+    def _follow(self, entries: Tensor, table: Tensor, groups: int) -> None:
+        cache = self._decoder.cache
+        follow_beams(cache.slot_table, cache.next_tokens, entries, table, groups)

@@ -1,0 +1,43 @@
+"""The best finished beams, and whether a running one could still displace any."""
+
+import bisect
+from typing import NamedTuple
+
+from prong.engine.search.request import Request
+from prong.engine.search.transcript import Transcript
+
+
+class Finished(NamedTuple):
+    score: float
+    text: str
+    transcript: Transcript
+
+
+class BeamResults:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        # Best first, and no two with the same text.
+        self.ranked: list[Finished] = []
+        self._by_text: dict[str, Finished] = {}
+
+    def offer(self, transcript: Transcript, total: float) -> None:
+        finished = Finished(transcript.score(total), "".join(transcript.pieces), transcript)
+        if (rival := self._by_text.get(finished.text)) is not None:
+            if rival.score >= finished.score:
+                return
+            self.ranked.remove(rival)
+        self._by_text[finished.text] = finished
+        bisect.insort(self.ranked, finished, key=lambda each: -each.score)
+        if len(self.ranked) > self._request.width:
+            del self._by_text[self.ranked.pop().text]
+
+    def is_settled(self, best_total: float, length: int) -> bool:
+        """transformers' rule, for a best running beam of that total score and length."""
+        params = self._request.params
+        if len(self.ranked) < self._request.width:
+            return False
+        if params.early_stopping is True:
+            return True
+        if params.early_stopping == "never" and params.length_penalty > 0:
+            length = self._request.max_tokens
+        return bool(best_total / length**params.length_penalty <= self.ranked[-1].score)

@@ -1,0 +1,151 @@
+"""One step of the engine: schedule, run, record, with the device always a step ahead."""
+
+from dataclasses import dataclass, field
+
+from prong.engine.errors import RequestError
+from prong.engine.execution.runner import Runner
+from prong.engine.plan import DrawPlan
+from prong.engine.reply import Reply, Waiter, wake
+from prong.engine.sampling.sampler import PendingDraws
+from prong.engine.scheduling.scheduler import Ready, Scheduler, Step
+from prong.engine.search.search import Search
+
+
+@dataclass(slots=True)
+class _InFlight:
+    """Who each of a step's draws is for: the last number is the index of a search's first."""
+
+    scored: list[tuple[Search, range, int]] = field(default_factory=list)
+    drawing: list[tuple[Search, list[Ready], int]] = field(default_factory=list)
+    draws: PendingDraws | None = None
+    # Drafts and host-side selection leave lengths or parents unknown until the step is read.
+    blocks_planning: bool = False
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Stepper:
+    def __init__(self, scheduler: Scheduler[Search], runner: Runner) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self.totals = Totals()
+        self._replies: dict[Search, Reply] = {}
+        self._searches: dict[Reply, Search] = {}
+        self._in_flight = _InFlight()
+        self._waiters: list[Waiter | None] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._replies) or self._in_flight.draws is not None
+
+    def add(self, search: Search, reply: Reply) -> None:
+        self._replies[search], self._searches[reply] = reply, search
+        self.scheduler.add(search)
+        self.totals.prompt_tokens += len(search.prompt)
+        try:
+            search.settle()
+        except RequestError as error:
+            self._end(search, error)
+        else:
+            self._follow_up(search)
+        self._wake()
+
+    def abort(self, reply: Reply) -> None:
+        if (search := self._searches.get(reply)) is not None:
+            self._end(search, RequestError("job", "it was cancelled"))
+            self._wake()
+
+    def fail_all(self, error: RequestError) -> None:
+        """Touches nothing but the replies, since the rest may be what broke."""
+        wake([*self._waiters, *(reply.post([], True, error) for reply in self._searches)])
+
+    def step(self) -> None:
+        """The step before is read while this one's forward pass runs, so that its tokens are
+        known, to grammars and the like, by the time that this one's are drawn."""
+        if self._in_flight.blocks_planning:
+            self._record()
+        step = self.scheduler.plan()
+        self.runner.forward(step.forward)
+        self._record()
+        self._draw(step)
+        self._wake()
+        self.totals.steps += bool(step.forward.token_ids)
+        self.totals.drafted_tokens += step.drafted
+
+    def _draw(self, step: Step[Search]) -> None:
+        plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
+        for search, positions, first_token in step.scored:
+            if not search.done:
+                flight.scored.append((search, positions, len(plan.rules)))
+                search.plan_scoring(positions, first_token, plan)
+        for search, ready in step.ready:
+            if search.done:
+                continue
+            first_draw = len(plan.rules)
+            try:
+                flight.drawing.append((search, search.plan_draws(ready, plan), first_draw))
+            except RequestError as error:
+                self._end(search, error)
+            flight.blocks_planning |= search.selects_on_host
+        if plan.rules:
+            flight.draws = self.runner.sampler.launch(plan)
+        self._in_flight = flight
+
+    def _record(self) -> None:
+        flight, self._in_flight = self._in_flight, _InFlight()
+        if flight.draws is None:
+            return
+        result = flight.draws.result()
+        for search, positions, first_draw in flight.scored:
+            try:
+                if not search.done:
+                    search.record_scoring(positions, first_draw, result)
+                    self._follow_up(search)
+            except RequestError as error:
+                self._fail(search, error)
+        for search, ready, first_draw in flight.drawing:
+            try:
+                if not search.done:
+                    kept = search.record(ready, first_draw, result)
+                    self.totals.generated_tokens += kept
+                    self.totals.accepted_tokens += max(kept - len(ready), 0)
+                    if search.news or search.ended or search.move:
+                        self._follow_up(search)
+            except RequestError as error:
+                self._fail(search, error)
+
+    def _follow_up(self, search: Search) -> None:
+        while search.ended:
+            self.scheduler.finish(search, search.ended.pop())
+        if search.done:
+            self._end(search, None)
+            return
+        if search.move is not None:
+            self.runner.sampler.move_beams(search.move)
+            search.move = None
+        if search.news:
+            self._waiters.append(self._replies[search].post(search.news, False))
+            search.news = []
+
+    def _fail(self, search: Search, error: RequestError) -> None:
+        if error.field == "model":
+            self.scheduler.residency.distrust(search)
+        self._end(search, error)
+
+    def _end(self, search: Search, error: RequestError | None) -> None:
+        search.done = True
+        self.scheduler.remove(search)
+        reply = self._replies.pop(search)
+        del self._searches[reply]
+        self._waiters.append(reply.post(search.news, True, error))
+
+    def _wake(self) -> None:
+        if self._waiters:
+            wake(self._waiters)
+            self._waiters = []

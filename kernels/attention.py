@@ -1,0 +1,208 @@
+"""Paged attention, for prefill, split decode and shared prefixes alike.
+
+Keys are cut into segments at absolute positions. Each segment starts from an empty softmax state,
+and states are folded left to right, either inside one program or from stored partials. Every
+tile of queries runs the same compiled code, so a token's bits depend on its own context alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from prong.kernels.attention_twin import attend_in_torch
+from prong.kernels.launch import await_inputs, launch, operation
+from prong.kernels.tables import (
+    ITEM,
+    SECOND_AT,
+    SECOND_COUNT,
+    TOKEN,
+    offsets,
+    token_record,
+    words,
+)
+
+TILE_ROWS = 64
+_MOST_PROGRAMS = 4096
+_HEADS_A_MERGE = 4
+
+ROW, POSITION, FIRST_PARTIAL, PARTIALS = offsets(
+    TOKEN, "row", "position", "first_partial", "partials"
+)
+FIRST_TOKEN, TOKENS, KEY_START, KEY_END, PARTIAL = offsets(
+    ITEM, "first_token", "tokens", "key_start", "key_end", "partial"
+)
+ITEM_WORDS = tl.constexpr(words(ITEM))
+# Finite, so that a state with no keys folds as an exact no-op and never as inf - inf.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+class Partials(NamedTuple):
+    """Softmax states of split tokens, in float32."""
+
+    sums: Tensor  # [partials, heads, head_dim]
+    stats: Tensor  # [partials, heads, 2]: the peak score, and the total weight under it
+
+
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+
+
+@triton.jit
+def _fold(peak, weight, total, next_peak, next_weight, next_total):
+    joint = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - joint), tl.exp2(next_peak - joint)
+    weight = tl.fma(weight, old, next_weight * new)
+    return joint, weight, tl.fma(total, old[:, None], next_total * new[:, None])
+
+
+@triton.jit
+def _absorb_keys(
+    peak, weight, total, queries, keys, values, slots, slot_stride, positions, start, end,
+    window, scale, HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, queries.shape[1])[None, :]
+    for first in range(start, end, KEYS):
+        at = first + tl.arange(0, KEYS)
+        if MASKED:
+            # Slots past the end may hold anything, NaN included: they are not read.
+            slot = tl.load(slots + at, at < end, 0)
+            readable = (at < end)[:, None] & (columns < HEAD_DIM)
+        else:
+            slot = tl.load(slots + at)
+            readable = columns < HEAD_DIM
+        cached = slot.to(tl.int64)[:, None] * slot_stride + columns
+        key_tile = tl.load(keys + cached, readable, 0.0)
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        if MASKED:
+            behind = positions[:, None] - at[None, :]
+            scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
+        joint = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2(peak - joint)
+        shares = tl.exp2(scores - joint[:, None])
+        weight = tl.fma(weight, decay, tl.sum(shares, 1))
+        value_tile = tl.load(values + cached, readable, 0.0)
+        total = tl.dot(
+            shares.to(value_tile.dtype), value_tile, total * decay[:, None], input_precision="ieee"
+        )
+        peak = joint
+    return peak, weight, total
+
+
+@triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window"])
+def _attend(
+    out, qkv, keys, values, slot_table, table, partial_sums, partial_stats,
+    context, heads, kv_heads, window, segment, scale,
+    HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    group = heads // kv_heads
+    lanes, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    items = table + tl.load(table + SECOND_AT)
+    all_work = tl.load(table + SECOND_COUNT) * kv_heads
+    for work in range(tl.program_id(0), all_work, tl.num_programs(0)):
+        item, kv_head = items + work // kv_heads * ITEM_WORDS, work % kv_heads
+        first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
+        token = first_token + tl.minimum(lanes // group, count - 1)
+        head = kv_head * group + lanes % group
+        records = token_record(table, token)
+        positions = tl.load(records + POSITION)
+        query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
+        queries = tl.load(qkv + query_at + columns, columns < HEAD_DIM, 0.0)
+        row = tl.load(token_record(table, first_token) + ROW)
+        slots = slot_table + row.to(tl.int64) * context
+        head_keys, head_values = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM
+
+        earliest, latest = tl.min(positions), tl.max(positions)
+        start = tl.maximum(tl.load(item + KEY_START), earliest - window + 1) // KEYS * KEYS
+        end = tl.minimum(tl.load(item + KEY_END), latest + 1)
+        peak, weight, total = _empty_state(ROWS, BLOCK)
+        for boundary in range(start // segment * segment, end, segment):
+            low, high = tl.maximum(boundary, start), tl.minimum(boundary + segment, end)
+            # Up to here every query sees every key.
+            clear = tl.minimum(tl.maximum((earliest + 1) // KEYS * KEYS, low), high)
+            clear = tl.where(latest - low < window, clear, low)
+            own_peak, own_weight, own_total = _empty_state(ROWS, BLOCK)
+            for masked in tl.static_range(2):
+                own_peak, own_weight, own_total = _absorb_keys(
+                    own_peak, own_weight, own_total, queries, head_keys, head_values, slots,
+                    kv_heads * HEAD_DIM, positions, clear if masked else low,
+                    high if masked else clear, window, scale, HEAD_DIM, KEYS, masked,
+                )  # fmt: skip
+            peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
+
+        live = lanes // group < count
+        whole = tl.load(records + PARTIALS) == 1
+        target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
+        tl.store(target, total / weight[:, None], (live & whole)[:, None] & (columns < HEAD_DIM))
+        split = live & ~whole
+        state = (tl.load(records + FIRST_PARTIAL) + tl.load(item + PARTIAL)) * heads + head
+        tl.store(partial_stats + 2 * state, peak, split)
+        tl.store(partial_stats + 2 * state + 1, weight, split)
+        sums = partial_sums + state[:, None] * HEAD_DIM + columns
+        tl.store(sums, total, split[:, None] & (columns < HEAD_DIM))
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _merge(
+    out, table, partial_sums, partial_stats, heads,
+    HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    token = tl.program_id(0)
+    record = token_record(table, token)
+    partials = tl.load(record + PARTIALS, token < tl.load(table), 1)
+    if partials > 1:
+        head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+        columns = tl.arange(0, BLOCK)[None, :]
+        inside = (head < heads)[:, None] & (columns < HEAD_DIM)
+        first = tl.load(record + FIRST_PARTIAL)
+        peak, weight, total = _empty_state(HEADS, BLOCK)
+        for partial in tl.range(first, first + partials, num_stages=4):
+            state = partial * heads + head
+            peak, weight, total = _fold(
+                peak, weight, total,
+                tl.load(partial_stats + 2 * state, head < heads, 0.0),
+                tl.load(partial_stats + 2 * state + 1, head < heads, 1.0),
+                tl.load(partial_sums + state[:, None] * HEAD_DIM + columns, inside, 0.0),
+            )  # fmt: skip
+        target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
+        tl.store(target, total / weight[:, None], inside)
+
+
+@operation(attend_in_torch)
+def attend(
+    out: Tensor,
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slot_table: Tensor,
+    table: Tensor,
+    partials: Partials,
+    window: int,
+    segment: int,
+) -> None:
+    """out: [tokens, heads, head_dim]. `window` is 0 for full attention; `segment` is a multiple
+    of 64, and the one that the table's items were planned with."""
+    tokens, heads, head_dim = out.shape
+    kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
+    row_bytes = block * out.itemsize
+    programs = min(max(2 * tokens, 32) * kv_heads, _MOST_PROGRAMS)
+    # The tile depends on the model alone, and fits the 99 KB cards.
+    launch(
+        _attend, (programs,), out, qkv, keys, values, slot_table, table, *partials,
+        slot_table.shape[1], heads, kv_heads, window or 2**30, segment,
+        math.log2(math.e) / math.sqrt(head_dim),
+        HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
+        KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
+        num_warps=4 if row_bytes <= 256 else 8, num_stages=3 if row_bytes <= 512 else 1,
+    )  # fmt: skip
+    launch(
+        _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, table, *partials, heads,
+        HEAD_DIM=head_dim, BLOCK=block, HEADS=_HEADS_A_MERGE,
+    )  # fmt: skip

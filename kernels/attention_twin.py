@@ -1,0 +1,88 @@
+"""Paged attention in plain torch. The sequences of one job read their common keys once."""
+
+import itertools
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prong.kernels.tables import STAMP, TOKEN, main_records
+
+# Bounds the mask, which has an element for each pair of a token and a key.
+_MOST_TOKENS = 512
+_MOST_SEQUENCES = 32
+
+
+class _Block(NamedTuple):
+    tokens: slice
+    slots: Tensor
+    bias: Tensor | None  # [tokens, slots]: 0 or -inf
+
+
+def _block(tokens: Any, where: slice, slot_table: Tensor, window: int) -> _Block:
+    positions = tokens["position"][where, None]
+    start = max(0, positions.min() - window + 1) if window else 0
+    rows, row_of_token = np.unique(tokens["row"][where], return_inverse=True)
+    behind = positions - np.arange(start, positions.max() + 1)
+    visible = (behind >= 0) & (behind < (window or 2**30))
+    slots = slot_table.numpy()[rows, start : positions.max() + 1]
+    if len(rows) > 1:
+        token, key = np.nonzero(visible)
+        slots, column = np.unique(slots[row_of_token[token], key], return_inverse=True)
+        visible = np.zeros((len(positions), len(slots)), np.bool_)
+        visible[token, column] = True
+    bias = None if visible.all() else torch.where(torch.from_numpy(visible), 0.0, -torch.inf)
+    return _Block(where, torch.from_numpy(slots.ravel()), bias)
+
+
+def _blocks(table: Tensor, slot_table: Tensor, window: int) -> list[_Block]:
+    tokens = main_records(table, TOKEN)
+    bounds, sequences = [0], 0
+    for index, (last, this) in enumerate(itertools.pairwise(tokens[["owner", "row"]].tolist()), 1):
+        size, new_row = index - bounds[-1], this[1] != last[1]
+        # A long run of one row stands alone, where its keys need no merging.
+        if this[0] != last[0] or size >= (
+            _MOST_SEQUENCES if new_row or sequences else _MOST_TOKENS
+        ):
+            bounds.append(index)
+            sequences = 0
+        else:
+            sequences += new_row
+    spans = itertools.pairwise([*bounds, len(tokens)])
+    return [_block(tokens, slice(*span), slot_table, window) for span in spans]
+
+
+# Every layer of a step has the same blocks: (table, stamp, blocks by window).
+_last_step: list[tuple[ref[Tensor], int, dict[int, list[_Block]]] | None] = [None]
+
+
+def _cached_blocks(table: Tensor, slot_table: Tensor, window: int) -> list[_Block]:
+    stamp, last = int(table.numpy()[STAMP.value]), _last_step[0]
+    if last is None or last[0]() is not table or last[1] != stamp:
+        last = _last_step[0] = (ref(table), stamp, {})
+    if window not in last[2]:
+        last[2][window] = _blocks(table, slot_table, window)
+    return last[2][window]
+
+
+def attend_in_torch(
+    out: Tensor,
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slot_table: Tensor,
+    table: Tensor,
+    partials: object,
+    window: int,
+    segment: int,
+) -> None:
+    heads = out.shape[1]
+    for tokens, slots, bias in _cached_blocks(table, slot_table, window):
+        operands = qkv[tokens, :heads], keys.index_select(0, slots), values.index_select(0, slots)
+        query, key, value = (operand.transpose(0, 1)[None] for operand in operands)
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, bias, enable_gqa=True
+        )
+        out[tokens] = attended[0].transpose(0, 1)
