@@ -10,11 +10,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from llguidance.gbnf_to_lark import any_to_lark
 
 from prong.engine.constraints.constraint import FIELD, structure_error
+from prong.engine.constraints.deep_stack import call_with_stack
 from prong.engine.constraints.schema import prepare_schema
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of
 
-MAX_SPEC_CHARS = 1_000_000
+MAX_SPEC_CHARS = 500_000
+# Reading GBNF takes time that grows with the square of its rules.
+MAX_GBNF_RULES = 2000
 
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Otherwise, where the grammar fixes the text, the mask holds only the token that the tokenizer
@@ -95,7 +98,12 @@ class Grammar:
         return self.origin
 
     def _new_matcher(self) -> LLMatcher:
-        return LLMatcher(self._tokenizer, self._lark, log_level=0, limits=_LIMITS)
+        # llguidance recurses along chains of rules and $refs, by up to 1 KB of stack a character.
+        # On an ordinary stack, a chain of 2,000 ends the process.
+        return call_with_stack(
+            lambda: LLMatcher(self._tokenizer, self._lark, log_level=0, limits=_LIMITS),
+            mebibytes=8 + len(self._lark) // 512,
+        )
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -152,6 +160,8 @@ def _to_lark(kind: str, spec: str) -> str:
         return f"start: %json {prepare_schema(spec)}"
     if kind == "regex":
         return f"start: /{regex_to_lark(spec, use_ascii='')}/"
+    if spec.count("::=") > MAX_GBNF_RULES:
+        raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules at most")
     try:
         return any_to_lark(spec)
     except Exception as error:  # The GBNF reader raises plain Exceptions.
@@ -165,6 +175,8 @@ def _cause(message: str, *, keep_position: bool) -> str:
     reason = message.partition("\n")[0]
     if keywords := re.search(r"Unimplemented keys: \[.*?\]", reason):
         return keywords[0]
+    if "coerce_one_of" in reason:
+        return "the branches of a oneOf may overlap; use anyOf"
     if not keep_position:
         reason = re.sub(r"^(at )?\d+\(\d+\): ", "", reason)
     # A quoted bracket or two is syntax.

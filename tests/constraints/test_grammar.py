@@ -1,0 +1,197 @@
+import itertools
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+from llguidance import LLParserLimits
+
+from prong.engine.constraints import grammar
+from prong.engine.constraints.compiler import StructureCompiler
+from prong.engine.errors import RequestError
+from prong.engine.request import Structure
+from prong.engine.text.tokenizer import Tokenizer
+from prong.engine.token_mask import ids_of, mask_words
+from tests.support.tokenizers import write_letter_tokenizer
+
+LEAVES = [
+    {"type": "null"},
+    {"type": ["boolean", "string"]},
+    {"type": "integer", "minimum": -7, "exclusiveMaximum": 130},
+    {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 500},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    {"type": "number", "exclusiveMinimum": -0.5, "maximum": 2.25},
+    {"type": "string", "minLength": 2, "maxLength": 5},
+    {"type": "string", "pattern": "^[a-c]{2}-[0-9]+$"},
+    {"enum": ["é", 'a"b', "a/b\n", 3, None, [1, {"x": 2}]]},
+    {"const": "<|im_end|></s>"},
+    {"type": "object", "minProperties": 1, "maxProperties": 2},
+    {"oneOf": [{"type": "integer"}, {"type": "boolean"}]},
+    {"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 12}]},
+    {"$ref": "#/$defs/list"},
+]
+DEFS = {"list": {"type": "array", "items": {"$ref": "#/$defs/list"}, "maxItems": 2}}
+
+
+def random_schema(rng, depth):
+    if depth == 0 or rng.random() < 0.2:
+        return rng.choice(LEAVES)
+    a, b, c = (random_schema(rng, depth - 1) for _ in range(3))
+    return rng.choice(
+        [
+            {"anyOf": [a, b]},
+            {"type": "array", "items": a, "minItems": rng.randint(0, 2), "maxItems": 3},
+            {"type": "array", "prefixItems": [a, b], "items": False},
+            {
+                "type": "object",
+                "properties": {"a": a, "maximum": b},
+                "required": rng.sample(["a", "maximum"], rng.randint(0, 2)),
+                "additionalProperties": rng.choice([False, c]),
+            },
+        ]
+    )
+
+
+def random_walk(rng, tokenizer, constraint):
+    """A finished text, or None. Closing marks are favoured, so that most walks do finish."""
+    data = b""
+    for _ in range(300):
+        ids = ids_of(constraint.allowed()).tolist()
+        assert tokenizer.special_ids.isdisjoint(ids)
+        if constraint.is_complete() and (not ids or rng.random() < 0.3):
+            return data.decode()
+        closing = [each for each in ids if tokenizer.token_bytes(each) in b'" ] } ,'.split()]
+        token_id = rng.choice(closing if closing and rng.random() < 0.3 else ids)
+        constraint = constraint.fork()
+        constraint.advance(token_id)
+        data += tokenizer.token_bytes(token_id)
+    return None
+
+
+def accepts(tokenizer, constraint, text):
+    for token_id in tokenizer.encode_verbatim([text], "test")[0]:
+        if token_id not in ids_of(constraint.allowed()):
+            return False
+        constraint.advance(token_id)
+    return constraint.is_complete()
+
+
+def test_finished_walks_validate_against_generated_schemas(tokenizer, compiler):
+    rng = random.Random(0)
+    finished = 0
+    for _ in range(80):
+        schema = random_schema(rng, 2) | {"$defs": DEFS}
+        for _ in range(3):
+            text = random_walk(
+                rng, tokenizer, compiler.compile(Structure("json", json.dumps(schema)))
+            )
+            if text is not None:
+                jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+                finished += 1
+    assert finished > 200
+
+
+@pytest.mark.parametrize("gap", range(8))
+def test_at_most_16_spaces_stand_between_json_tokens(tokenizer, compiler, gap):
+    options = {"whitespace_pattern": " *"}
+    structure = Structure("json", json.dumps({"type": "object", "x-guidance": options}))
+    parts = ["{", '"a"', ":", "[", "1", ",", "2", "]", "}"]
+    for spaces, is_accepted in [("", True), (" \n" * 8, True), (" " * 17, False)]:
+        text = "".join([*parts[: gap + 1], spaces, *parts[gap + 1 :]])
+        assert accepts(tokenizer, compiler.compile(structure), text) == is_accepted
+
+
+@pytest.mark.parametrize("pattern", [r"\d{2,4}/[a-f]+", r"(the|é|🙂| )+\.", r"[^a-z]{3}", "^a?$"])
+def test_regex_walks_match_in_re(tokenizer, compiler, pattern):
+    rng = random.Random(1)
+    for _ in range(20):
+        text = random_walk(rng, tokenizer, compiler.compile(Structure("regex", pattern)))
+        assert re.fullmatch(pattern, text)
+
+
+@pytest.mark.parametrize("eos_ids", [set(), {6}, {4, 6}])
+@pytest.mark.parametrize(
+    ("kind", "spec", "pattern"),
+    [
+        ("regex", "ab(c|ab){0,2}", "ab(c|ab){0,2}"),
+        ("grammar", 'start: "ab" tail?\ntail: "c" | "ba"', "ab(c|ba)?"),
+        ("grammar", 'root ::= "ab" tail?\ntail ::= "c" | "ba"', "ab(c|ba)?"),
+        ("json", '{"const": "abc"}', '"abc"'),
+    ],
+)
+def test_masks_allow_every_spelling_and_nothing_else(tmp_path, kind, spec, pattern, eos_ids):
+    pieces = ["a", "b", "c", "ab", "bc", '"']
+    letters = Tokenizer(write_letter_tokenizer(tmp_path, pieces, eos="<eos>"), 32)
+    texts = ("".join(chars) for n in range(7) for chars in itertools.product('abc"', repeat=n))
+    language = [text for text in texts if re.fullmatch(pattern, text)]
+
+    def check(constraint, text):
+        expected = [
+            token_id
+            for token_id, piece in enumerate(pieces)
+            if token_id not in eos_ids and any(each.startswith(text + piece) for each in language)
+        ]
+        assert constraint.is_complete() == (text in language)
+        assert constraint.allowed().shape == (mask_words(32),)
+        assert ids_of(constraint.allowed()).tolist() == expected
+        for token_id in expected:
+            fork = constraint.fork()
+            fork.advance(token_id)
+            check(fork, text + pieces[token_id])
+
+    check(StructureCompiler(letters, frozenset(eos_ids)).compile(Structure(kind, spec)), "")
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "cause"),
+    [
+        ("json", '{"SECRET"', "not JSON"),
+        ("json", "[]", "JSON object"),
+        ("json", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("json", '{"not": {}, "x-guidance": {"lenient": true}}', "not"),
+        ("json", '{"oneOf": [{"type": "number"}, {"type": "integer"}]}', "oneOf"),
+        ("json", '{"type": "string", "pattern": "(?=a)SECRET"}', "look-around"),
+        ("json", '{"$ref": "#/SECRET"}', "does not exist"),
+        ("json", '{"type": "integer", "minimum": 3, "maximum": 2}', "Unsatisfiable"),
+        ("json", '{"items": {"enum": [1152921504606846977]}}', "2^53"),
+        ("json", '{"properties": {"const": {"minProperties": 2}}}', "minProperties"),
+        ("regex", "(SECRET", "unclosed group"),
+        ("regex", r"SECRET\bc", "lookarounds"),
+        ("regex", r"[^\s\S]", "matches no text"),
+        pytest.param("regex", "a" * (grammar.MAX_SPEC_CHARS + 1), "limit", id="long"),
+        ("grammar", "start: SECRET", "unknown name"),
+        ("grammar", 'root ::= "SECRET" (', "Expected ')'"),
+        pytest.param("grammar", 'a ::= "a"\n' * 2001, "2000 rules", id="many-rules"),
+        ("grammar", "start: <|im_end|>", "special token"),
+        ("grammar", "start: <[1]>", "matches no text"),
+    ],
+)
+def test_bad_structures_name_the_cause_and_quote_nothing(compiler, kind, spec, cause):
+    with pytest.raises(RequestError, match=f"structured_outputs: .*{re.escape(cause)}") as caught:
+        compiler.compile(Structure(kind, spec))
+    assert "SECRET" not in str(caught.value)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(tokenizer, compiler):
+    chain = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(5000)}
+    schema = {"$ref": "#/$defs/0", "$defs": chain | {"5000": {"type": "null"}}}
+    assert accepts(tokenizer, compiler.compile(Structure("json", json.dumps(schema))), "null")
+
+
+def test_a_token_outside_the_mask_fails_that_choice_alone(tokenizer, compiler):
+    failing, other = (compiler.compile(Structure("regex", "a+")) for _ in range(2))
+    with pytest.raises(RequestError, match="could not be followed"):
+        failing.advance(tokenizer.encode_verbatim(["b"], "test")[0][0])
+    assert accepts(tokenizer, other, "aaa")
+
+
+def test_lexer_states_left_by_other_jobs_fail_no_job(tokenizer, compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(max_lexer_states=500))
+    structure = Structure("regex", "x{300}|y{300}|z{900}")
+    jobs = [compiler.compile(structure) for _ in range(3)]
+    assert accepts(tokenizer, jobs[0], "x" * 300)
+    assert accepts(tokenizer, jobs[1], "y" * 300)
+    with pytest.raises(RequestError, match="too many states"):
+        accepts(tokenizer, jobs[2], "z" * 900)
+    assert accepts(tokenizer, compiler.compile(structure), "x" * 300)
