@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from prong.engine.request import ChoiceDelta, TokenLogprob
 
 if TYPE_CHECKING:
-    from prong.engine.engine import Engine, Request
+    from prong.engine.engine import Engine
+    from prong.engine.search.request import Request
     from prong.job import Job
 
 Choice = dict[str, Any]

@@ -14,7 +14,9 @@ from prong.engine.errors import RequestError
 from prong.job import Chat, Job
 
 if TYPE_CHECKING:
-    from prong.engine.engine import Engine, Reply, Request
+    from prong.engine.engine import Engine
+    from prong.engine.reply import Reply
+    from prong.engine.search.request import Request
 
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
 _QUICK_CHARS = 2048

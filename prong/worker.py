@@ -57,7 +57,7 @@ class _Watchdog:
 
 def _abandon(fault: str) -> NoReturn:
     """An orderly exit would wait for the engine's thread and its device."""
-    logger.error("Exiting, so that RunPod replaces this worker. The engine: %s", fault)
+    logger.error("The engine is lost (%s); exiting so that RunPod replaces this worker", fault)
     for heartbeat in multiprocessing.active_children():
         heartbeat.kill()
     os._exit(1)
