@@ -19,11 +19,7 @@ from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.search.beams import BeamSearch
-from prong.engine.search.drafts import SuffixDrafter
 from prong.engine.search.request import Request
-from prong.engine.search.sampling import Sampling
-from prong.engine.search.search import Search
 from prong.engine.stepper import Stepper, Totals
 
 log = logging.getLogger(__name__)
@@ -56,8 +52,9 @@ class Engine:
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
         self._stepper = Stepper(Scheduler(residency, capacity.prefill_tokens, draft_tokens), runner)
         self._preparer = Preparer(model, self.tokenizer, capacity, processors)
-        # A search to add, or None to abort the reply's; None alone closes the engine.
-        self._inbox: queue.SimpleQueue[tuple[Search | None, Reply] | None] = queue.SimpleQueue()
+        # A reply with its request, or with None to abort it. None alone closes the engine.
+        self._inbox: queue.SimpleQueue[tuple[Reply, Request | None, bool] | None]
+        self._inbox = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._stopped: EngineStoppedError | None = None
         self._step_began: float | None = None
@@ -69,15 +66,10 @@ class Engine:
         return self._preparer.prepare(prompt_ids, params)
 
     def submit(self, request: Request, stream: bool) -> Reply:
-        search: Search
-        if request.params.use_beam_search and request.max_tokens:
-            search = BeamSearch(request, stream)
-        else:
-            search = Sampling(request, stream, SuffixDrafter)
-        reply = Reply(lambda reply: self._inbox.put((None, reply)))
+        reply = Reply(lambda reply: self._inbox.put((reply, None, False)))
         with self._lock:
             if self._stopped is None:
-                self._inbox.put((search, reply))
+                self._inbox.put((reply, request, stream))
             else:
                 reply.post([], True, self._stopped)
         return reply
@@ -133,11 +125,11 @@ class Engine:
         while not (self._stepper.busy and self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
-            search, reply = message
-            if search is None:
+            reply, request, stream = message
+            if request is None:
                 self._stepper.abort(reply)
             else:
-                self._stepper.add(search, reply)
+                self._stepper.add(request, stream, reply)
         return True
 
     def _stop(self, reason: str) -> None:
@@ -145,5 +137,5 @@ class Engine:
             error = self._stopped = EngineStoppedError(reason)
         self._stepper.fail_all(error)
         while not self._inbox.empty():
-            if (message := self._inbox.get()) is not None and message[0] is not None:
-                wake([message[1].post([], True, error)])
+            if (message := self._inbox.get()) is not None and message[1] is not None:
+                wake([message[0].post([], True, error)])

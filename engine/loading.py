@@ -10,9 +10,10 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.execution.budget import choose_device, choose_dtype, fit_capacity, usable_bytes
 from prong.engine.execution.runner import Runner
+from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.description import ModelDescription, describe
 from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
-from prong.engine.models.weights import allocate_weights, read_weights, weight_bytes
+from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.text.tokenizer import Tokenizer
 
@@ -42,18 +43,22 @@ def load(config: EngineConfig) -> Loaded:
     model = timed("config", lambda: describe(fetch_metadata(config)))
     device = timed("device", lambda: choose_device(config))
     dtype, on_cpu = choose_dtype(config, model, device), device.type == "cpu"
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         tokenizer = pool.submit(timed, "tokenizer", read_tokenizer)
         # A model that cannot fit is refused before its weights download.
         room = usable_bytes(config, device) - weight_bytes(model, dtype)
         capacity = fit_capacity(config, model, dtype, on_cpu, room)
         files = timed("download", lambda: fetch_weights(config))
         weights = allocate_weights(model, dtype, device)
-        timed("weights", lambda: read_weights(weights, model, files))
+        copies = locate_weights(weights, model, files)
         if model.tied_embeddings and weights.head is not weights.embedding:
             capacity = fit_capacity(config, model, dtype, on_cpu, room - weights.head.nbytes)
         capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
         runner = timed("cache", lambda: Runner(model, weights, capacity, capture))
+        reading = pool.submit(timed, "weights", lambda: copy_tensors(copies))
+        if not on_cpu:
+            timed("kernels", runner.load_kernels)
+        reading.result()
         loaded = Loaded(model, tokenizer.result(), runner)
     log.info(
         "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",

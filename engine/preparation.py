@@ -52,6 +52,16 @@ class Preparer:
             if spelling and max(spelling) < vocab_size
         )
         calls, phrases = params.logits_processors, params.force_words
+        text = ChoiceText.start(
+            tokenizer,
+            prompt,
+            stops=params.stop,
+            skip_special_tokens=params.skip_special_tokens,
+            include_stop=params.include_stop_str_in_output,
+        )
+        if params.use_beam_search:
+            # The first call indexes the vocabulary, which must not hold up a step.
+            text.stopping_tokens()
         return Request(
             prompt=prompt,
             params=params,
@@ -60,13 +70,7 @@ class Preparer:
             width=width,
             rule=self._rule(len(prompt), params),
             filter=TokenFilter(params, prompt, self._eos_ids, spellings, vocab_size),
-            text=ChoiceText.start(
-                tokenizer,
-                prompt,
-                stops=params.stop,
-                skip_special_tokens=params.skip_special_tokens,
-                include_stop=params.include_stop_str_in_output,
-            ),
+            text=text,
             constraint=self._compiler.compile(params.structure) if params.structure else None,
             phrases=PhraseProgress.start(tokenizer, phrases) if phrases else None,
             make_hook=self._processors.hook_factory(calls) if calls else None,

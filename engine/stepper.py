@@ -8,6 +8,10 @@ from prong.engine.plan import DrawPlan
 from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
 from prong.engine.scheduling.scheduler import Ready, Scheduler, Step
+from prong.engine.search.beams import BeamSearch
+from prong.engine.search.drafts import SuffixDrafter
+from prong.engine.search.request import Request
+from prong.engine.search.sampling import Sampling
 from prong.engine.search.search import Search
 
 
@@ -44,16 +48,17 @@ class Stepper:
     def busy(self) -> bool:
         return bool(self._replies) or self._in_flight.draws is not None
 
-    def add(self, search: Search, reply: Reply) -> None:
+    def add(self, request: Request, stream: bool, reply: Reply) -> None:
+        search: Search
+        if request.params.use_beam_search and request.max_tokens:
+            search = BeamSearch(request, stream)
+        else:
+            search = Sampling(request, stream, SuffixDrafter)
         self._replies[search], self._searches[reply] = reply, search
         self.scheduler.add(search)
         self.totals.prompt_tokens += len(search.prompt)
-        try:
-            search.settle()
-        except RequestError as error:
-            self._end(search, error)
-        else:
-            self._follow_up(search)
+        search.settle()
+        self._follow_up(search)
         self._wake()
 
     def abort(self, reply: Reply) -> None:

@@ -193,14 +193,15 @@ def attend(
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     row_bytes = block * out.itemsize
     programs = min(max(2 * tokens, 32) * kv_heads, _MOST_PROGRAMS)
-    # The tile depends on the model alone, and fits the 99 KB cards.
+    # The tile depends on the model alone, and fits the 99 KB cards. Slots are loaded before keys
+    # are, so it takes five stages to have two tiles of keys in flight.
     launch(
         _attend, (programs,), out, qkv, keys, values, slot_table, table, *partials,
         slot_table.shape[1], heads, kv_heads, window or 2**30, segment,
         math.log2(math.e) / math.sqrt(head_dim),
         HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
-        num_warps=4 if row_bytes <= 256 else 8, num_stages=3 if row_bytes <= 512 else 1,
+        num_warps=4 if row_bytes <= 256 else 8, num_stages=5 if out.itemsize == 2 else 1,
     )  # fmt: skip
     launch(
         _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, table, *partials, heads,

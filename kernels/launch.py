@@ -14,6 +14,9 @@ P = ParamSpec("P")
 # Triton's interpreter runs the kernels themselves on CPU tensors.
 interpreting = os.environ.get("TRITON_INTERPRET") == "1"
 
+# The kernels that have been launched, for the build step that compiles them ahead of time.
+launched: set[Any] = set()
+
 # Bytes of shared memory that one block may have, by compute capability.
 SHARED_MEMORY = {
     80: 163 * 1024,
@@ -54,6 +57,7 @@ def perform(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[s
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    launched.add(kernel)
     early = not interpreting and capability() >= 90
     kernel.run(
         *args,

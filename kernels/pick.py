@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
 from prong.kernels.cutoff import INF
@@ -18,6 +17,7 @@ from prong.kernels.tables import (
     DRAW,
     NO_TOKEN,
     OUTCOME,
+    Records,
     draw_record,
     float_bits,
     load_float,
@@ -104,7 +104,7 @@ def _pick(
         tl.store(outcome + NORMALISER, float_bits(log_normaliser(chunk_sums, draw, chunks)))
 
 
-def _mix_twin(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _mix_twin(bits: Records) -> Records:
     bits = (bits ^ (bits >> 16)) * np.uint32(MIX_FIRST.value)
     bits = (bits ^ (bits >> 15)) * np.uint32(MIX_SECOND.value)
     return bits ^ (bits >> 16)

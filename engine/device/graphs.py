@@ -14,6 +14,10 @@ def bucket(count: int, most: int) -> int:
     return min(max(16, 1 << (count - 1).bit_length()), most)
 
 
+def buckets(most: int) -> list[int]:
+    return sorted({bucket(1 << power, most) for power in range(most.bit_length() + 1)})
+
+
 def capture_cuda_graph(work: Work) -> Work:
     """Unlike torch.cuda.graph, this neither synchronises nor empties the allocator. The work only
     launches kernels on fixed buffers, so graphs own no memory."""
@@ -35,7 +39,7 @@ class Graphs:
     def run(self, key: Hashable, work: Work) -> None:
         """All work under one key must launch the same kernels with the same arguments."""
         if self._capture is None or key not in self._replays:
-            # The first run is eager: it loads the kernels, and the first token waits for no capture.
+            # The first run is eager, so that the first token waits for no capture.
             self._replays[key] = None
             work()
             return

@@ -1,10 +1,11 @@
 """The device's side of a step. Every call only queues work."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
-from prong.engine.device.graphs import Capture, Graphs, bucket
+from prong.engine.device.graphs import Capture, Graphs, bucket, buckets
 from prong.engine.device.transfer import to_device, upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.execution.step_table import write_table
@@ -14,6 +15,7 @@ from prong.engine.models.rope import rope_table
 from prong.engine.models.weights import Weights
 from prong.engine.plan import PAGE_SIZE, ForwardPlan, RowFill
 from prong.engine.sampling.sampler import Sampler
+from prong.kernels.tables import HEADER_WORDS
 
 
 class Runner:
@@ -32,6 +34,21 @@ class Runner:
         self.sampler = Sampler(self.decoder, buffers.sampling, self._graphs)
         self._group = model.heads // model.kv_heads
         self._stamps = itertools.count()
+
+    def load_kernels(self) -> None:
+        """Launches every variant on an empty table, so that no job waits for a compile."""
+        self._table[:HEADER_WORDS] = 0
+        # Layers differ in nothing that a kernel is compiled for.
+        model, weights, cache = self.decoder.description, self.decoder.weights, self.decoder.cache
+        first_layer = replace(
+            self.decoder,
+            description=replace(model, windows=model.windows[:1]),
+            weights=replace(weights, layers=weights.layers[:1]),
+            cache=replace(cache, keys_and_values=cache.keys_and_values[:1]),
+        )
+        for tokens in buckets(self.capacity.tokens):
+            first_layer.forward(self._table, tokens)
+        self.sampler.load_kernels()
 
     def forward(self, plan: ForwardPlan) -> None:
         for fill in plan.fills:

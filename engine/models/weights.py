@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prong.engine.errors import StartupError
-from prong.engine.models.checkpoint import StoredTensor, copy_tensors, list_tensors, same_contents
+from prong.engine.models.checkpoint import StoredTensor, list_tensors, same_contents
 from prong.engine.models.description import ModelDescription
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -81,8 +81,10 @@ def weight_bytes(description: ModelDescription, dtype: torch.dtype) -> int:
     return sum(tensor.nbytes for _, tensor in _named_parts(weights, description))
 
 
-def read_weights(weights: Weights, description: ModelDescription, files: Sequence[Path]) -> None:
-    """Fills `weights` in place.
+def locate_weights(
+    weights: Weights, description: ModelDescription, files: Sequence[Path]
+) -> list[tuple[StoredTensor, Tensor]]:
+    """The copies that fill `weights`.
 
     As in transformers, a checkpoint that claims tied embeddings but stores a different head gets
     that head: `weights.head` is then a new tensor, which `weight_bytes` did not count.
@@ -99,7 +101,7 @@ def read_weights(weights: Weights, description: ModelDescription, files: Sequenc
             raise StartupError(f"the checkpoint has no tensor {name}, which config.json implies")
         return stored[name]
 
-    copy_tensors([(find(name), part) for name, part in _named_parts(weights, description)])
+    return [(find(name), part) for name, part in _named_parts(weights, description)]
 
 
 def _qkv_rows(description: ModelDescription) -> list[int]:

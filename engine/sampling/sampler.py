@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from prong.engine.device.graphs import Graphs, bucket
+from prong.engine.device.graphs import Graphs, bucket, buckets
 from prong.engine.device.transfer import Fence, download, to_device, upload
 from prong.engine.errors import RequestError
 from prong.engine.models.decoder import Decoder
@@ -17,7 +16,7 @@ from prong.kernels.follow_beams import follow_beams
 from prong.kernels.normaliser import sum_chunks
 from prong.kernels.pick import pick
 from prong.kernels.process import process
-from prong.kernels.tables import BROKEN_LOGITS, ENTRY, NO_TOKEN, OUTCOME
+from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
 
@@ -68,6 +67,15 @@ class Sampler:
         self._decoder, self._buffers, self._graphs = decoder, buffers, graphs
         self._run_length, self._vocab_size = buffers.counts.shape
         self._device = buffers.table.device
+
+    def load_kernels(self) -> None:
+        buffers = self._buffers
+        buffers.table[:HEADER_WORDS] = 0
+        for draws in buckets(self._run_length):
+            self._score(draws)
+            self._choose(draws)
+        top_entries(buffers.entries, None, buffers.table, 1)
+        self.move_beams(BeamMove(BeamRows([0], 0, 0), []))
 
     def launch(self, plan: DrawPlan) -> PendingDraws:
         buffers, length = self._buffers, self._run_length
@@ -127,7 +135,7 @@ class Sampler:
 
     def _beam_table(
         self, groups: list[tuple[BeamRows, int]], lanes: list[tuple[float, ...]]
-    ) -> torch.Tensor:
+    ) -> Tensor:
         return to_device(beam_table(groups, lanes), self._device)
 
     def _follow(self, entries: Tensor, table: Tensor, groups: int) -> None:

@@ -1,7 +1,7 @@
 """Beam search. The device selects each step's beams and goes on; the host follows a step behind."""
 
-import os
-from typing import NamedTuple
+import bisect
+from typing import Any, NamedTuple
 
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import RequestError
@@ -169,8 +169,9 @@ class BeamSearch(Search):
         """The winner will be the best result so far, or will grow from a running beam."""
         contenders = [beam.transcript for beam in self._beams]
         contenders += [finished.transcript for finished in self._results.ranked[:1]]
-        text = os.path.commonprefix(["".join(each.pieces) for each in contenders])
-        tokens = len(os.path.commonprefix([each.tokens for each in contenders]))  # type: ignore[type-var]
+        texts = ["".join(each.pieces) for each in contenders]
+        text = texts[0][: _common_length(texts)]
+        tokens = _common_length([each.tokens for each in contenders])
         if len(text) > self._text_sent or tokens > self._tokens_sent:
             new = slice(self._tokens_sent, tokens)
             logprobs = contenders[0].logprobs
@@ -198,3 +199,10 @@ class BeamSearch(Search):
 
 def _rank(candidate: Candidate) -> tuple[float, int, int]:
     return -candidate.score, candidate.beam, candidate.token
+
+
+def _common_length(sequences: list[Any]) -> int:
+    """What the least and the greatest have in common, all have."""
+    least, greatest = min(sequences), max(sequences)
+    lengths = range(1, len(least) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda end: least[:end] != greatest[:end])

@@ -11,7 +11,8 @@ from prong.engine.errors import StartupError
 from prong.engine.models import checkpoint
 from prong.engine.models.description import describe
 from prong.engine.models.hub import fetch_weights
-from prong.engine.models.weights import allocate_weights, read_weights, weight_bytes
+from prong.engine.models.checkpoint import copy_tensors
+from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 
 DEVICES = [
@@ -26,7 +27,7 @@ DEVICES = [
 def load(folder, dtype=torch.float32, device="cpu"):
     description = describe(folder)
     weights = allocate_weights(description, dtype, device)
-    read_weights(weights, description, fetch_weights(EngineConfig(str(folder))))
+    copy_tensors(locate_weights(weights, description, fetch_weights(EngineConfig(str(folder)))))
     return weights
 
 

@@ -1,0 +1,59 @@
+"""Compiles the engine's real launches for a GPU that is not there, on tensors with no memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from prong.engine.config import EngineConfig
+from prong.engine.execution.budget import fit_capacity
+from prong.engine.execution.runner import Runner
+from prong.engine.models.description import ModelDescription
+from prong.engine.models.weights import allocate_weights
+from prong.kernels import launch
+
+_PLENTY = 2**40
+
+
+class _Driver:
+    """All that Triton asks of a driver in order to compile."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self) -> int:
+        # Triton keeps compiled kernels by device.
+        return self._capability
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def pretend_gpu(capability: int) -> None:
+    triton.runtime.driver.set_active(_Driver(capability))
+    launch.capability.cache_clear()
+
+
+def dry_runner(model: ModelDescription, dtype: torch.dtype) -> Runner:
+    capacity = fit_capacity(EngineConfig(model.family), model, dtype, False, _PLENTY)
+    return Runner(model, allocate_weights(model, dtype, "meta"), capacity, None)
+
+
+def compiled_kernels() -> Iterator[Any]:
+    """Every variant that has been launched for the present target."""
+    for kernel in launch.launched:
+        yield from kernel.device_caches[launch.capability()][0].values()
+
+
+def check_shared_memory() -> None:
+    for kernel in compiled_kernels():
+        if kernel.metadata.shared > launch.shared_memory():
+            raise RuntimeError(
+                f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and "
+                f"sm_{launch.capability()} has {launch.shared_memory()}: {kernel.src.constants}"
+            )

@@ -1,0 +1,138 @@
+"""Paged attention against float64, with NaN in every slot that no token should read."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from prong.kernels.attention import TILE_ROWS, Partials, attend
+from prong.kernels.attention_items import plan_items
+from prong.kernels.tables import TOKEN, pack
+
+SEGMENT, CONTEXT = 64, 320
+_stamps = itertools.count()
+
+
+def plan(spans, group, most_partials):
+    """A span is (row, first position, size, positions shared with the span before)."""
+    tokens = np.zeros(sum(span[2] for span in spans), TOKEN)
+    tokens["row"] = [row for row, _, size, _ in spans for _ in range(size)]
+    tokens["position"] = [p for _, start, size, _ in spans for p in range(start, start + size)]
+    _, _, sizes, shared = np.array(spans).T
+    return tokens, plan_items(tokens, sizes, shared, group, SEGMENT, most_partials)
+
+
+class Scene:
+    """Rows 0, 1 and 2 have their first 140 positions in common; row 3 has its own."""
+
+    def __init__(self, device, dtype, heads, kv_heads, head_dim):
+        generator = torch.Generator().manual_seed(head_dim)
+        slots = torch.randperm(4 * CONTEXT, generator=generator).view(4, CONTEXT).int()
+        slots[1:3, :140] = slots[0, :140]
+        self.slots, self.heads, self.group = slots.to(device), heads, heads // kv_heads
+        shapes = (2, 4 * CONTEXT, kv_heads, head_dim), (4 * CONTEXT, heads + 2 * kv_heads, head_dim)
+        self.cache, self.qkv = (
+            torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes
+        )
+
+    def run(self, spans, window=0, most_partials=256):
+        tokens, items = plan(spans, self.group, most_partials)
+        device, cache = self.cache.device, torch.full_like(self.cache, torch.nan)
+        for row, start, size, _ in spans:
+            used = self.slots[row, : start + size]
+            cache[:, used] = self.cache[:, used]
+        qkv = self.qkv[self.slots[tokens["row"].tolist(), tokens["position"].tolist()]]
+        out = torch.zeros_like(qkv[:, : self.heads]).contiguous()
+        partials = Partials(
+            *(
+                torch.full((most_partials, self.heads, width), torch.nan, device=device)
+                for width in (qkv.shape[2], 2)
+            )
+        )
+        table = torch.from_numpy(pack(tokens, items, [], next(_stamps))).to(device)
+        attend(out, qkv, *cache, self.slots, table, partials, window, SEGMENT)
+        return out
+
+    def exact(self, spans, window):
+        outputs = []
+        for row, start, size, _ in spans:
+            for position in range(start, start + size):
+                seen = self.slots[row, : position + 1][-window:]
+                keys, values = self.cache[:, seen].double().repeat_interleave(self.group, 2)
+                query = self.qkv[seen[-1], : self.heads].double()
+                scores = torch.einsum("hd,khd->hk", query, keys) / query.shape[1] ** 0.5
+                outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), values))
+        return torch.stack(outputs)
+
+
+MIXED = [(3, 100, 70, 0), (0, 200, 1, 0), (1, 190, 4, 140), (2, 140, 1, 140), (3, 0, 1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "window", "most_partials"),
+    [
+        (torch.float16, 8, 2, 64, 0, 256),
+        (torch.float16, 7, 1, 80, 0, 12),
+        (torch.float16, 2, 2, 128, 50, 256),
+        (torch.float16, 2, 1, 256, 100, 1),
+        (torch.float32, 3, 1, 64, 0, 256),
+        pytest.param(torch.bfloat16, 32, 8, 128, 0, 256, marks=pytest.mark.gpu),
+    ],
+)
+def test_prefill_decode_and_shared_prefix(
+    device, dtype, heads, kv_heads, head_dim, window, most_partials
+):
+    scene = Scene(device, dtype, heads, kv_heads, head_dim)
+    found = scene.run(MIXED, window, most_partials).double()
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(found, scene.exact(MIXED, window), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("window", [0, 90])
+def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(triton_device, window):
+    scene = Scene(triton_device, torch.float16, 2, 1, 64)
+    prefilled = scene.run([(1, 150, 70, 0)], window)[50]
+    for spans, index, most_partials in [
+        ([(1, 200, 1, 0)], 0, 256),
+        ([(1, 200, 1, 0)], 0, 2),
+        ([(1, 190, 30, 0)], 10, 256),
+        ([(0, 300, 1, 0), (1, 200, 1, 140), (2, 141, 1, 140)], 1, 256),
+    ]:
+        assert torch.equal(scene.run(spans, window, most_partials)[index], prefilled)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_items_cover_each_tokens_keys_once_and_in_order(seed):
+    rng = random.Random(seed)
+    group, most_partials = rng.choice([1, 4, 7]), rng.choice([0, 10, 100, 10_000])
+    spans, last_end = [], 0
+    for row in range(rng.randint(1, 30)):
+        start, size = rng.randrange(900), rng.choice([1, 1, 1, 5, 64, 65, 200])
+        spans.append((row, start, size, rng.choice([0, min(last_end, start + size)])))
+        last_end = start + size
+    tokens, items = plan(spans, group, most_partials)
+
+    ranges = [{} for _ in tokens]
+    for first, count, key_start, key_end, partial in items.tolist():
+        assert 0 < count * group <= TILE_ROWS
+        rows = range(tokens["row"][first] + 1, tokens["row"][first + count - 1] + 1)
+        assert all(key_end <= spans[row][3] for row in rows)
+        for token in range(first, first + count):
+            assert partial not in ranges[token]
+            ranges[token][partial] = (key_start, key_end)
+    stored = []
+    for token, own in zip(tokens, ranges, strict=True):
+        starts, ends = zip(*(own[partial] for partial in range(token["partials"])), strict=True)
+        assert starts == (0, *ends[:-1]) and starts[-1] <= token["position"] < ends[-1]
+        assert all(end - start == SEGMENT for start, end in zip(starts[1:], ends[1:], strict=True))
+        if len(own) > 1:
+            stored += range(token["first_partial"], token["first_partial"] + len(own))
+    assert stored == list(range(len(stored))) and len(stored) <= most_partials
+
+
+def test_a_shared_prefix_is_read_once_for_a_whole_tile():
+    _, items = plan([(row, 200, 1, 192 * bool(row)) for row in range(16)], 4, 256)
+    on_prefix = items[items["key_end"] <= 192]
+    assert on_prefix["tokens"].tolist() == [16, 16, 16]

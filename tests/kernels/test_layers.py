@@ -1,0 +1,139 @@
+"""The decoder's kernels and their twins, against float64."""
+
+import numpy as np
+import pytest
+import torch
+
+from prong.kernels import linear as linear_module
+from prong.kernels.embed import embed
+from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.linear import linear
+from prong.kernels.norm import rms_norm
+from prong.kernels.rotary import rotate_and_cache
+from prong.kernels.tables import DRAW, ITEM, TOKEN, pack
+from prong.kernels.tiles import choose_tile
+
+# The interpreter's bfloat16 is wrong.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+UNTOUCHED = 7.0
+
+
+def table_of(layout, count, device, **columns):
+    records = np.zeros(count, layout)
+    for name, values in columns.items():
+        records[name] = values
+    return torch.from_numpy(pack(records, np.zeros(0, ITEM), [])).to(device)
+
+
+def noise(*shape, dtype, device, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator).to(device, dtype)
+
+
+def assert_close(found, exact):
+    tolerance = max(3 * torch.finfo(found.dtype).eps, 1e-5)
+    torch.testing.assert_close(found.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+def rms(values, scale):
+    values = values.double()
+    return values / (values.square().mean(-1, keepdim=True) + 1e-5).sqrt() * scale.double()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["plain", "biased", "gated", "residual"])
+@pytest.mark.parametrize(("bucket", "count"), [(16, 1), (32, 19), (256, 131)])
+def test_linear(device, dtype, kind, bucket, count):
+    width, depth, gated = 70, 272, kind == "gated"
+    x = noise(bucket, depth, dtype=dtype, device=device)
+    x[count:] = torch.nan
+    weight = noise(width * (1 + gated), depth, dtype=dtype, device=device) / 16
+    bias = None if kind == "plain" else noise(len(weight), dtype=dtype, device=device)
+    out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)
+    linear(out, x, weight, bias, table_of(TOKEN, count, device), gated, kind == "residual")
+
+    exact = x[:count].double() @ weight.double().T + (0 if bias is None else bias.double())
+    if gated:
+        exact = torch.nn.functional.silu(exact[:, :width]) * exact[:, width:]
+    assert_close(out[:count], exact + UNTOUCHED * (kind == "residual"))
+    assert (out[count:] == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_tile_gives_the_same_product(triton_device, monkeypatch, gated):
+    on_gpu, card = triton_device.type == "cuda", linear_module.capability()
+    tiles = {
+        choose_tile(2**rows, 2**columns, 2, gated, card, SHARED_MEMORY[card])
+        for rows in range(4, 14)
+        for columns in range(6, 18)
+    }
+    count, width, depth = (1100, 600, 4112) if on_gpu else (40, 70, 272)
+    options = {"dtype": torch.bfloat16 if on_gpu else torch.float16, "device": triton_device}
+    x, weight = noise(count, depth, **options), noise(width * (1 + gated), depth, **options) / 16
+    products = []
+    for tile in tiles:
+        monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
+        products.append(torch.empty(count, width, **options))
+        linear(products[-1], x, weight, None, table_of(TOKEN, count, triton_device), gated)
+    assert len(products) > 8
+    for product in products[1:]:
+        # numpy, under the interpreter, adds in an order of its own.
+        assert (
+            torch.equal(product, products[0])
+            if on_gpu
+            else (product - products[0]).abs().max() < 0.01
+        )
+
+
+def test_a_tall_product_covers_every_band(triton_device):
+    options = {"dtype": torch.float32, "device": triton_device}
+    x, weight = noise(1024, 16, **options), noise(130, 16, **options)
+    out = torch.zeros(1024, 130, **options)
+    linear(out, x, weight, None, table_of(TOKEN, 700, triton_device))
+    assert_close(out[:700], x[:700].double() @ weight.double().T)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("drawn", [False, True])
+def test_rms_norm(device, dtype, drawn):
+    hidden, scale = (noise(*shape, dtype=dtype, device=device) for shape in [(6, 1100), (1100,)])
+    out = torch.full_like(hidden[:4], UNTOUCHED)
+    rms_norm(out, hidden, scale, table_of(DRAW, 3, device, hidden=[5, 0, 5]), 1e-5, drawn)
+    assert_close(out[:3], rms(hidden[[5, 0, 5]] if drawn else hidden[:3], scale))
+    assert (out[3] == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("head_dim", "normed"), [(64, False), (80, True), (256, True)])
+def test_rotary_and_cache_write(device, dtype, head_dim, normed):
+    heads, kv_heads, positions, slots = 9, 3, [0, 17, 4], [11, 2, 30]
+    qkv = noise(4, heads + 2 * kv_heads, head_dim, dtype=dtype, device=device)
+    given = qkv.clone()
+    cache = torch.full((2, 32, kv_heads, head_dim), UNTOUCHED, dtype=dtype, device=device)
+    turns = noise(20, head_dim // 2, dtype=torch.float32, device=device)
+    scales = noise(2, head_dim, dtype=dtype, device=device) if normed else (None, None)
+    table = table_of(TOKEN, 3, device, position=positions, slot=slots)
+    rotate_and_cache(qkv, *cache, torch.cat([turns.cos(), turns.sin()], 1), *scales, table, 1e-5)
+
+    def rotated(values, scale):
+        values = rms(values, scale) if normed else values.double()
+        turned = torch.complex(*values.chunk(2, -1)) * (1j * turns[positions, None].double()).exp()
+        return torch.cat([turned.real, turned.imag], -1)
+
+    queries, keys, values = given[:3].split([heads, kv_heads, kv_heads], 1)
+    assert_close(qkv[:3, :heads], rotated(queries, scales[0]))
+    assert_close(cache[0, slots], rotated(keys, scales[1]))
+    assert torch.equal(cache[1, slots], values)
+    assert (cache != UNTOUCHED).any(-1).sum() == 2 * 3 * kv_heads
+
+
+def test_embed_takes_unknown_tokens_from_the_device(device):
+    embedding = noise(10, 5000, dtype=torch.float16, device=device)
+    hidden = torch.zeros_like(embedding[:3])
+    slot_table, slot_tokens = (torch.zeros(shape, device=device).int() for shape in [(3, 8), 40])
+    next_tokens = torch.tensor([1, 2, 9], device=device).int()
+    table = table_of(TOKEN, 2, device, id=[4, -1], row=[0, 2], position=[3, 7], slot=[19, 33])
+    embed(hidden, embedding, table, slot_table, slot_tokens, next_tokens)
+    assert torch.equal(hidden[:2], embedding[[4, 9]]) and not hidden[2].any()
+    assert slot_table.nonzero().tolist() == [[0, 3], [2, 7]]
+    assert slot_tokens[slot_table[[0, 2], [3, 7]]].tolist() == [4, 9]

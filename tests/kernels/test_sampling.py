@@ -1,0 +1,185 @@
+"""The sampling kernels and their twins, through the sampler, against sorting in float64."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from prong.engine.device.graphs import Graphs
+from prong.engine.execution.buffers import Capacity, allocate_buffers
+from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule
+from prong.engine.sampling.sampler import Sampler
+from prong.engine.token_mask import mask_of
+
+SHAPE = {"layers": 1, "heads": 1, "kv_heads": 1, "head_dim": 16, "hidden_size": 16}
+
+
+class Bench:
+    """A sampler whose model is a given matrix of logits, and whose row 0 holds `history`."""
+
+    def __init__(self, logits, device, history=()):
+        model = SimpleNamespace(vocab_size=logits.shape[1], intermediate_size=16, **SHAPE)
+        capacity = Capacity(pages=64, rows=8, context=1024, prefill_tokens=8, partials=1)
+        buffers = allocate_buffers(model, capacity, torch.float32, device)
+        self.buffers, self.cache, self._logits = buffers.sampling, buffers.cache, logits.to(device)
+        self.cache.slot_table.copy_(torch.arange(8 * 1024).view(8, 1024).flip(1))
+        self.cache.slot_tokens[1024 - len(history) :] = torch.tensor(history[::-1]).int()
+        self.sampler = Sampler(self, self.buffers, Graphs(None))
+
+    def score(self, logits, table):
+        logits[: len(self._logits)] = self._logits
+
+    def draw(self, rules, length=1, key=0, **more):
+        draws = [n for draw in range(len(rules)) for n in (0, 0, length, FREE, key + draw)]
+        return self.sampler.launch(DrawPlan(draws, rules, **more)).result()
+
+
+def logits_of(kind, vocab, rows=1, seed=0):
+    values = torch.randn(rows, vocab, generator=torch.Generator().manual_seed(seed)) * 3
+    if kind == "tied":
+        values = values.round()
+    elif kind == "flat":
+        values = values * 1e-6 + 5
+    elif kind == "outliers":
+        values[:, ::3], values[:, 1::7] = -torch.inf, -1e30
+    return values
+
+
+def survivors(logits, rule):
+    ranked, ids = logits.double().sort(descending=True, stable=True)
+    odds = ((ranked - ranked[0]) / rule.temperature).exp()
+    keep = int(((odds >= rule.min_p) & (ranked > -math.inf)).sum())
+    keep = min(keep, rule.top_k or keep)
+    before = (odds[:keep].cumsum(0) - odds[:keep]) / odds[:keep].sum()
+    if rule.top_p == 1:
+        return ids, keep, keep
+    # The kernel sums in float32, so the boundary may move where the mass is this close to top_p.
+    return ids, *(max(1, int((before < rule.top_p + slack).sum())) for slack in (-2e-6, 2e-6))
+
+
+@pytest.mark.parametrize("kind", ["normal", "tied", "flat", "outliers"])
+def test_truncation_keeps_exactly_what_sorting_keeps(device, kind):
+    rules = [
+        Rule(temperature=1.0, top_k=1),
+        Rule(temperature=1.0, top_k=40),
+        Rule(temperature=1.0, top_k=4000),
+        Rule(temperature=0.7, top_p=0.9),
+        Rule(temperature=3.0, top_p=0.999),
+        Rule(temperature=1.0, top_p=1e-9),
+        Rule(temperature=2.0, min_p=0.07),
+        Rule(temperature=1.0, min_p=1.0),
+        Rule(temperature=5.0, min_p=0.01, top_k=300, top_p=0.61),
+    ]
+    logits = logits_of(kind, 4500, len(rules))
+    bench = Bench(logits, device)
+    result = bench.draw(rules)
+    for draw, rule in enumerate(rules):
+        kept = (bench.buffers.logits[draw] > -math.inf).nonzero()[:, 0].tolist()
+        ids, least, most = survivors(logits[draw], rule)
+        assert least <= len(kept) <= most
+        assert kept == sorted(ids[: len(kept)].tolist())
+        assert result.tokens[draw] in kept
+
+
+@pytest.mark.parametrize("kind", ["normal", "tied"])
+def test_greedy_and_logprobs(device, kind):
+    logits = logits_of(kind, 9001, 2)
+    logits[1, [8500, 77, 4100]] = 50
+    result = Bench(logits, device).draw([Rule(top_logprobs=20), Rule(top_logprobs=2)])
+    exact, ids = logits.double().log_softmax(1).sort(descending=True, stable=True)
+    assert result.tokens == [ids[0, 0], 77]
+    assert result.logprobs == pytest.approx(exact[:, 0].tolist(), abs=1e-5)
+    for draw, k in enumerate([20, 2]):
+        tokens, logprobs = zip(*result.top_logprobs[draw], strict=True)
+        assert list(tokens) == ids[draw, :k].tolist()
+        assert logprobs == pytest.approx(exact[draw, :k].tolist(), abs=1e-5)
+        assert logprobs[0] == result.logprobs[draw]
+
+
+def test_masks_biases_and_penalties(device):
+    rng, vocab = random.Random(0), 300
+    history = rng.choices(range(200), k=700)
+    logits, allowed = logits_of("normal", vocab), rng.sample(range(vocab), 250)
+    bias = {token: rng.uniform(-5, 5) for token in rng.sample(range(vocab), 30)}
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7}
+    bench = Bench(logits, device, history)
+    result = bench.draw([Rule(100, bias, **penalties)], 690, masks={0: mask_of(allowed, vocab)})
+
+    exact = logits[0].double().clone()
+    for token in range(vocab):
+        exact[token] += bias.get(token, 0) if token in allowed else -math.inf
+        if token in history[:690]:
+            exact[token] *= 1 / 1.3 if exact[token] > 0 else 1.3
+        times = history[100:690].count(token)
+        exact[token] -= 0.4 * times - 0.7 * bool(times)
+    copy = bench.buffers.logits[len(bench.buffers.counts)]
+    torch.testing.assert_close(copy.double().cpu(), exact, atol=1e-5, rtol=0)
+    assert result.tokens == [exact.argmax()] == bench.cache.next_tokens[:1].tolist()
+    models_own = logits[0].log_softmax(0)[exact.argmax()].item()
+    assert result.logprobs[0] == pytest.approx(models_own, abs=1e-5)
+    assert not bench.buffers.counts.any()
+
+
+def test_kernel_and_twin_draw_the_same_tokens(request):
+    def tokens(device):
+        bench = Bench(logits_of("normal", 5000).expand(16, -1), device)
+        return bench.draw([Rule(temperature=1.5)] * 16, length=9, key=-(2**62) - 5).tokens
+
+    from_twin = tokens(torch.device("cpu"))
+    assert tokens(request.getfixturevalue("triton_device")) == from_twin
+    assert len(set(from_twin)) > 8
+
+
+@pytest.mark.parametrize("temperature", [1e-9, 1e-300])
+def test_a_tiny_temperature_is_greedy(device, temperature):
+    logits = logits_of("normal", 500)
+    result = Bench(logits, device).draw([Rule(temperature=temperature, top_p=0.5)])
+    assert result.tokens == [logits.argmax()]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_bad_rows_fail_alone(device):
+    logits = logits_of("normal", 5000, 5)
+    logits[0, 4500], logits[1, 3], logits[2] = math.nan, math.inf, math.nan
+    rules = [Rule(temperature=1.0, top_k=1, top_p=0.9, min_p=0.1, top_logprobs=2)] * 5
+    bench = Bench(logits, device)
+    result = bench.draw(rules, masks={3: mask_of([], 5000)})
+    assert set(result.failures) == {0, 1, 2}
+    assert max(result.tokens[:4]) < 0 and result.tokens[4] == logits[4].argmax()
+    assert 0 <= bench.cache.next_tokens[0] < 5000
+
+
+@pytest.mark.parametrize(("kind", "allowed"), [("normal", None), ("tied", None), ("normal", [5])])
+def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
+    vocab, rows, totals, endings = 2500, [6, 1, 4, 3], [-0.5, -0.75, -1.0], [9, 2400]
+    logits = logits_of(kind, vocab, 3)
+    logits[1, 9] = 20
+    bench = Bench(logits, device)
+    before = bench.cache.slot_table.clone()
+    beams = BeamDraw(0, BeamRows(rows, 5, 90), totals, [mask_of(endings, vocab)] * 3, None)
+    masks = dict.fromkeys(range(3), mask_of(allowed, vocab)) if allowed else {}
+    result = bench.draw([Rule(temperature=1.0, beams=True)] * 3, beams=[beams], masks=masks)
+
+    logprobs = logits.double().log_softmax(1).numpy()
+    ranked = sorted(
+        (-(logprobs[beam, token] + totals[beam]), beam, token)
+        for beam in range(3)
+        for token in allowed or range(vocab)
+    )
+    for found, finishes in zip(result.candidates[0], (False, True), strict=True):
+        best = [(beam, token) for _, beam, token in ranked if (token in endings) == finishes][:4]
+        assert [(each.beam, each.token) for each in found] == sorted(best)
+        for score, token, logprob, beam in found:
+            np.testing.assert_allclose(
+                [logprob, score - totals[beam]], logprobs[beam, token], 0, 1e-5
+            )
+    expected = before.clone()
+    for row, candidate in zip(rows, result.candidates[0].unfinished, strict=False):
+        expected[row, 5:90] = before[rows[candidate.beam], 5:90]
+        assert bench.cache.next_tokens[row] == candidate.token
+    if allowed:
+        expected[rows[3], 5:90] = before[rows[0], 5:90]
+    assert torch.equal(bench.cache.slot_table, expected)

@@ -1,0 +1,124 @@
+"""The engine's parts with no thread, so that a test decides what arrives at which step."""
+
+from pathlib import Path
+
+import torch
+
+from prong.engine.config import EngineConfig
+from prong.engine.errors import RequestError
+from prong.engine.execution.buffers import Capacity
+from prong.engine.execution.runner import Runner
+from prong.engine.models.checkpoint import copy_tensors
+from prong.engine.models.description import describe
+from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from prong.engine.models.weights import allocate_weights, locate_weights
+from prong.engine.preparation import Preparer
+from prong.engine.reply import Reply
+from prong.engine.request import SamplingParams
+from prong.engine.sampling.processors import Processors
+from prong.engine.scheduling.residency import Residency
+from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.stepper import Stepper
+from prong.engine.text.tokenizer import Tokenizer
+
+_tokenizers = {}
+
+
+class Rig:
+    def __init__(
+        self,
+        model: Path | str,
+        *,
+        device="cpu",
+        dtype=torch.float32,
+        prefix_caching=True,
+        draft_tokens=0,
+        capture=None,
+        processors=(),
+        **sizes,
+    ):
+        config = EngineConfig(str(model))
+        self.model = describe(fetch_metadata(config))
+        if model not in _tokenizers:
+            _tokenizers[model] = Tokenizer(fetch_tokenizer(config), self.model.vocab_size)
+        self.tokenizer = _tokenizers[model]
+        weights = allocate_weights(self.model, dtype, device)
+        copy_tensors(locate_weights(weights, self.model, fetch_weights(config)))
+        small = {"pages": 512, "rows": 64, "context": 512, "prefill_tokens": 256, "segment": 64}
+        self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
+        self.runner = Runner(self.model, weights, capacity, capture)
+        # Nothing may depend on what a free page holds.
+        self.runner.decoder.cache.keys_and_values.fill_(torch.nan)
+        self.residency = Residency(capacity.pages, capacity.rows, prefix_caching)
+        self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
+        self.stepper = Stepper(self.scheduler, self.runner)
+        self.preparer = Preparer(self.model, self.tokenizer, capacity, Processors(processors))
+
+    def submit(self, prompt, stream=False, **params):
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        reply = Reply(self.stepper.abort)
+        self.stepper.add(self.preparer.prepare(prompt, SamplingParams(**params)), stream, reply)
+        return reply
+
+    def step(self):
+        self.stepper.step()
+        self.check_pages()
+
+    def drain(self):
+        while self.stepper.busy:
+            self.step()
+        assert self.residency.pool.free == self.capacity.pages
+        assert self.residency.running == 0
+
+    def run(self, prompt, **params):
+        reply = self.submit(prompt, **params)
+        self.drain()
+        return choices(reply)
+
+    def run_together(self, jobs):
+        """Each job is (prompt, params). A job that fails gives its error's text."""
+        replies = [self.submit(prompt, **params) for prompt, params in jobs]
+        self.drain()
+        return [outcome(reply) for reply in replies]
+
+    def check_pages(self):
+        groups = self.scheduler.groups
+        running = [sequence for group in groups for sequence in group.running]
+        holders = [*running, *(group.stem for group in groups if group.stem)]
+        held = {page for holder in holders for page in holder.pages}
+        assert len(held) + self.residency.pool.free == self.capacity.pages
+        assert len({sequence.row for sequence in running}) == len(running) == self.residency.running
+
+
+def choices(reply):
+    (whole,) = reply
+    return whole
+
+
+def outcome(reply):
+    try:
+        return choices(reply)
+    except RequestError as error:
+        return str(error)
+
+
+def assert_same_choices(found, expected, tolerance=1e-4):
+    """A tolerance of 0 asks for the same bits."""
+    if isinstance(found, str) or isinstance(expected, str):
+        assert found == expected
+        return
+    facts, numbers = zip(_split(found), _split(expected), strict=True)
+    assert facts[0] == facts[1]
+    torch.testing.assert_close(*numbers, atol=tolerance, rtol=tolerance / 10)
+
+
+def _split(deltas):
+    facts, numbers = [], []
+    for delta in deltas:
+        facts.append((delta.index, delta.text, delta.token_ids, delta.output_tokens))
+        facts.append((delta.finish_reason, delta.stop_reason))
+        numbers += [delta.score or 0, delta.cumulative_logprob or 0]
+        for each in filter(None, [*(delta.prompt_logprobs or ()), *(delta.logprobs or ())]):
+            numbers += [each.logprob, *(logprob for _, logprob in each.top)]
+    return facts, torch.tensor(numbers, dtype=torch.float64)
