@@ -115,8 +115,8 @@ class Engine:
             frames = "".join(traceback.format_tb(error.__traceback__))
             detail = f": {error}" if isinstance(error, RuntimeError | MemoryError) else ""
             log.error("the engine died of %s%s\n%s", type(error).__name__, detail, frames)
-            self._stop(f"it died of {type(error).__name__}; send the job again")
             self.failure = type(error).__name__
+            self._stop(f"it died of {self.failure}; send the job again")
         else:
             self._stop("it was closed")
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.models import checkpoint
+from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.description import describe
 from prong.engine.models.hub import fetch_weights
-from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 

@@ -54,6 +54,11 @@ class Rig:
         self.stepper = Stepper(self.scheduler, self.runner)
         self.preparer = Preparer(self.model, self.tokenizer, capacity, Processors(processors))
 
+    @property
+    def logits(self):
+        """Of the last run of draws."""
+        return self.runner.sampler._buffers.logits
+
     def submit(self, prompt, stream=False, **params):
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)

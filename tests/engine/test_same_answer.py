@@ -1,0 +1,144 @@
+"""A job's answer does not depend on how it is scheduled: on a GPU bit for bit, through the Triton
+kernels and CUDA graphs, and on the CPU to 1e-4."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from prong.engine.device.graphs import capture_cuda_graph
+from tests.support.models import reference_model, write_tiny_model
+from tests.support.rig import Rig, assert_same_choices, choices
+
+# Wide enough to take the tiles, and long enough to cross the segments, that real models do.
+GPU_SHAPES = {
+    "qwen3": {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+    "qwen2": {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64},
+    "mistral": {"hidden_size": 1024, "head_dim": 256, "sliding_window": 600},
+}  # fmt: skip
+GPU_CASES = [("qwen3", "bfloat16"), ("qwen2", "bfloat16"), ("mistral", "float16"), ("qwen2", "float32")]  # fmt: skip
+GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
+GPU_SIZES |= {"draws": 256, "partials": 8192}
+
+SAMPLED = {"temperature": 0.9, "seed": 5, "logprobs": 3, "max_tokens": 40, "ignore_eos": True}
+PROBES = [
+    {**SAMPLED, "temperature": 0},
+    {**SAMPLED, "n": 3, "top_p": 0.9, "top_k": 200, "presence_penalty": 0.5},
+    # Few tokens repeat soon, which makes for drafts.
+    {**SAMPLED, "allowed_token_ids": (7, 8), "repetition_penalty": 1.1},
+    {**SAMPLED, "use_beam_search": True, "n": 4, "max_tokens": 20},
+]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[None, *(pytest.param(case, marks=pytest.mark.gpu) for case in GPU_CASES)],
+    ids=lambda case: "-".join(case or ["cpu"]),
+)
+def setup(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    if request.param is None:
+        write_tiny_model(folder)
+        rig, length, tolerance, dtype = partial(Rig, folder, pages=4096), 150, 1e-4, torch.float32
+    else:
+        family, dtype = request.param[0], getattr(torch, request.param[1])
+        write_tiny_model(
+            folder, family, vocab_size=20_000, intermediate_size=4864, **GPU_SHAPES[family]
+        )
+        rig = partial(
+            Rig, folder, device="cuda", dtype=dtype, capture=capture_cuda_graph, **GPU_SIZES
+        )
+        length, tolerance = 1270, 0
+    rig = partial(rig, rows=256)
+    prompt = random.Random(0).choices(range(3, 512), k=length)
+    alone = [rig(prefix_caching=False).run(prompt, **probe) for probe in PROBES]
+
+    def check(answers):
+        for answer, expected in zip(answers, alone, strict=True):
+            assert_same_choices(answer, expected, tolerance)
+
+    jobs = [(prompt, probe) for probe in PROBES]
+    return SimpleNamespace(
+        folder=folder, dtype=dtype, rig=rig, prompt=prompt, jobs=jobs, check=check
+    )
+
+
+@pytest.mark.parametrize("others", [1, 7, 63, 200])
+def test_among_other_jobs(setup, others):
+    rng, rig, prompt, replies = random.Random(others), setup.rig(), setup.prompt, []
+    arrivals = [None] * others + setup.jobs
+    for place, job in zip(sorted(rng.sample(range(len(arrivals)), 4)), setup.jobs, strict=True):
+        arrivals.remove(job)
+        arrivals.insert(place, job)
+    for job in arrivals:
+        if job is None:
+            # Half of them share part of the prompt, and so its attention.
+            start = prompt[: rng.choice([0, rng.randrange(len(prompt))])]
+            own = rng.choices(range(512), k=rng.randint(1, len(prompt) // 3))
+            rig.submit(start + own, max_tokens=rng.randint(5, 45), top_p=0.8, seed=1)
+        else:
+            replies.append(rig.submit(job[0], **job[1]))
+        if rng.random() < 0.1:
+            rig.step()
+    rig.drain()
+    setup.check(map(choices, replies))
+
+
+def test_on_a_cache_hit(setup):
+    rig = setup.rig()
+    rig.run([*setup.prompt[:-20], 9, 9, 9], max_tokens=3)
+    setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
+    assert rig.residency.cached_tokens > 3 * len(setup.prompt)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64, 65, 500])
+def test_in_any_prefill_chunking(setup, chunk):
+    setup.check(setup.rig(prefill_tokens=chunk).run_together(setup.jobs))
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_after_preemption(setup, prefix_caching):
+    rig, answers = setup.rig(pages=len(setup.prompt) // 16 + 18, prefix_caching=prefix_caching), []
+    for prompt, params in setup.jobs:
+        # Older jobs that grow until the probe must make way for them.
+        for _ in range(2):
+            rig.submit([5] * 14, n=4 - params.get("n", 1) // 2, max_tokens=70, ignore_eos=True)
+        reply = rig.submit(prompt, **params)
+        probe, started, preempted = list(rig.scheduler.groups)[-1], False, False
+        while rig.stepper.busy:
+            rig.step()
+            preempted |= started and bool(probe.waiting)
+            started |= not probe.waiting
+        assert preempted
+        answers.append(choices(reply))
+    setup.check(answers)
+
+
+def test_eager(setup):
+    setup.check(setup.rig(capture=None).run_together(setup.jobs))
+
+
+def test_with_attention_folded_in_one_program(setup):
+    setup.check(setup.rig(partials=1).run_together(setup.jobs))
+
+
+def test_with_speculation(setup):
+    rig = setup.rig(draft_tokens=32)
+    setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
+    assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
+
+
+def test_logits_are_as_close_to_float32_as_transformers_own(setup):
+    """The last 30 positions of the prompt, which lie past every segment and window."""
+    rig, scored = setup.rig(prefill_tokens=len(setup.prompt) - 31, draws=32), 30
+    rig.run(setup.prompt, max_tokens=0, prompt_logprobs=0)
+    exact, theirs = (
+        reference_model(setup.folder, dtype)(torch.tensor([setup.prompt])).logits[
+            0, -scored - 1 : -1
+        ]
+        for dtype in (torch.float32, setup.dtype)
+    )
+    ours = rig.logits[:scored].cpu()
+    assert (ours - exact).norm() <= max(1.1 * (theirs - exact).norm(), 1e-4 * exact.norm())

@@ -1,0 +1,80 @@
+"""Random arrivals, forks, beams, grammars, cancels and preemptions in a very small cache.
+
+PRONG_SIMULATIONS sets the number of runs, of 40 jobs each.
+"""
+
+import os
+import random
+
+import pytest
+
+from prong.engine.errors import RequestError
+from prong.engine.request import Structure
+from tests.support.rig import Rig, assert_same_choices, outcome
+
+JOBS = 40
+
+
+def random_job(rng, prefixes):
+    prompt = rng.choice(prefixes)[: rng.randrange(140)] + rng.choices(
+        range(3, 512), k=rng.randint(1, 20)
+    )
+    params = {"seed": rng.randrange(100), "max_tokens": rng.choice([0, 1, 2, 9, 17, 35])}
+    options = {
+        "n": rng.choice([2, 3, 5]),
+        "use_beam_search": True,
+        "temperature": rng.choice([0, 0.6, 2]),
+        "top_k": 9,
+        "top_p": 0.8,
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+        "repetition_penalty": 1.3,
+        "frequency_penalty": 0.5,
+        "logit_bias": {2: 4.0},
+        "allowed_token_ids": (2, 70, 71),
+        "no_repeat_ngram_size": 3,
+        "min_tokens": min(5, params["max_tokens"]),
+        "stop": ("e ", "th"),
+        "structure": Structure("regex", "[a-h ]{3,25}"),
+    }
+    params |= {name: value for name, value in options.items() if rng.random() < 0.25}
+    if params.get("use_beam_search") and rng.random() < 0.3:
+        params["force_words"] = (("ab",),)
+    return prompt, params
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 6))))
+def test_every_job_equals_its_solo_run_and_nothing_is_held(tiny, seed):
+    rng = random.Random(seed)
+    rig = Rig(
+        tiny,
+        pages=rng.choice([28, 40]),
+        rows=rng.choice([5, 9, 30]),
+        context=200,
+        prefill_tokens=rng.choice([5, 33, 200]),
+        draws=rng.choice([3, 32]),
+        draft_tokens=rng.choice([0, 24]),
+        prefix_caching=rng.random() < 0.8,
+    )
+    solo = Rig(tiny, context=200, prefix_caching=False)
+    prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]
+    jobs, cancelled = [], set()
+    while len(jobs) < JOBS:
+        if rng.random() < 0.25:
+            prompt, params = random_job(rng, prefixes)
+            try:
+                jobs.append((rig.submit(prompt, rng.random() < 0.5, **params), prompt, params))
+            except RequestError as error:
+                assert "can never fit" in str(error)
+        if jobs and rng.random() < 0.05:
+            victim = rng.choice(jobs)[0]
+            victim.abort()
+            cancelled.add(victim)
+        rig.step()
+    rig.drain()
+
+    for reply, prompt, params in jobs:
+        # Nothing has read a stream yet, so its deltas come merged, as an unstreamed answer does.
+        found = outcome(reply)
+        if not (reply in cancelled and found == "job: it was cancelled"):
+            assert_same_choices(found, *solo.run_together([(prompt, params)]))
