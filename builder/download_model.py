@@ -1,0 +1,29 @@
+"""Puts the model that the settings name where the worker looks for it first.
+
+MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
+"""
+
+import sys
+
+from prong.engine.config import EngineConfig
+from prong.engine.errors import StartupError
+from prong.engine.models.description import describe
+from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from prong.engine.text.tokenizer import Tokenizer
+from prong.settings import Settings
+
+
+def download(config: EngineConfig) -> None:
+    # A model that the worker would refuse fails the build, before its weights download.
+    model = describe(fetch_metadata(config))
+    Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
+    files = fetch_weights(config)
+    gigabytes = sum(file.stat().st_size for file in files) / 1e9
+    print(f"{config.model}: {gigabytes:.1f} GB of weights in {files[0].parent}")
+
+
+if __name__ == "__main__":
+    try:
+        download(Settings.read().engine_config(on_platform=True))
+    except StartupError as error:
+        sys.exit(f"Cannot download the model: {error}")
