@@ -1,0 +1,1 @@
+"""Timings of Prong and its peers: see docs/benchmarks.md."""

@@ -1,0 +1,92 @@
+"""Times Prong and vLLM on one model shape, beside the hardware's floor.
+
+Prints the results as JSON, and writes them with a markdown table and a chart.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import children
+from benchmarks.floor import floor_seconds
+from benchmarks.protocol import COLD_START, Figures, Plan, as_json
+from benchmarks.report import markdown, write_report
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    arguments = _arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        results = _measure(arguments, Path(scratch))
+    print(markdown(results), file=sys.stderr)
+    sys.stdout.buffer.write(as_json(results))
+    sys.exit(any("error" in results.get(system, ()) for system in ("prong", "vllm")))
+
+
+def _measure(arguments: argparse.Namespace, scratch: Path) -> Figures:
+    model = (arguments.models or scratch).resolve() / arguments.shape
+    # The tokenizer is written last.
+    if not (model / "tokenizer.json").exists():
+        children.run_module("benchmarks.synthetic_model", arguments.shape, model)
+    sizes = {name: getattr(arguments, name) for name in ("seed", "scale", "repeats")}
+    plan = Plan(str(model), arguments.only, **sizes)
+
+    hardware = children.measure("benchmarks.hardware", plan)
+    if "error" in hardware:
+        sys.exit(hardware["error"])
+    machine = hardware["machine"]
+    rates = machine["bytes_per_second"], machine["flops"]
+    floor = {COLD_START: hardware[COLD_START]} | {
+        name: {"seconds": floor_seconds(workload, SHAPES[arguments.shape], *rates)}
+        for name, workload in plan.workloads().items()
+    }
+    results = {"shape": arguments.shape, **sizes, "machine": machine, "floor": floor}
+
+    results["prong"] = children.measure_prong(plan, scratch, on_gpu=bool(machine["cuda"]))
+    # Written now, so that a run cut short in vLLM's minutes still leaves Prong's figures.
+    write_report(results, arguments.out)
+    if arguments.vllm or (children.has_vllm() and not arguments.no_vllm):
+        results["vllm"] = children.measure_vllm(plan, scratch, arguments.vllm)
+        write_report(results, arguments.out)
+    return results
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("shape", choices=SHAPES)
+    add(
+        "--only",
+        nargs="+",
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        metavar="WORKLOAD",
+        help="any of %(choices)s",
+    )
+    add("--seed", type=int, default=0, help="any but 0 moves every size by up to 30%%")
+    add("--scale", type=float, default=1.0, help="multiplies jobs, lengths and widths")
+    add("--repeats", type=int, default=2, help="runs of each workload (%(default)s)")
+    add("--models", type=Path, metavar="FOLDER", help="keep the model here, for later runs")
+    add(
+        "--out",
+        type=Path,
+        default=Path("build/benchmarks"),
+        metavar="FOLDER",
+        help="default: %(default)s",
+    )
+    peer = parser.add_mutually_exclusive_group()
+    peer.add_argument("--vllm", type=Path, metavar="SITE", help="a folder that holds vLLM")
+    peer.add_argument("--no-vllm", action="store_true", help="leave out an installed vLLM")
+    arguments = parser.parse_args()
+    if not 0 < arguments.scale < math.inf or arguments.repeats < 1:
+        parser.error("--scale and --repeats should be above 0")
+    if arguments.vllm and not (arguments.vllm / "vllm").is_dir():
+        parser.error(f"--vllm: {arguments.vllm} should be a folder with the vllm package in it")
+    return arguments
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""A lower bound on a workload's time in bfloat16, from bytes and operations alone.
+
+A prompt is prefilled once and read once a step for all its choices. Each part costs the larger of
+its memory time and its arithmetic time; launches, sampling and the host cost nothing.
+"""
+
+from benchmarks.shapes import Shape
+from benchmarks.workloads import Workload
+
+
+def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: float) -> float:
+    """The rates are bytes and operations a second."""
+    cache_bytes = 4 * shape.layers * shape.key_width
+    pair_flops = 4 * shape.layers * shape.query_width
+    weights = shape.body_weights + shape.head_weights
+    rows = workload.width
+    attention = operations = steps = 0.0
+    for job in workload.inputs(""):
+        prompt, decoded = len(job["prompt"]), job["sampling_params"]["max_tokens"] - 1
+        # Beams may share all of their output.
+        own_tokens = 0 if workload.uses_beams else rows * decoded / 2
+        operations += 2 * (prompt * shape.body_weights + rows * decoded * weights)
+        attention += pair_flops * prompt**2 / 2 / flops
+        attention += decoded * prompt * max(cache_bytes / bandwidth, rows * pair_flops / flops)
+        attention += decoded * own_tokens * cache_bytes / bandwidth
+        steps += (decoded + 1) / workload.concurrency
+    return attention + max(steps * 2 * weights / bandwidth, operations / flops)

@@ -1,0 +1,94 @@
+"""What the benchmark and its child processes agree on, so that every system is timed alike.
+
+A child gets a `Plan` as its one argument, and prints its figures among whatever else it logs.
+"""
+
+import itertools
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import orjson
+
+from benchmarks.workloads import WORKLOADS, Job, Workload
+
+Figures = dict[str, Any]
+MARK = "FIGURES "
+COLD_START = "cold_start"
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    names: list[str]
+    seed: int
+    scale: float
+    repeats: int
+    # When the child was launched, by the monotonic clock, which all processes share.
+    launched: float = 0.0
+
+    @classmethod
+    def from_arguments(cls) -> Self:
+        return cls(**orjson.loads(sys.argv[1]))
+
+    def workloads(self) -> dict[str, Workload]:
+        return {name: WORKLOADS[name].varied(self.seed, self.scale) for name in self.names}
+
+
+@dataclass
+class Trace:
+    """One job as its caller saw it: when it was sent, and when each chunk came."""
+
+    times: list[float] = field(default_factory=lambda: [time.perf_counter()])
+    tokens: int = 0
+
+    def chunk_arrived(self) -> None:
+        self.times.append(time.perf_counter())
+
+
+def as_json(results: Figures) -> bytes:
+    return orjson.dumps(results, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def report(name: str, figures: Figures) -> None:
+    print(MARK + orjson.dumps({name: figures}).decode(), flush=True)
+
+
+def report_cold_start(plan: Plan) -> None:
+    report(COLD_START, {"seconds": time.monotonic() - plan.launched})
+
+
+def report_workloads(plan: Plan, run: Callable[[Workload, list[Job]], Sequence[Trace]]) -> None:
+    """The fastest of several runs on fresh prompts; the first also warms up."""
+    for name, workload in plan.workloads().items():
+        runs = []
+        for attempt in range(plan.repeats):
+            jobs = workload.inputs(f"{name}{attempt}")
+            start = time.perf_counter()
+            traces = run(workload, jobs)
+            runs.append((time.perf_counter() - start, traces))
+            tokens = sum(trace.tokens for trace in traces)
+            asked = workload.width * sum(job["sampling_params"]["max_tokens"] for job in jobs)
+            # Finished beams with equal text count once.
+            if tokens != asked and not workload.uses_beams:
+                raise RuntimeError(f"{name} asked for {asked} tokens and got {tokens}")
+        seconds, traces = min(runs, key=lambda timed: timed[0])
+        figures = {"seconds": seconds, "runs": [took for took, _ in runs], "tokens": tokens}
+        report(name, figures | (latencies(traces) if workload.stream else {}))
+
+
+def latencies(traces: Sequence[Trace]) -> Figures:
+    """A chunk of several tokens counts as one gap, so that merging them hides no stall."""
+    gaps = [[b - a for a, b in itertools.pairwise(trace.times)] for trace in traces]
+    samples = {
+        "first_token_ms": [job[0] for job in gaps],
+        "inter_token_ms": [gap for job in gaps for gap in job[1:]],
+    }
+    return {name: _percentiles(sorted(each)) for name, each in samples.items() if each}
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float]:
+    return {f"p{p}": 1000 * seconds[math.ceil(p * len(seconds) / 100) - 1] for p in (50, 99)}

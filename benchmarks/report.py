@@ -1,0 +1,114 @@
+"""A run's results as a markdown page and a chart."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.protocol import Figures, as_json
+
+_SYSTEMS = {"prong": ("Prong", "#1f6fb2"), "vllm": ("vLLM", "#e08a1e"), "floor": ("Floor", "#999")}
+_LATENCIES = {"first_token_ms": "First token", "inter_token_ms": "Between tokens"}
+
+
+def write_report(results: Figures, folder: Path) -> None:
+    name = results["shape"]
+    if (results["seed"], results["scale"]) != (0, 1):
+        name += f"-seed{results['seed']}-scale{results['scale']:g}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_bytes(as_json(results))
+    (folder / f"{name}.md").write_text(f"{markdown(results)}\n![The times above]({name}.png)\n")
+    _chart(results).savefig(folder / f"{name}.png", dpi=130)
+
+
+def markdown(results: Figures) -> str:
+    times = [["Seconds", "Prong", "vLLM", "Floor", "vLLM / Prong", "Prong / floor"]]
+    for name in results["floor"]:
+        prong, vllm, floor = (_figure(results, system, name, "seconds") for system in _SYSTEMS)
+        ratios = [_ratio(vllm, prong), _ratio(prong, floor)]
+        times.append([f"`{name}`", *map(_number, (prong, vllm, floor)), *ratios])
+    blocks = [f"### {_title(results)}", _conditions(results), _table(times)]
+    if "chat" in results["floor"]:
+        blocks.append(_table(_latency_rows(results)))
+    errors = (_figure(results, system, "error") for system in _SYSTEMS)
+    blocks += [f"Incomplete: {error}." for error in errors if error]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _latency_rows(results: Figures) -> list[list[str]]:
+    rows = [["`chat`, milliseconds", "Prong p50", "Prong p99", "vLLM p50", "vLLM p99"]]
+    for key, label in _LATENCIES.items():
+        paths = [(system, "chat", key, p) for system in ("prong", "vllm") for p in ("p50", "p99")]
+        rows.append([label, *(_number(_figure(results, *path)) for path in paths)])
+    return rows
+
+
+def _chart(results: Figures) -> Figure:
+    """Dots, since on a logarithmic axis the length of a bar means nothing."""
+    names = list(results["floor"])
+    figure = Figure(figsize=(8, 1.8 + 0.5 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    for slot, (system, (label, colour)) in enumerate(_SYSTEMS.items()):
+        times = (_figure(results, system, name, "seconds") for name in names)
+        points = [(took, row + 0.25 * (slot - 1)) for row, took in enumerate(times) if took]
+        if points:
+            axes.plot(*zip(*points, strict=True), "osD"[slot], color=colour, label=label)
+        for took, row in points:
+            axes.text(took, row, f"  {_number(took)}", va="center", fontsize=8)
+    for row in range(0, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#f2f2f2", zorder=0)
+    axes.set(xscale="log", xlabel="seconds (left is faster)", ylim=(len(names) - 0.5, -0.5))
+    axes.set_yticks(range(len(names)), names)
+    axes.margins(x=0.12)
+    axes.set_title(_versions(results), fontsize=9)
+    figure.suptitle(_title(results))
+    figure.legend(loc="outside lower center", ncols=len(_SYSTEMS), frameon=False)
+    return figure
+
+
+def _title(results: Figures) -> str:
+    return f"{results['shape']} on {results['machine']['device']}"
+
+
+def _versions(results: Figures) -> str:
+    versions = {"CUDA": results["machine"]["cuda"]}
+    for system in _SYSTEMS:
+        versions |= _figure(results, system, "versions") or {}
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+
+
+def _conditions(results: Figures) -> str:
+    machine, settings = results["machine"], _figure(results, "prong", "settings") or {}
+    changed = ", ".join(f"`{name}={value}`" for name, value in sorted(settings.items()))
+    return (
+        f"{_versions(results)}. Seed {results['seed']}, scale {results['scale']:g}, best of "
+        f"{results['repeats']}. Prong's changed settings: {changed}. The floor takes "
+        f"{_number(machine['bytes_per_second'] / 1e12)} TB/s and "
+        f"{_number(machine['flops'] / 1e12)} TFLOP/s, as measured in this run."
+    )
+
+
+def _figure(results: Any, *path: str) -> Any:
+    """None for what was not measured."""
+    for key in path:
+        results = results and results.get(key)
+    return results or None
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".removesuffix(".")
+
+
+def _ratio(over: float | None, under: float | None) -> str:
+    return f"{_number(over / under)}x" if over and under else "-"
+
+
+def _table(rows: list[list[str]]) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    header, *body = rows
+    return "\n".join(map(line, [header, ["---", *["---:"] * (len(header) - 1)], *body]))

@@ -1,0 +1,63 @@
+"""Writes a model folder with a real model's shape and random weights.
+
+python -m benchmarks.synthetic_model qwen3-8b FOLDER
+"""
+
+import argparse
+import itertools
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.shapes import SHAPES, Shape
+
+_EOS = "<|endoftext|>"
+
+
+def random_model(shape: Shape) -> Any:
+    config = transformers.AutoConfig.for_model(
+        shape.family,
+        vocab_size=shape.vocab,
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        head_dim=shape.head_size,
+        tie_word_embeddings=shape.tied,
+        max_position_embeddings=shape.context,
+        rope_parameters=dict(shape.rope),
+        eos_token_id=0,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def write_model(shape: Shape, folder: Path) -> None:
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = random_model(shape)
+    model.save_pretrained(folder, max_shard_size="4GB")
+    _write_tokenizer(shape.vocab, folder)
+
+
+def _write_tokenizer(vocab: int, folder: Path) -> None:
+    """Byte-level, with a four-letter word for every other id, so decoding has its usual cost."""
+    words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
+    pieces = itertools.chain([_EOS], sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = Tokenizer(models.BPE(dict(zip(pieces, range(vocab), strict=False)), merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS)
+    wrapped.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    write_model(SHAPES[arguments.shape], arguments.folder)
