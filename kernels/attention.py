@@ -201,7 +201,8 @@ def attend(
         math.log2(math.e) / math.sqrt(head_dim),
         HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
-        num_warps=4 if row_bytes <= 256 else 8, num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
+        num_warps=4 if row_bytes <= 256 else 8,
+        num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
     )  # fmt: skip
     launch(
         _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, table, *partials, heads,

@@ -53,6 +53,13 @@ def choose_tile(
         # Smaller tiles take another tensor-core instruction there, whose rounding is not known
         # to be the same.
         ladder = [tile for tile in ladder if tile.swapped or tile.rows >= 64]
+    elif capability != 90:
+        # With the warp-wide instruction, operands pass through registers, and these would spill.
+        ladder = [
+            tile._replace(warps=8) if tile.rows * tile.columns > 8192 else tile
+            for tile in ladder
+            if tile.columns < 256
+        ]
     fitted = [_fitted(tile, gated, shared_memory) for tile in ladder]
     for tile in fitted:
         if -(-rows // tile.rows) * -(-columns // tile.columns) >= _ENOUGH_PROGRAMS:

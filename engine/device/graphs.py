@@ -1,5 +1,6 @@
 """CUDA graphs, each captured the second time that its work is asked for."""
 
+import gc
 from collections.abc import Callable, Hashable
 
 import torch
@@ -22,12 +23,17 @@ def capture_cuda_graph(work: Work) -> Work:
     """Unlike torch.cuda.graph, this neither synchronises nor empties the allocator. The work only
     launches kernels on fixed buffers, so graphs own no memory."""
     graph = torch.cuda.CUDAGraph()
+    # A collection could free another graph, which CUDA forbids during a capture.
+    collecting = gc.isenabled()
+    gc.disable()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             work()
         finally:
             graph.capture_end()
+            if collecting:
+                gc.enable()
     return graph.replay
 
 

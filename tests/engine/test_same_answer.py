@@ -13,12 +13,22 @@ from tests.support.models import reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
 # Wide enough to take the tiles, and long enough to cross the segments, that real models do.
+SHAPE_FIELDS = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 GPU_SHAPES = {
-    "qwen3": {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
-    "qwen2": {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64},
-    "mistral": {"hidden_size": 1024, "head_dim": 256, "sliding_window": 600},
-}  # fmt: skip
-GPU_CASES = [("qwen3", "bfloat16"), ("qwen2", "bfloat16"), ("mistral", "float16"), ("qwen2", "float32")]  # fmt: skip
+    family: dict(zip(SHAPE_FIELDS, shape, strict=True))
+    for family, shape in [
+        ("qwen3", (4096, 32, 8, 128)),
+        ("qwen2", (896, 14, 2, 64)),
+        ("mistral", (1024, 4, 2, 256)),
+    ]
+}
+GPU_SHAPES["mistral"]["sliding_window"] = 600
+GPU_CASES = [
+    ("qwen3", "bfloat16"),
+    ("qwen2", "bfloat16"),
+    ("mistral", "float16"),
+    ("qwen2", "float32"),
+]
 GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 GPU_SIZES |= {"draws": 256, "partials": 8192}
 

@@ -1,5 +1,6 @@
 """Runs real steps on meta tensors for one GPU target: `python -m tests.support.dry_run 90`."""
 
+import re
 import sys
 from dataclasses import replace
 
@@ -37,3 +38,11 @@ for head_dim, dtype in [
     other = dry_runner(common_model(1024, head_dim), dtype)
     other.forward(ForwardPlan([0, 0, 1, 0, 0], [5], [0]))
 check_shared_memory()
+
+# Masked and unmasked tiles of keys must add their weights in one order, which the layout fixes.
+for kernel in compiled_kernels():
+    if kernel.name == "_attend":
+        sums = re.findall(
+            r"addf[^}]*tt\.reduce\.return[^}]*}\) : \((.*?)\) ->", kernel.asm["ttgir"]
+        )
+        assert len(sums) >= 2 and len(set(sums)) == 1, sums
