@@ -24,6 +24,7 @@ class StructureCompiler:
     ) -> None:
         self._tokenizer = tokenizer
         self._non_text_ids = tokenizer.special_ids | eos_ids
+        self._eos_ids = eos_ids
         self._cache_bytes = cache_bytes
         self._cache: OrderedDict[Structure, CompiledStructure] = OrderedDict()
         self._compiling: dict[Structure, Future[CompiledStructure]] = {}
@@ -63,5 +64,5 @@ class StructureCompiler:
             if self._grammars is None:
                 from prong.engine.constraints.grammar import GrammarCompiler
 
-                self._grammars = GrammarCompiler(self._tokenizer, self._non_text_ids)
+                self._grammars = GrammarCompiler(self._tokenizer, self._non_text_ids, self._eos_ids)
         return self._grammars.compile(structure.kind, structure.spec)

@@ -12,6 +12,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from prong.engine.constraints.constraint import FIELD, structure_error
 from prong.engine.constraints.deep_stack import call_with_stack
 from prong.engine.constraints.schema import prepare_schema
+from prong.engine.constraints.time_allowance import TimeAllowance
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of
 
@@ -23,6 +24,7 @@ _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Otherwise, where the grammar fixes the text, the mask holds only the token that the tokenizer
 # would pick, and llguidance calls back into Python to find it.
 _ALLOW_EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+_TOKEN_REFERENCE = re.compile(r"<\[([0-9]{1,9})\]>")
 _NAMES = {"json": "schema", "regex": "regex", "grammar": "grammar"}
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"?|(?<!\w)'(?:\\.|[^'\\])*'?|(?<= )/.*""")
 
@@ -53,8 +55,12 @@ class _TextTokens:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, non_text_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, non_text_ids: frozenset[int], eos_ids: frozenset[int]
+    ) -> None:
         tokens = _TextTokens(tokenizer, non_text_ids)
+        self._nameable_ids = non_text_ids - eos_ids
+        self._vocab_size = tokenizer.vocab_size
         self._text_mask = tokens.mask
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
 
@@ -64,8 +70,11 @@ class GrammarCompiler:
             raise structure_error(
                 f"the {name} has {len(spec)} characters; the limit is {MAX_SPEC_CHARS}"
             )
+        # A special token is allowed only where a grammar names its id, as in <[7]>.
+        named = self._nameable_ids.intersection(map(int, _TOKEN_REFERENCE.findall(spec)))
+        mask = self._text_mask | mask_of(list(named), self._vocab_size)
         try:
-            grammar = Grammar(self._tokenizer, _to_lark(kind, spec), self._text_mask)
+            grammar = Grammar(self._tokenizer, _to_lark(kind, spec), mask)
         except ValueError as error:
             # A position in Lark means something only to whoever wrote the Lark.
             cause = _cause(str(error), keep_position=kind == "grammar")
@@ -89,7 +98,7 @@ class Grammar:
 
     def start(self) -> "GrammarConstraint":
         origin = self.origin
-        return GrammarConstraint(self, origin, origin.deep_copy(), None)
+        return GrammarConstraint(self, origin, origin.deep_copy(), None, TimeAllowance())
 
     def replace(self, origin: LLMatcher) -> LLMatcher:
         """A newer origin than this one."""
@@ -112,10 +121,11 @@ class GrammarConstraint:
     _origin: LLMatcher
     _matcher: LLMatcher
     _history: _History
+    _time: TimeAllowance
 
     def fork(self) -> "GrammarConstraint":
         matcher = self._matcher.deep_copy()
-        return GrammarConstraint(self._grammar, self._origin, matcher, self._history)
+        return GrammarConstraint(self._grammar, self._origin, matcher, self._history, self._time)
 
     def advance(self, token_id: int) -> None:
         self._run(lambda matcher: matcher.consume_token(token_id))
@@ -123,7 +133,8 @@ class GrammarConstraint:
 
     def allowed(self) -> TokenMask:
         text_mask = self._grammar.text_mask
-        bits = self._run(LLMatcher.compute_bitmask)
+        self._time.earn()
+        bits = self._time.spend(lambda: self._run(LLMatcher.compute_bitmask))
         return np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
 
     def is_complete(self) -> bool:
@@ -153,6 +164,15 @@ class GrammarConstraint:
         self._origin = self._grammar.replace(self._origin)
         self._matcher = self._origin.deep_copy()
         self._matcher.consume_tokens(ids[::-1])
+
+
+def embeddable_lark(kind: str, spec: str) -> str:
+    """A structure as the body of one rule in a larger Lark grammar."""
+    try:
+        return f"%lark {{\n{_to_lark(kind, spec)}\n}}"
+    except ValueError as error:
+        cause = _cause(str(error), keep_position=True)
+        raise structure_error(f"the {_NAMES[kind]} is invalid or unsupported: {cause}") from None
 
 
 def _to_lark(kind: str, spec: str) -> str:
