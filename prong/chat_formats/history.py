@@ -1,0 +1,142 @@
+"""OpenAI's messages, reshaped into what chat templates read."""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from prong.chat_formats import syntax as marks
+from prong.chat_formats.events import SHORT_ID_CHARS
+from prong.chat_formats.lark import schema_text
+from prong.chat_formats.schemas import listed
+from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
+from prong.chat_formats.tools import Tools
+from prong.engine.errors import RequestError
+
+Message = dict[str, Any]
+
+_SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{SHORT_ID_CHARS}}}")
+
+
+def template_messages(
+    messages: list[Message],
+    tools: Tools | None,
+    template: str,
+    syntax: CallSyntax,
+    reasoning: ReasoningSyntax | None,
+) -> list[Message]:
+    names: dict[str, str] = {}
+    shaped = []
+    for original in messages:
+        # Templates ask whether a key is there, not whether it holds anything.
+        message = {key: value for key, value in original.items() if value not in (None, [])}
+        message.setdefault("content", "")
+        if message.get("role") == "developer" and "developer" not in template:
+            message["role"] = "system"
+        if "tool_calls" in message:
+            message["tool_calls"] = list(_calls(message["tool_calls"], syntax))
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        if "tool_call_id" in message:
+            call_id = message["tool_call_id"] = _id(message["tool_call_id"], syntax)
+            if call_id in names:
+                message.setdefault("name", names[call_id])
+        _place_reasoning(message, reasoning)
+        shaped.append(message)
+    if syntax is marks.PHI and "tool_calls" not in template:
+        return _for_phi(shaped, tools)
+    if syntax is marks.GEMMA and "tool_responses" in template and "tool_call_id" not in template:
+        return _with_results_inside(shaped)
+    return list(_one_call_each(shaped)) if syntax in (marks.LLAMA, marks.HARMONY) else shaped
+
+
+def _calls(calls: Any, syntax: CallSyntax) -> Iterator[dict[str, Any]]:
+    for call in listed(calls):
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError("messages", "tool_calls should list calls, each with function.name")
+        yield {
+            "id": _id(call.get("id"), syntax),
+            "type": "function",
+            "function": {"name": function["name"], "arguments": _object(function.get("arguments"))},
+        }
+
+
+def _object(arguments: Any) -> Any:
+    """Arguments that were cut off stay text, so that a client can report the fault to the model."""
+    if not isinstance(arguments, str) or not arguments:
+        return arguments or {}
+    try:
+        parsed = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+def _id(call_id: Any, syntax: CallSyntax) -> str:
+    text = str(call_id or "")
+    if syntax.short_ids and not _SHORT_ID.fullmatch(text):
+        return sha256(text.encode(errors="replace")).hexdigest()[:SHORT_ID_CHARS]
+    return text
+
+
+def _place_reasoning(message: Message, syntax: ReasoningSyntax | None) -> None:
+    thought = message.get("reasoning") or message.get("reasoning_content")
+    if not isinstance(thought, str) or not isinstance(message["content"], str):
+        return
+    message["reasoning"] = message["reasoning_content"] = thought
+    if syntax is marks.MISTRAL_THINK:
+        message["content"] = f"{syntax.opener}{thought}{syntax.closer}{message['content']}"
+    elif syntax is marks.ANALYSIS:
+        message["thinking"] = thought
+        # Beside a call, the template takes one text only.
+        if "tool_calls" in message and message["content"]:
+            message["thinking"], message["content"] = f"{thought}\n\n{message['content']}", ""
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Parallel calls become a series, each followed by its result."""
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        if len(message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results: dict[str, list[Message]] = {}
+        while at < len(messages) and messages[at].get("role") == "tool":
+            results.setdefault(messages[at].get("tool_call_id", ""), []).append(messages[at])
+            at += 1
+        for call in message["tool_calls"]:
+            yield message | {"tool_calls": [call]}
+            yield from results.pop(call["id"], ())
+            message = {"role": "assistant", "content": ""}
+        for unmatched in results.values():
+            yield from unmatched
+
+
+def _for_phi(messages: list[Message], tools: Tools | None) -> list[Message]:
+    """The template reads tools from the system message, and prints only a message's content."""
+    for message in messages:
+        if calls := message.pop("tool_calls", None):
+            array = schema_text([call["function"] for call in calls])
+            message["content"] = f"{message['content']}{marks.PHI.opener}{array}{marks.PHI.closer}"
+    if tools:
+        if not messages or messages[0].get("role") != "system":
+            messages.insert(0, {"role": "system", "content": ""})
+        messages[0]["tools"] = schema_text([tool["function"] for tool in tools])
+    return messages
+
+
+def _with_results_inside(messages: list[Message]) -> list[Message]:
+    """Gemma 4's first template has no tool role: results belong to the message that called."""
+    merged: list[Message] = []
+    for message in messages:
+        if message.get("role") == "tool" and merged and "tool_calls" in merged[-1]:
+            result = {"name": message.get("name", "unknown"), "response": message["content"]}
+            merged[-1]["tool_responses"] = merged[-1].get("tool_responses") or []
+            merged[-1]["tool_responses"].append(result)
+        else:
+            merged.append(message)
+    return merged

@@ -1,0 +1,116 @@
+"""What a tool's schema says, for the syntaxes that do not write arguments as JSON.
+
+Only the plain shapes are known here. The grammar has every other value written as JSON, where
+llguidance enforces all of its keywords, and the readers take both forms.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+DEFINITIONS = ("$defs", "definitions")
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+
+@dataclass(frozen=True)
+class PlainText:
+    options: tuple[str, ...] | None = None
+    shortest: int = 0
+    longest: int | None = None
+    nullable: bool = False
+
+
+def has_only(schema: Any, *keywords: str) -> bool:
+    return isinstance(schema, dict) and schema.keys() <= {*keywords, *_NOTES, *DEFINITIONS}
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def counts(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | None] | None:
+    """None unless the two keywords make a range."""
+    low, high = schema.get(least, 0), schema.get(most)
+    is_range = (
+        type(low) is int and low >= 0 and (high is None or (type(high) is int and high >= low))
+    )
+    return (low, high) if is_range else None
+
+
+def target(reference: Any, root: dict[str, Any]) -> Any:
+    """The definition that a $ref names, or None."""
+    found = _REFERENCE.fullmatch(reference) if isinstance(reference, str) else None
+    definitions = root.get(found[1]) if found else None
+    return definitions.get(found[2]) if found and isinstance(definitions, dict) else None
+
+
+def plain_text(schema: Any, root: dict[str, Any]) -> PlainText | None:
+    """A string, or a string or null, with no rule beyond its length or a list of options."""
+    nullable = False
+    if has_only(schema, "anyOf"):
+        branches = listed(schema.get("anyOf"))
+        others = [branch for branch in branches if branch != {"type": "null"}]
+        if len(others) != 1:
+            return None
+        schema, nullable = others[0], len(branches) > 1
+    if has_only(schema, "$ref"):
+        schema = target(schema.get("$ref"), root)
+    text = _plain_string(schema)
+    return replace(text, nullable=True) if text and nullable else text
+
+
+def _plain_string(schema: Any) -> PlainText | None:
+    if not isinstance(schema, dict):
+        return None
+    types = listed(schema.get("type"))
+    if has_only(schema, "type", "enum") or has_only(schema, "type", "const"):
+        values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+        if values:
+            options = tuple(value for value in values if isinstance(value, str))
+            is_text = options and len(options) + values.count(None) == len(values)
+            if not is_text or (types and "string" not in types):
+                return None
+            return PlainText(options, nullable=None in values and (not types or "null" in types))
+    is_text = "string" in types and all(each in ("string", "null") for each in types)
+    if is_text and has_only(schema, "type", "minLength", "maxLength"):
+        lengths = counts(schema, "minLength", "maxLength")
+        return PlainText(None, *lengths, nullable="null" in types) if lengths else None
+    return None
+
+
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES[type(value)]
+
+
+def possible_types(schema: Any, root: dict[str, Any]) -> set[str]:
+    """Every type that a value may have, and perhaps more. Integers count as numbers."""
+    types: set[str] = set()
+    waiting, seen = [schema], set()
+    while waiting:
+        node = waiting.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        node = node if isinstance(node, dict) else {}
+        branches = listed(node.get("anyOf") or node.get("oneOf") or node.get("allOf"))
+        if "type" in node:
+            types |= {"number" if each == "integer" else str(each) for each in listed(node["type"])}
+        elif "enum" in node:
+            types |= set(map(type_name, listed(node["enum"])))
+        elif "$ref" in node:
+            waiting.append(target(node["$ref"], root))
+        elif branches:
+            waiting += branches
+        else:
+            return set(_TYPE_NAMES.values())
+    return types
