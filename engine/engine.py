@@ -45,13 +45,16 @@ class Engine:
         capacity = runner.capacity
         self.max_model_len = capacity.context
         self.device_type = runner.device.type
+        processors.device = str(runner.device)
         # Why the engine's thread died, if it has.
         self.failure: str | None = None
 
         residency = Residency(capacity.pages, capacity.rows, config.enable_prefix_caching)
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
         self._stepper = Stepper(Scheduler(residency, capacity.prefill_tokens, draft_tokens), runner)
-        self._preparer = Preparer(model, self.tokenizer, capacity, processors)
+        self._preparer = Preparer(
+            model, self.tokenizer, capacity, processors, residency.longest_beams
+        )
         # A reply with its request, or with None to abort it. None alone closes the engine.
         self._inbox: queue.SimpleQueue[tuple[Reply, Request | None, bool] | None]
         self._inbox = queue.SimpleQueue()

@@ -12,6 +12,8 @@ PAGE_SIZE = 16
 STILL_ON_DEVICE = -1
 # In place of a draw's target: choose a token.
 FREE = -1
+# In place of the slot of a recurrent state: zeros, or what the row's position before left.
+EMPTY_STATE, ROWS_LAST_STATE = -1, -2
 
 
 class RowFill(NamedTuple):
@@ -19,6 +21,8 @@ class RowFill(NamedTuple):
 
     rows: list[int]
     pages: list[int]
+    # The sliding-window layers' page for each of those, in a model that has any.
+    window_pages: list[int]
 
 
 @dataclass(slots=True)
@@ -31,6 +35,10 @@ class ForwardPlan:
     # The pages that each span writes to, span after span.
     pages: list[int] = field(default_factory=list)
     fills: list[RowFill] = field(default_factory=list)
+    # With sliding-window layers, their page for each of `pages`. With recurrent layers, four
+    # numbers a span: the state slot to start from, the one to end in, the number of tokens after
+    # which to leave a checkpoint (0: none), and its slot.
+    side: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +78,13 @@ class BeamDraw(NamedTuple):
     scores: list[float]
     # For each beam, the tokens that would finish it.
     endings: list[TokenMask | None]
+    # How many of a beam's endings may be candidates.
+    most_endings: int
     # For each beam, tokens to list whatever their rank. With these the host selects the next
-    # beams from every candidate; with None the device does, and goes on without the host.
+    # beams from a short list; with None the device does, and goes on without the host.
     wanted: list[TokenMask | None] | None
+    # The lengths of runs of beams, each of which has its own best on that list, furthest first.
+    stages: list[int]
 
 
 @dataclass(slots=True)

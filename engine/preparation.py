@@ -1,7 +1,7 @@
 """Checks a request against the model, and does what is slow before the engine's thread sees it."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prong.engine.constraints.compiler import StructureCompiler
@@ -9,7 +9,7 @@ from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.models.description import ModelDescription
-from prong.engine.plan import PAGE_SIZE, Rule
+from prong.engine.plan import Rule
 from prong.engine.request import MAX_BIAS_ENTRIES, MAX_CHOICES, MAX_TOP_LOGPROBS, SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.search.request import Request
@@ -27,9 +27,10 @@ class Preparer:
         tokenizer: Tokenizer,
         capacity: Capacity,
         processors: Processors,
+        longest_beams: Callable[[int, int], int],
     ) -> None:
         self._model, self._tokenizer, self._capacity = model, tokenizer, capacity
-        self._processors = processors
+        self._processors, self._longest_beams = processors, longest_beams
         self._eos_ids = frozenset(
             token for token in model.eos_ids | tokenizer.eos_ids if token < model.vocab_size
         )
@@ -114,18 +115,17 @@ class Preparer:
                 )
 
     def _fit_beams(self, prompt_length: int, width: int, max_tokens: int, may_clip: bool) -> int:
-        capacity, stem = self._capacity, prompt_length - 1
+        capacity = self._capacity
         if width > capacity.rows:
             raise RequestError(
                 "beam_width", f"{width} is more than this worker's MAX_NUM_SEQS of {capacity.rows}"
             )
-        pages_a_beam = (capacity.pages - stem // PAGE_SIZE) // width
-        longest = pages_a_beam * PAGE_SIZE - stem % PAGE_SIZE
+        longest = self._longest_beams(prompt_length, width)
         if longest < (1 if may_clip else max_tokens):
             raise RequestError(
                 "beam_width",
                 f"{width} beams of {max_tokens} tokens can never fit this worker's cache, which "
-                f"holds {max(longest, 0)} for each; lower the width or max_tokens",
+                f"holds {longest} for each; lower the width or max_tokens",
             )
         return min(max_tokens, longest)
 

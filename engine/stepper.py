@@ -7,7 +7,8 @@ from prong.engine.execution.runner import Runner
 from prong.engine.plan import DrawPlan
 from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
-from prong.engine.scheduling.scheduler import Ready, Scheduler, Step
+from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.scheduling.spans import Ready, Step
 from prong.engine.search.beams import BeamSearch
 from prong.engine.search.drafts import SuffixDrafter
 from prong.engine.search.request import Request

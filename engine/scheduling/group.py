@@ -6,6 +6,10 @@ from typing import Protocol
 
 from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE
 
+# A job within both of these is small: it may pass a large one.
+FEW_SEQUENCES = 16
+_SHORT_PROMPT = 1024
+
 
 class Drafter(Protocol):
     """Guesses one sequence's next tokens. A wrong guess costs time and changes nothing else."""
@@ -31,6 +35,8 @@ class Sequence:
     computed: int = 0
     # Its own pages, from the one in which the stem ends.
     pages: list[int] = field(default_factory=list)
+    # What it holds in the side cache.
+    side: list[int] = field(default_factory=list)
     # No other sequence holds the start of its first page, so later prompts can use its pages.
     contiguous: bool = False
 
@@ -47,6 +53,7 @@ class Stem:
     computed: int
     # The index, in any row, of a sequence's first own page.
     first_own_page: int
+    side: list[int] = field(default_factory=list)
     # Whether a sequence has taken the room that the stem leaves in its last page.
     tail_taken: bool = False
     # The last stem that it was compared with, and how many leading positions they share.
@@ -60,6 +67,7 @@ class Group:
         self.prompt = prompt
         self.max_tokens = max_tokens
         self.size = len(sequences)
+        self.is_small = self.size <= FEW_SEQUENCES and len(prompt) <= _SHORT_PROMPT
         # Beams start, step and are preempted together.
         self.lockstep = lockstep
         self.waiting = deque(sequences)

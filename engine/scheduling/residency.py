@@ -1,71 +1,88 @@
 """Gives rows and pages to groups and their sequences, and takes them back."""
 
+from collections.abc import Callable
+
 from prong.engine.plan import PAGE_SIZE, RowFill
 from prong.engine.scheduling.group import Group, Sequence, Stem
 from prong.engine.scheduling.pages import PagePool, extend_digests, pages_for
+from prong.engine.scheduling.side_cache import SideCache
 
 
 class Residency:
-    def __init__(self, pages: int, rows: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pages: int, rows: int, prefix_caching: bool, side: SideCache | None = None
+    ) -> None:
         self.pool = PagePool(pages)
+        self.side = side or SideCache()
         self._rows = rows
         self._free_rows = list(range(rows - 1, -1, -1))
         self._prefix_caching = prefix_caching
-        # A large n runs in waves, and leaves rows for other jobs.
-        self._most_rows_a_group = max(1, rows * 4 // 5)
         self.cached_tokens = 0
 
     @property
     def running(self) -> int:
         return self._rows - len(self._free_rows)
 
-    def has_its_share(self, group: Group) -> bool:
-        return not group.lockstep and len(group.running) >= self._most_rows_a_group
+    @property
+    def free_share(self) -> float:
+        """Of whatever is scarcest."""
+        pools = [pool for pool in (self.pool, self.side.pool) if pool.total]
+        return min(len(self._free_rows) / self._rows, *(pool.free / pool.total for pool in pools))
 
-    def admit(self, group: Group, fills: list[RowFill]) -> list[Sequence]:
-        """Starts as many of the group's waiting sequences as there is room for."""
-        least = list(group.waiting) if group.lockstep else [group.waiting[0]]
-        if len(least) > len(self._free_rows):
-            return []
+    def longest_beams(self, prompt_length: int, width: int) -> int:
+        """The most tokens that so many beams could reach with the whole cache to themselves."""
+        stem = prompt_length - 1
+        pages = (self.pool.total - stem // PAGE_SIZE) // width
+        pages = min(pages, self.side.most_own_pages(stem, width))
+        return max(pages * PAGE_SIZE - stem % PAGE_SIZE, 0)
+
+    def admit(self, group: Group, fills: list[RowFill], more: Callable[[], bool]) -> list[Sequence]:
+        """Starts the group's waiting sequences while there is room, and `more` says so."""
         # A page for each running sequence is left free, so that admission causes no preemption.
         headroom = self.running
-        stem = group.stem or self._place_stem(group, least, headroom)
-        if stem is None:
-            return []
         admitted: list[Sequence] = []
-        needed = self._own_pages(group, stem, least)
-        while needed + headroom <= self.pool.free:
-            admitted += [self._start(group, stem) for _ in least]
-            if not group.waiting or not self._free_rows or self.has_its_share(group):
+        while group.waiting and more():
+            together = list(group.waiting) if group.lockstep else [group.waiting[0]]
+            if len(together) > len(self._free_rows):
                 break
+            stem = group.stem or self._place_stem(group, together, headroom)
+            if stem is None or not self._has_room(group, stem, together, headroom):
+                break
+            admitted += [self._start(group, stem) for _ in together]
             headroom = self.running
-            needed = self._own_pages(group, stem, [group.waiting[0]])
         # A row that computes a whole stem by itself notes the slots as it goes.
-        if admitted and stem.pages and (stem.computed or group.size > 1):
-            fills.append(RowFill([sequence.row for sequence in admitted], stem.pages))
+        if admitted and (stem := group.stem) and stem.pages and (stem.computed or group.size > 1):
+            rows = [sequence.row for sequence in admitted]
+            fills.append(RowFill(rows, stem.pages, self.side.row_pages(stem)))
         return admitted
 
-    def _own_pages(self, group: Group, stem: Stem, sequences: list[Sequence]) -> int:
-        length = len(stem.tokens)
-        in_tail = length % PAGE_SIZE > 0 and not stem.tail_taken
-        return sum(group.pages_needed(sequence, length) for sequence in sequences) - in_tail
+    def _has_room(self, group: Group, stem: Stem, sequences: list[Sequence], headroom: int) -> bool:
+        """A stem that is not yet the group's holds only the pages that it found."""
+        length, side = len(stem.tokens), self.side
+        own = [group.pages_needed(sequence, length) for sequence in sequences]
+        pages = sum(own) - (length % PAGE_SIZE > 0 and not stem.tail_taken)
+        side_cost = sum(side.sequence_cost(group, count) for count in own)
+        if stem is not group.stem:
+            pages += pages_for(length) - len(stem.pages) + self.pool.count_unheld(stem.pages)
+            side_cost += side.stem_cost(group, stem)
+        return pages + headroom <= self.pool.free and side.has_room(side_cost, headroom)
 
-    def _place_stem(self, group: Group, least: list[Sequence], headroom: int) -> Stem | None:
+    def _place_stem(self, group: Group, sequences: list[Sequence], headroom: int) -> Stem | None:
         tokens = group.common_tokens()[:-1]
         found: list[int] = []
         if self._prefix_caching:
             extend_digests(group.digests, tokens, len(tokens) // PAGE_SIZE)
             # A cached position has no hidden state to score.
-            usable = group.unscored.start if group.unscored else len(tokens)
-            found = self.pool.find(group.digests[: usable // PAGE_SIZE])
-        stem = Stem(tokens, found, len(found) * PAGE_SIZE, len(tokens) // PAGE_SIZE)
-        fresh = pages_for(len(tokens)) - len(found)
-        needed = fresh + self.pool.count_unheld(found) + self._own_pages(group, stem, least)
-        if needed + headroom > self.pool.free:
+            unscored = group.unscored.start if group.unscored else len(tokens)
+            found = self.pool.find(group.digests[: unscored // PAGE_SIZE])
+        usable = self.side.usable_prefix(group.digests[: len(found)])
+        stem = Stem(tokens, found[:usable], usable * PAGE_SIZE, len(tokens) // PAGE_SIZE)
+        if not self._has_room(group, stem, sequences, headroom):
             return None
-        self.pool.hold(found)
-        stem.pages += [self.pool.take() for _ in range(fresh)]
-        if not least[0].drawn and not least[0].index:
+        self.pool.hold(stem.pages)
+        stem.pages += [self.pool.take() for _ in range(pages_for(len(tokens)) - usable)]
+        self.side.place_stem(group, stem, len(found))
+        if not sequences[0].drawn and not sequences[0].index:
             self.cached_tokens += stem.computed
         group.stem = stem
         return stem
@@ -74,15 +91,25 @@ class Residency:
         sequence = group.waiting.popleft()
         length = sequence.computed = len(stem.tokens)
         sequence.row = self._free_rows.pop()
-        sequence.contiguous = not length % PAGE_SIZE or not stem.tail_taken
-        if length % PAGE_SIZE and not stem.tail_taken:
+        takes_tail = length % PAGE_SIZE > 0 and not stem.tail_taken
+        sequence.contiguous = takes_tail or not length % PAGE_SIZE
+        if takes_tail:
             stem.tail_taken = True
             sequence.pages = stem.pages[-1:]
             self.pool.hold(sequence.pages)
         missing = group.pages_needed(sequence, length) - len(sequence.pages)
         sequence.pages += [self.pool.take() for _ in range(missing)]
+        self.side.start(group, stem, sequence, takes_tail)
         group.running.append(sequence)
         return sequence
+
+    def grow(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
+        """Gives a running sequence another page, if there is one."""
+        if not (self.side.make_way(group, stem, sequence) and self.pool.free):
+            return False
+        sequence.pages.append(self.pool.take())
+        self.side.grow(sequence)
+        return True
 
     def extend_stem(self, group: Group, stem: Stem, end: int) -> None:
         """Its pages can be found at once: each layer writes its keys before any token reads."""
@@ -102,7 +129,9 @@ class Residency:
             extend_digests(digests, tokens, whole)
             own = digests[stem.first_own_page :]
             self.pool.publish(sequence.pages[: len(own)], own)
+            self.side.publish(sequence, own)
         self.pool.release(sequence.pages)
+        self.side.release(sequence)
         self._free_rows.append(sequence.row)
         sequence.pages, sequence.row = [], -1
         group.running.remove(sequence)
@@ -110,11 +139,13 @@ class Residency:
     def release_stem(self, group: Group) -> None:
         if group.stem is not None:
             self.pool.release(group.stem.pages)
+            self.side.release(group.stem)
             group.stem = None
 
     def distrust(self, group: Group) -> None:
         """Keeps what a failed group computed, which may hold NaN, out of the prefix cache."""
         if group.stem is not None:
             self.pool.withdraw(group.stem.pages)
+            self.side.withdraw(group.stem)
         for sequence in group.running:
             sequence.contiguous = False

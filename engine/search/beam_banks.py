@@ -1,21 +1,28 @@
 """Dynamic beam allocation (Post and Vilar, 2018): beams at every stage of the required phrases."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
-from prong.engine.plan import Candidate
+from prong.engine.constraints.phrases import PhraseProgress
+from prong.engine.plan import Candidate, Candidates
 
 
-def allocate(
-    candidates: list[Candidate], bank_of: Callable[[Candidate], int], width: int
-) -> list[Candidate]:
-    """Takes each bank's best, then each one's second, and so on, the furthest bank first."""
+def select_by_bank(
+    listed: Candidates, parents: list[PhraseProgress], width: int, last_step: bool
+) -> Candidates:
+    """Those that go on, the furthest stage first, and those that finish with every phrase."""
+
+    def progress(candidate: Candidate) -> PhraseProgress:
+        return parents[candidate.beam].after(candidate.token)
+
+    if last_step:
+        ending = listed.finishing + listed.unfinished
+        return Candidates([], [each for each in ending if progress(each).complete])
+
     banks: dict[int, list[Candidate]] = defaultdict(list)
-    for candidate in sorted(candidates, key=lambda each: -each.score):
-        banks[bank_of(candidate)].append(candidate)
-    turns = sorted(
-        (rank, -bank, candidate)
-        for bank, members in banks.items()
-        for rank, candidate in enumerate(members[:width])
-    )
-    return [candidate for _, _, candidate in turns[:width]]
+    for candidate in sorted(listed.unfinished, reverse=True):
+        banks[progress(candidate).bank].append(candidate)
+    # Each bank's best, then each one's second, and so on, the furthest bank first.
+    turns = sorted((rank, -bank) for bank in banks for rank in range(len(banks[bank][:width])))
+    chosen = [banks[-bank][rank] for rank, bank in turns[:width]]
+    chosen.sort(key=lambda each: -progress(each).stage)
+    return Candidates(chosen, [each for each in listed.finishing if progress(each).complete])

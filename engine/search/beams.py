@@ -1,6 +1,8 @@
 """Beam search. The device selects each step's beams and goes on; the host follows a step behind."""
 
 import bisect
+from collections import Counter
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from prong.engine.constraints.phrases import PhraseProgress
@@ -13,17 +15,17 @@ from prong.engine.plan import (
     Candidate,
     DrawPlan,
     DrawResult,
+    Hook,
 )
 from prong.engine.request import ChoiceDelta
 from prong.engine.scheduling.group import Sequence
-from prong.engine.scheduling.scheduler import Ready
-from prong.engine.search.beam_banks import allocate
+from prong.engine.scheduling.spans import Ready
+from prong.engine.search.beam_banks import select_by_bank
+from prong.engine.search.beam_masks import BeamMasks
 from prong.engine.search.beam_results import BeamResults
 from prong.engine.search.request import Request
 from prong.engine.search.search import NOTHING_SURVIVES, Search
-from prong.engine.search.token_filter import mask_of_set
 from prong.engine.search.transcript import Transcript
-from prong.engine.token_mask import TokenMask
 
 
 class _Beam(NamedTuple):
@@ -42,90 +44,88 @@ class BeamSearch(Search):
         self.selects_on_host = request.phrases is not None
         self._beams = [_Beam(Transcript.start(request, []), 0.0, request.phrases, 0)]
         self._results = BeamResults(request)
-        self._hook = request.make_hook() if request.make_hook else None
+        # Living beams' first: a candidate names its parent by its place among them.
+        self._seats = list(range(request.width))
+        self._masks = BeamMasks(request)
+        self._hook: Hook | None = None
         self._length = 0
         self._text_sent = self._tokens_sent = 0
-        self._endings: dict[int, tuple[TokenMask, TokenMask]] = {}
 
     def _place(self) -> BeamRows:
-        """Living beams' rows first: a candidate names its parent by its place among them."""
-        living = {beam.seat for beam in self._beams}
-        seats = sorted(range(self.size), key=lambda seat: seat not in living)
         start = len(self.prompt) - 1
-        return BeamRows(
-            [self._sequences[seat].row for seat in seats], start, start + self._length + 1
-        )
+        rows = [self._sequences[seat].row for seat in self._seats]
+        return BeamRows(rows, start, start + self._length + 1)
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
         request, first_draw = self.request, len(plan.rules)
+        token_filter, length = request.filter, len(self.prompt) + self._length
+        if request.make_hook and self._hook is None:
+            self._hook = request.make_hook()
         for transcript, _, phrases, seat in self._beams:
             sequence, token, _ = ready[seat]
             may_end = phrases is None or phrases.complete
-            if not (may_end and request.filter.is_open):
-                mask = request.filter.allowed(transcript.tokens, transcript.constraint, may_end)
+            if not (may_end and token_filter.is_open):
+                mask = token_filter.allowed(transcript.tokens, transcript.constraint, may_end)
                 if mask is not None:
                     plan.masks[len(plan.rules)] = mask
             if self._hook is not None:
                 plan.hooks[len(plan.rules)] = (self._hook, self.prompt + transcript.tokens)
-            plan.draws += (token, sequence.row, len(self.prompt) + self._length, FREE, 0)
+            plan.draws += (token, sequence.row, length, FREE, 0)
             plan.rules.append(request.rule)
-        totals = [beam.total for beam in self._beams]
-        endings = [self._ending_tokens(beam.transcript) for beam in self._beams]
-        wanted = [self._advancing(beam) for beam in self._beams] if self.selects_on_host else None
-        plan.beams.append(BeamDraw(first_draw, self._place(), totals, endings, wanted))
-        # Rows may change hands before this step is read, so its order of seats is kept.
-        living = {beam.seat for beam in self._beams}
-        return sorted(ready, key=lambda entry: entry[0].index not in living)
 
-    def _ending_tokens(self, transcript: Transcript) -> TokenMask | None:
-        ids = self.request.filter
-        by_id = mask_of_set(ids.finishing_ids, ids.vocab_size) if ids.finishing_ids else None
-        if self._length < self.request.params.min_tokens:
-            return by_id
-        by_text = transcript.decoder.stopping_tokens()
-        if by_id is None or by_text is None:
-            return by_text if by_id is None else by_id
-        if id(by_text) not in self._endings:
-            self._endings[id(by_text)] = (by_text, by_text | by_id)
-        return self._endings[id(by_text)][1]
+        masks, totals = self._masks, [beam.total for beam in self._beams]
+        endings = masks.endings([beam.transcript for beam in self._beams])
+        progress = self._progress()
+        wanted = list(map(masks.advancing, progress, endings)) if progress else None
+        stages = [len(list(run)) for _, run in groupby(each.stage for each in progress)]
+        plan.beams.append(
+            BeamDraw(first_draw, self._place(), totals, endings, masks.most_endings, wanted, stages)
+        )
+        return ready
 
-    def _advancing(self, beam: _Beam) -> TokenMask | None:
-        tokens = beam.phrases.advancing_tokens() if beam.phrases else ()
-        return mask_of_set(frozenset(tokens), self.request.filter.vocab_size) if tokens else None
+    def _progress(self) -> list[PhraseProgress]:
+        return [beam.phrases for beam in self._beams if beam.phrases is not None]
 
     def record(self, ready: list[Ready], first_draw: int, result: DrawResult) -> int:
-        for draw in range(first_draw, first_draw + len(self._beams)):
-            if draw in result.failures:
-                raise result.failures[draw]
-        unfinished, finishing = result.candidates[first_draw]
-        last_step = self._length + 1 == self.max_tokens
+        for draw, failure in result.failures.items():
+            if first_draw <= draw < first_draw + len(self._beams):
+                raise failure
+        listed = result.candidates[first_draw]
         if self.selects_on_host:
-            unfinished, finishing = self._select(unfinished, finishing, last_step)
+            last_step = self._length + 1 == self.max_tokens
+            listed = select_by_bank(listed, self._progress(), self.size, last_step)
+        unfinished, finishing = listed
+        # A candidate becomes a result only if it ranks within the width. With none finishing,
+        # all do, and `leading` is left empty.
+        leading = set(sorted(unfinished + finishing, key=_rank)[: self.size] if finishing else ())
+        finishing = [candidate for candidate in finishing if candidate in leading]
+        children = Counter(candidate.beam for candidate in finishing + unfinished)
 
         def grow(candidate: Candidate) -> Transcript:
-            transcript = self._beams[candidate.beam].transcript.fork()
-            top = result.top_logprobs.get(first_draw + candidate.beam, ())
-            transcript.append(candidate.token, candidate.logprob, top)
+            _, token, logprob, parent = candidate
+            transcript = self._beams[parent].transcript
+            # A beam's last child takes its transcript over.
+            children[parent] -= 1
+            if children[parent]:
+                transcript = transcript.fork()
+            transcript.append(token, logprob, result.top_logprobs.get(first_draw + parent, ()))
             return transcript
 
-        # A candidate becomes a result only if it ranks within the width.
-        leading = set(sorted(unfinished + finishing, key=_rank)[: self.size])
         for candidate in finishing:
-            if candidate in leading:
-                self._offer(grow(candidate), candidate.score)
+            self._offer(grow(candidate), candidate.score)
         beams = []
-        for (sequence, _, _), candidate in zip(ready, unfinished, strict=False):
+        for seat, candidate in zip(self._seats, unfinished, strict=False):
             transcript = grow(candidate)
             if transcript.finish_reason is None:
-                beams.append(
-                    _Beam(transcript, candidate.score, self._after(candidate), sequence.index)
-                )
-            elif candidate in leading:
+                phrases = self._beams[candidate.beam].phrases
+                phrases = phrases and phrases.after(candidate.token)
+                beams.append(_Beam(transcript, candidate.score, phrases, seat))
+            elif not leading or candidate in leading:
                 self._offer(transcript, candidate.score)
         if self.selects_on_host and beams:
             self.move = BeamMove(self._place(), [candidate.beam for candidate in unfinished])
 
-        self._beams = sorted(beams, key=lambda beam: beam.seat)
+        self._beams = beams
         self._length += 1
         if not beams or self._results.is_settled(max(beam.total for beam in beams), self._length):
             self._conclude()
@@ -135,23 +135,6 @@ class BeamSearch(Search):
                 self._send_what_is_certain()
         return len(unfinished)
 
-    def _after(self, candidate: Candidate) -> PhraseProgress | None:
-        phrases = self._beams[candidate.beam].phrases
-        return phrases and phrases.after(candidate.token)
-
-    def _select(
-        self, unfinished: list[Candidate], finishing: list[Candidate], last_step: bool
-    ) -> tuple[list[Candidate], list[Candidate]]:
-        def progress(candidate: Candidate) -> PhraseProgress:
-            phrases = self._after(candidate)
-            assert phrases is not None
-            return phrases
-
-        finishing = [candidate for candidate in finishing if progress(candidate).complete]
-        if last_step:
-            return [], finishing + [each for each in unfinished if progress(each).complete]
-        return allocate(unfinished, lambda each: progress(each).bank, self.size), finishing
-
     def _offer(self, transcript: Transcript, total: float) -> None:
         # A stop string may cut a required phrase off again.
         phrases = self.request.phrases
@@ -160,10 +143,13 @@ class BeamSearch(Search):
 
     def _reseat(self) -> None:
         """Tells the scheduler each row's tokens. An empty seat idles on a living beam's."""
-        for sequence in self._sequences:
-            sequence.output = self._beams[0].transcript.tokens
+        self._seats = [beam.seat for beam in self._beams]
         for beam in self._beams:
             self._sequences[beam.seat].output = beam.transcript.tokens
+        if len(self._beams) < self.size:
+            for seat in sorted(set(range(self.size)).difference(self._seats)):
+                self._sequences[seat].output = self._beams[0].transcript.tokens
+                self._seats.append(seat)
 
     def _send_what_is_certain(self) -> None:
         """The winner will be the best result so far, or will grow from a running beam."""

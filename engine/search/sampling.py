@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prong.engine.errors import RequestError
 from prong.engine.plan import FREE, DrawPlan, DrawResult, Hook
 from prong.engine.scheduling.group import Drafter, Sequence
-from prong.engine.scheduling.scheduler import Ready
+from prong.engine.scheduling.spans import Ready
 from prong.engine.search.request import Request
 from prong.engine.search.search import NOTHING_SURVIVES, Search
 from prong.engine.search.transcript import Transcript
@@ -63,14 +63,15 @@ class Sampling(Search):
             choice = self._choices.get(sequence.index) or self._begin(sequence)
             output = sequence.output
             length = len(self.prompt) + len(output)
-            if choice.hook is not None:
-                plan.hooks[len(plan.rules)] = (choice.hook, self.prompt + output)
             for ahead in range(len(draft) + 1):
                 if not token_filter.is_open:
                     said = output + draft[:ahead] if ahead else output
                     mask = token_filter.allowed(said, choice.transcript.constraint)
                     if mask is not None:
                         plan.masks[len(plan.rules)] = mask
+                # Only once the mask is made: if that fails, this index goes to another job.
+                if choice.hook is not None:
+                    plan.hooks[len(plan.rules)] = (choice.hook, self.prompt + output)
                 plan.draws += (token + ahead, sequence.row, length + ahead, FREE, choice.key)
                 plan.rules.append(rule)
         return drawing

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from prong.engine.plan import BeamMove, DrawPlan, DrawResult, Rule
 from prong.engine.request import ChoiceDelta, TokenLogprob
 from prong.engine.scheduling.group import Group, Sequence
-from prong.engine.scheduling.scheduler import Ready
+from prong.engine.scheduling.spans import Ready
 from prong.engine.search.request import Request
 
 NOTHING_SURVIVES = (

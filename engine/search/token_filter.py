@@ -34,7 +34,7 @@ class TokenFilter:
         self.vocab_size = vocab_size
         self.eos_ids = eos_ids
         self.stop_ids = frozenset(params.stop_token_ids)
-        self._min_tokens, self._ignore_eos = params.min_tokens, params.ignore_eos
+        self._min_tokens = params.min_tokens
         self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | eos_ids
         # EOS ends a choice whose grammar allows nothing more, even under ignore_eos.
         self.finishing_ids = self.end_ids | eos_ids if params.structure else self.end_ids
@@ -78,12 +78,11 @@ class TokenFilter:
         if banned := self._banned_after(output):
             masks.append(~mask_of(banned, self.vocab_size))
         if constraint is not None:
-            grammar, eos = constraint.allowed(), mask_of_set(self.eos_ids, self.vocab_size)
+            grammar = constraint.allowed()
             if constraint.is_complete():
                 if may_end and not grammar.any():
-                    return eos
-                if not self._ignore_eos:
-                    grammar = grammar | eos
+                    return mask_of_set(self.eos_ids, self.vocab_size)
+                grammar = grammar | mask_of_set(self.end_ids, self.vocab_size)
             masks.append(grammar)
         return functools.reduce(np.bitwise_and, masks) if masks else None
 

@@ -115,6 +115,8 @@ def test_min_tokens_masks_every_end_for_each_job_in_a_batch(tmp_path, eos_ids):
         "n": 3,
         "logit_bias": dict.fromkeys([*eos_ids, 99], 60.0),
         "stop_token_ids": (99,),
+        "skip_special_tokens": False,
+        "seed": 0,
     }
     minimums = [0, 1, 7, 20]
     answers = rig.run_together([(PROMPT, {"min_tokens": m, **eager_to_end}) for m in minimums])

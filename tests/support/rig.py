@@ -52,7 +52,13 @@ class Rig:
         self.residency = Residency(capacity.pages, capacity.rows, prefix_caching)
         self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
         self.stepper = Stepper(self.scheduler, self.runner)
-        self.preparer = Preparer(self.model, self.tokenizer, capacity, Processors(processors))
+        self.preparer = Preparer(
+            self.model,
+            self.tokenizer,
+            capacity,
+            Processors(processors),
+            self.residency.longest_beams,
+        )
 
     @property
     def logits(self):
@@ -74,6 +80,7 @@ class Rig:
         while self.stepper.busy:
             self.step()
         assert self.residency.pool.free == self.capacity.pages
+        assert self.residency.side.pool.free == self.residency.side.pool.total
         assert self.residency.running == 0
 
     def run(self, prompt, **params):
