@@ -164,7 +164,7 @@ def test_masks_allow_every_spelling_and_nothing_else(tmp_path, kind, spec, patte
         ("grammar", 'root ::= "SECRET" (', "Expected ')'"),
         pytest.param("grammar", 'a ::= "a"\n' * 2001, "2000 rules", id="many-rules"),
         ("grammar", "start: <|im_end|>", "special token"),
-        ("grammar", "start: <[1]>", "matches no text"),
+        ("grammar", "start: <[2]>", "matches no text"),
     ],
 )
 def test_bad_structures_name_the_cause_and_quote_nothing(compiler, kind, spec, cause):
