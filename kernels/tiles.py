@@ -26,6 +26,7 @@ _FLOAT32 = [Tile(16, 32, 32), Tile(64, 64, 32)]
 # Fewer programs than this leave a large card's multiprocessors idle.
 _ENOUGH_PROGRAMS = 96
 _MOST_STAGES = 5
+_MOST_QUANTISED_STAGES = 6
 
 
 def _fitted(tile: Tile, gated: bool, shared_memory: int) -> Tile:
@@ -44,10 +45,57 @@ def _fitted(tile: Tile, gated: bool, shared_memory: int) -> Tile:
 
 @functools.cache
 def choose_tile(
-    rows: int, columns: int, itemsize: int, gated: bool, capability: int, shared_memory: int
+    rows: int,
+    columns: int,
+    itemsize: int,
+    gated: bool,
+    capability: int,
+    shared_memory: int,
+    form: str = "plain",
 ) -> Tile:
     if itemsize == 4:
-        return _FLOAT32[rows > 32]
+        return _FLOAT32[rows > 32] if form == "plain" else Tile(16, 16, 128, stages=1)
+    if form == "plain":
+        fitted = _plain_tiles(rows, gated, capability, shared_memory)
+    else:
+        fitted = _quantised_tiles(rows, gated, capability, shared_memory, form)
+    for tile in fitted:
+        if -(-rows // tile.rows) * -(-columns // tile.columns) >= _ENOUGH_PROGRAMS:
+            return tile
+    return fitted[-1]
+
+
+def _quantised_tiles(
+    rows: int, gated: bool, capability: int, shared_memory: int, form: str
+) -> list[Tile]:
+    """The weights are the left operand, which alone may come from registers on Hopper."""
+    warp_wide = capability // 10 not in (9, 10)
+    sides = 1 + gated
+    if rows <= 32:
+        rows = 16 if rows <= 16 else 32
+        ladder = [Tile(rows, 64, 256, swapped=True)]
+        # In FP8, the warp-wide instruction rounds differently from the 64-row one.
+        if warp_wide or (capability == 90 and form.startswith("int4")):
+            ladder.append(Tile(rows, 32, 256))
+    else:
+        ladder = [Tile(64, 64, 128, swapped=True), Tile(32, 64, 256, swapped=True)]
+        if rows > 64:
+            wide = Tile(128 // sides, 128, 128, warps=8, swapped=True)
+            ladder.insert(0, wide._replace(rows=64) if warp_wide else wide)
+
+    def fitted(tile: Tile) -> Tile:
+        input_bytes, weight_bytes = 1 if form == "fp8" else 2, 1.05 if "fp8" in form else 0.65
+        stage_bytes = tile.depth * (tile.rows * input_bytes + tile.columns * sides * weight_bytes)
+        # Half, so that two programs share a multiprocessor, unless that starves the pipeline.
+        stages = int(shared_memory // 2 // stage_bytes)
+        if stages < 4 and tile.depth > 128:
+            return fitted(tile._replace(depth=128))
+        return tile._replace(stages=max(3, min(stages, _MOST_QUANTISED_STAGES)))
+
+    return [fitted(tile) for tile in ladder]
+
+
+def _plain_tiles(rows: int, gated: bool, capability: int, shared_memory: int) -> list[Tile]:
     ladder = next(tiles for most, tiles in _LADDERS.items() if rows <= most)
     if capability // 10 == 10:
         # Smaller tiles take another tensor-core instruction there, whose rounding is not known
@@ -60,8 +108,4 @@ def choose_tile(
             for tile in ladder
             if tile.columns < 256
         ]
-    fitted = [_fitted(tile, gated, shared_memory) for tile in ladder]
-    for tile in fitted:
-        if -(-rows // tile.rows) * -(-columns // tile.columns) >= _ENOUGH_PROGRAMS:
-            return tile
-    return fitted[-1]
+    return [_fitted(tile, gated, shared_memory) for tile in ladder]

@@ -9,6 +9,7 @@ from prong.engine.models.weights import Weights
 from prong.kernels.attention import Partials, attend
 from prong.kernels.embed import embed
 from prong.kernels.linear import linear
+from prong.kernels.matrix import Matrix
 from prong.kernels.norm import rms_norm
 from prong.kernels.rotary import rotate_and_cache
 
@@ -66,7 +67,7 @@ class Decoder:
             self.weights.layers, self.description.windows, cache.keys_and_values, strict=True
         ):
             rms_norm(normed, hidden, layer.attention_norm, table, epsilon)
-            linear(flat_qkv, normed, layer.qkv, layer.qkv_bias, table)
+            linear(flat_qkv, normed, Matrix(layer.qkv), layer.qkv_bias, table)
             rotate_and_cache(
                 qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, epsilon
             )
@@ -74,10 +75,12 @@ class Decoder:
                 attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
                 window, self.segment,
             )  # fmt: skip
-            linear(hidden, flat_attended, layer.output, layer.output_bias, table, residual=True)
+            linear(
+                hidden, flat_attended, Matrix(layer.output), layer.output_bias, table, residual=True
+            )
             rms_norm(normed, hidden, layer.mlp_norm, table, epsilon)
-            linear(gated, normed, layer.gate_up, layer.gate_up_bias, table, gated=True)
-            linear(hidden, gated, layer.down, layer.down_bias, table, residual=True)
+            linear(gated, normed, Matrix(layer.gate_up), layer.gate_up_bias, table, gated=True)
+            linear(hidden, gated, Matrix(layer.down), layer.down_bias, table, residual=True)
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""
@@ -85,4 +88,4 @@ class Decoder:
         rms_norm(
             normed, self.activations.hidden, self.weights.norm, draw_table, epsilon, drawn=True
         )
-        linear(logits, normed, self.weights.head, None, draw_table)
+        linear(logits, normed, Matrix(self.weights.head), None, draw_table)

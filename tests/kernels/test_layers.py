@@ -8,6 +8,7 @@ from prong.kernels import linear as linear_module
 from prong.kernels.embed import embed
 from prong.kernels.launch import SHARED_MEMORY
 from prong.kernels.linear import linear
+from prong.kernels.matrix import Matrix
 from prong.kernels.norm import rms_norm
 from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import DRAW, ITEM, TOKEN, pack
@@ -50,7 +51,7 @@ def test_linear(device, dtype, kind, bucket, count):
     weight = noise(width * (1 + gated), depth, dtype=dtype, device=device) / 16
     bias = None if kind == "plain" else noise(len(weight), dtype=dtype, device=device)
     out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)
-    linear(out, x, weight, bias, table_of(TOKEN, count, device), gated, kind == "residual")
+    linear(out, x, Matrix(weight), bias, table_of(TOKEN, count, device), gated, kind == "residual")
 
     exact = x[:count].double() @ weight.double().T + (0 if bias is None else bias.double())
     if gated:
@@ -74,7 +75,7 @@ def test_every_tile_gives_the_same_product(triton_device, monkeypatch, gated):
     for tile in tiles:
         monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
         products.append(torch.empty(count, width, **options))
-        linear(products[-1], x, weight, None, table_of(TOKEN, count, triton_device), gated)
+        linear(products[-1], x, Matrix(weight), None, table_of(TOKEN, count, triton_device), gated)
     assert len(products) > 8
     for product in products[1:]:
         # numpy, under the interpreter, adds in an order of its own.
@@ -89,7 +90,7 @@ def test_a_tall_product_covers_every_band(triton_device):
     options = {"dtype": torch.float32, "device": triton_device}
     x, weight = noise(1024, 16, **options), noise(130, 16, **options)
     out = torch.zeros(1024, 130, **options)
-    linear(out, x, weight, None, table_of(TOKEN, 700, triton_device))
+    linear(out, x, Matrix(weight), None, table_of(TOKEN, 700, triton_device))
     assert_close(out[:700], x[:700].double() @ weight.double().T)
 
 

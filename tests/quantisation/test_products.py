@@ -1,0 +1,125 @@
+"""Products with quantised matrices, against float64."""
+
+import pytest
+import torch
+
+from prong.kernels import linear as linear_module
+from prong.kernels import operands
+from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.linear import linear
+from prong.kernels.matrix import Matrix, pack_int4
+from prong.kernels.operands import Staging
+from prong.kernels.tables import TOKEN
+from prong.kernels.tiles import choose_tile
+from tests.kernels.test_layers import DTYPES, UNTOUCHED, noise, table_of
+
+E4M3 = torch.float8_e4m3fn
+# Kind, depth, columns that share a scale, and whether they are reordered.
+CASES = {
+    "fp8_channels": ("fp8", 272, 272, False),
+    "fp8_blocks": ("fp8", 272, 128, False),
+    "int4_128": ("int4", 384, 128, False),
+    "int4_32": ("int4", 288, 32, False),
+    "int4_channels": ("int4", 288, 288, False),
+    "int4_reordered": ("int4", 320, 64, True),
+}
+
+
+def random_matrix(kind, depth, group, reordered, height, dtype, device):
+    """With the float64 weights that it stands for."""
+    generator = torch.Generator().manual_seed(depth)
+    of_column = torch.arange(depth) // group
+    scales = 0.5 + torch.rand(of_column[-1] + 1, height, generator=generator)
+    if kind == "fp8":
+        codes = torch.randint(256, (height, depth), generator=generator).byte()
+        codes[codes & 127 == 127] = 0
+        scales = scales[:, : height // 2].contiguous() / 2048
+        exact = codes.view(E4M3).double() * scales.repeat_interleave(2, 1)[of_column].T
+        return Matrix(codes.to(device), kind, scales.to(device), group), exact.to(device)
+    codes = torch.randint(16, (height, depth), generator=generator)
+    scales, zeros = (scales / 128).to(dtype), torch.randint(17, scales.shape, generator=generator)
+    exact = ((codes - zeros[of_column].T) * scales[of_column].T).double()
+    order = torch.randperm(depth, generator=generator).int().to(device) if reordered else None
+    pairs = torch.stack([scales, zeros.to(dtype)], 2).to(device)
+    exact = exact.to(device)
+    if reordered:
+        exact[:, order] = exact.clone()
+    return Matrix(pack_int4(codes).to(device), kind, pairs, group, order), exact
+
+
+def staging_for(x):
+    values = torch.full((x.nbytes,), 255, dtype=torch.uint8, device=x.device)
+    return Staging(values, torch.full((len(x),), torch.nan, device=x.device))
+
+
+def rounded_to_fp8(x):
+    scales = x.float().abs().amax(1, keepdim=True).cpu() / 448
+    return ((x.float().cpu() / scales).to(E4M3).double() * scales).to(x.device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("bucket", "count", "gated"), [(16, 3, True), (128, 70, False)])
+def test_product(device, dtype, case, bucket, count, gated):
+    width = 38
+    matrix, weights = random_matrix(*CASES[case], width * (1 + gated), dtype, device)
+    x = noise(bucket, matrix.depth, dtype=dtype, device=device)
+    x[1] /= 1000
+    x[count:] = torch.nan
+    out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)
+    staging = staging_for(x)
+    linear(out, x, matrix, None, table_of(TOKEN, count, device), gated, staging=staging)
+
+    in_fp8 = not staging.scales[0].isnan()
+    exact = (rounded_to_fp8(x[:count]) if in_fp8 else x[:count].double()) @ weights.T
+    if gated:
+        exact = torch.nn.functional.silu(exact[:, :width]) * exact[:, width:]
+    # FP8 tensor cores keep about 13 bits of a sum.
+    tolerance = max(6 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(out[:count].double(), exact, atol=tolerance, rtol=tolerance)
+    assert (out[count:] == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("capability", [86, 89])
+def test_inputs_are_rounded_by_token_from_sm_89_on(triton_device, monkeypatch, capability):
+    if linear_module.capability() < capability:
+        pytest.skip("this GPU has no FP8")
+    monkeypatch.setattr(operands, "capability", lambda: capability)
+    # Every float16 that FP8 can hold, then the same at another scale, then zeros.
+    every = torch.arange(0x5F01, dtype=torch.int16).view(torch.float16)
+    every = torch.cat([every, -every[:-2]])
+    x = torch.stack([every, every / 7, every * 0]).to(triton_device)
+    matrix, _ = random_matrix("fp8", x.shape[1], x.shape[1], False, 2, x.dtype, triton_device)
+    staging = staging_for(x)
+    _, form = operands.operands(x, matrix, table_of(TOKEN, 3, triton_device), staging)
+    assert form == ("fp8" if capability == 89 else "fp8_weights")
+    if form == "fp8":
+        codes = staging.values[: x.numel()].view(E4M3).view(x.shape)
+        found = codes.double() * staging.scales[:, None]
+        assert torch.equal(found[:2], rounded_to_fp8(x[:2])) and not found[2].any()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("form", ["fp8", "fp8_weights", "int4", "int4_fine"])
+def test_every_tile_gives_the_same_product(triton_device, monkeypatch, form, gated):
+    on_gpu, card = triton_device.type == "cuda", linear_module.capability()
+    tiles = {
+        choose_tile(2**rows, 2**columns, 2, gated, card, SHARED_MEMORY[card], form)
+        for rows in range(4, 14)
+        for columns in range(6, 18)
+    }
+    count, width, depth = (1100, 600, 4224) if on_gpu else (20, 34, 384)
+    dtype, group = torch.bfloat16 if on_gpu else torch.float16, 32 if "fine" in form else 128
+    kind = form.split("_")[0]
+    matrix, _ = random_matrix(kind, depth, group, False, width * (1 + gated), dtype, triton_device)
+    x = noise(count, depth, dtype=dtype, device=triton_device)
+    staging = staging_for(x) if form == "fp8" else None
+    products, table = [], table_of(TOKEN, count, triton_device)
+    for tile in tiles:
+        monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
+        products.append(x.new_empty(count, width))
+        linear(products[-1], x, matrix, None, table, gated, staging=staging)
+    assert len(products) > 3
+    for product in products[1:]:
+        # numpy, under the interpreter, adds in an order of its own.
+        torch.testing.assert_close(product, products[0], rtol=0, atol=0 if on_gpu else 0.01)
