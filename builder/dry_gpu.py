@@ -13,6 +13,7 @@ from prong.engine.execution.runner import Runner
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.weights import allocate_weights
 from prong.kernels import launch
+from prong.kernels.cache import use_checked_cache
 
 _PLENTY = 2**40
 
@@ -35,6 +36,7 @@ class _Driver:
 
 
 def pretend_gpu(capability: int) -> None:
+    use_checked_cache()
     triton.runtime.driver.set_active(_Driver(capability))
     launch.capability.cache_clear()
 

@@ -12,7 +12,7 @@ import torch
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import EngineStoppedError
-from prong.engine.loading import load
+from prong.engine.loading import Loading
 from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply, wake
 from prong.engine.request import SamplingParams
@@ -39,9 +39,11 @@ class EngineStats(Totals):
 
 
 class Engine:
-    def __init__(self, config: EngineConfig) -> None:
-        processors = Processors(config.logits_processors)
-        model, self.tokenizer, runner = load(config)
+    def __init__(self, config: EngineConfig, loading: Loading | None = None) -> None:
+        """A `loading` of `config` that began before this module's import has a head start."""
+        with loading or Loading(config) as begun:
+            processors = Processors(config.logits_processors)
+            model, self.tokenizer, runner = begun.finish()
         capacity = runner.capacity
         self.max_model_len = capacity.context
         self.device_type = runner.device.type
@@ -99,6 +101,7 @@ class Engine:
         """Fails the jobs that are still running."""
         self._inbox.put(None)
         self._thread.join()
+        self.tokenizer.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,24 +1,27 @@
-"""From a configuration to a model on its device, with the slow parts side by side."""
+"""From a configuration to a model on its device, with the slow parts side by side.
+
+Importing this module imports no torch: whatever needs none runs while that import does.
+"""
+
+from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from prong.engine.config import EngineConfig
-from prong.engine.device.graphs import capture_cuda_graph
-from prong.engine.execution.budget import choose_device, choose_dtype, fit_capacity, usable_bytes
-from prong.engine.execution.runner import Runner
-from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.description import ModelDescription, describe
-from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
-from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
-from prong.engine.plan import PAGE_SIZE
-from prong.engine.text.tokenizer import Tokenizer
+from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
+from prong.engine.models.read_ahead import ReadAhead, spare_memory
+from prong.engine.text.tokenizer import Tokenizer, start_transformers
+
+if TYPE_CHECKING:
+    from prong.engine.execution.runner import Runner
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Loaded(NamedTuple):
@@ -27,43 +30,100 @@ class Loaded(NamedTuple):
     runner: Runner
 
 
-def load(config: EngineConfig) -> Loaded:
-    seconds: dict[str, float] = {}
+class Loading:
+    """Begins as it is made, and raises StartupError at once for a model that is not supported.
 
-    def timed(phase: str, work: Callable[[], T]) -> T:
+    Leaving its `with` block by an error ends what it began.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._began = time.perf_counter()
+        self._seconds: dict[str, float] = {}
+        with self.phase("config"):
+            self._model = describe(fetch_metadata(config))
+            files = weights_on_disk(config)
+        self._transformers = start_transformers()
+        self._read_ahead = ReadAhead(files, spare_memory())
+        self._pool = ThreadPoolExecutor(2, "prong-loading")
+        self._tokenizer = self._pool.submit(self._read_tokenizer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._read_ahead.stop()
+        if failure and self._transformers:
+            self._transformers.close()
+        self._pool.shutdown()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Times a part of the start, for the log."""
         start = time.perf_counter()
-        value = work()
-        seconds[phase] = time.perf_counter() - start
-        return value
+        yield
+        self._seconds[name] = time.perf_counter() - start
 
-    def read_tokenizer() -> Tokenizer:
-        return Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
+    def finish(self) -> Loaded:
+        from prong.engine.plan import PAGE_SIZE
 
-    start = time.perf_counter()
-    model = timed("config", lambda: describe(fetch_metadata(config)))
-    device = timed("device", lambda: choose_device(config))
-    dtype, on_cpu = choose_dtype(config, model, device), device.type == "cpu"
-    with ThreadPoolExecutor(2) as pool:
-        tokenizer = pool.submit(timed, "tokenizer", read_tokenizer)
-        # A model that cannot fit is refused before its weights download.
-        room = usable_bytes(config, device) - weight_bytes(model, dtype)
-        capacity = fit_capacity(config, model, dtype, on_cpu, room)
-        files = timed("download", lambda: fetch_weights(config))
-        weights = allocate_weights(model, dtype, device)
-        copies = locate_weights(weights, model, files)
-        if model.tied_embeddings and weights.head is not weights.embedding:
-            capacity = fit_capacity(config, model, dtype, on_cpu, room - weights.head.nbytes)
-        capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
-        runner = timed("cache", lambda: Runner(model, weights, capacity, capture))
-        reading = pool.submit(timed, "weights", lambda: copy_tensors(copies))
-        if not on_cpu:
-            timed("kernels", runner.load_kernels)
+        runner = self._load_runner()
+        loaded = Loaded(self._model, self._tokenizer.result(), runner)
+        log.info(
+            "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
+            self._config.model, runner.device.type,
+            str(runner.decoder.weights.embedding.dtype).removeprefix("torch."),
+            time.perf_counter() - self._began,
+            ", ".join(f"{phase} {took:.1f}" for phase, took in self._seconds.items()),
+            runner.capacity.context, runner.capacity.pages * PAGE_SIZE,
+        )  # fmt: skip
+        return loaded
+
+    def _read_tokenizer(self) -> Tokenizer:
+        config = self._config
+        with self.phase("tokenizer"):
+            return Tokenizer(
+                fetch_tokenizer(config),
+                self._model.vocab_size,
+                config.chat_template,
+                name=config.tokenizer or config.model,
+                process=self._transformers,
+            )
+
+    def _load_runner(self) -> Runner:
+        from prong.engine.device.graphs import capture_cuda_graph
+        from prong.engine.execution import budget
+        from prong.engine.execution.runner import Runner
+        from prong.engine.models.checkpoint import copy_tensors
+        from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
+        from prong.kernels.cache import hash_compiler, use_checked_cache
+
+        config, model = self._config, self._model
+        with self.phase("device"):
+            device = budget.choose_device(config)
+            dtype, on_cpu = budget.choose_dtype(config, model, device), device.type == "cpu"
+            hashing = None if on_cpu else self._pool.submit(hash_compiler)
+            # A model that cannot fit is refused before its weights download.
+            room = budget.usable_bytes(config, device) - weight_bytes(model, dtype)
+            capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+        if self._tokenizer.done():
+            self._tokenizer.result()  # And so is one whose tokenizer has failed.
+        with self.phase("download"):
+            files = fetch_weights(config)
+        with self.phase("cache"):
+            weights = allocate_weights(model, dtype, device)
+            copies = locate_weights(weights, model, files)
+            if model.tied_embeddings and weights.head is not weights.embedding:
+                room -= weights.head.nbytes
+                capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+            capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
+            runner = Runner(model, weights, capacity, capture)
+        self._read_ahead.stop()
+        reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
+        if hashing:
+            with self.phase("kernels"):
+                use_checked_cache()
+                hashing.result()
+                runner.load_kernels()
         reading.result()
-        loaded = Loaded(model, tokenizer.result(), runner)
-    log.info(
-        "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
-        config.model, device.type, str(dtype).removeprefix("torch."), time.perf_counter() - start,
-        ", ".join(f"{phase} {took:.1f}" for phase, took in seconds.items()),
-        capacity.context, capacity.pages * PAGE_SIZE,
-    )  # fmt: skip
-    return loaded
+        return runner

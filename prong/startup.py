@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import gc
+import logging
 import sys
 from typing import TYPE_CHECKING
 
 from prong.engine.config import EngineConfig
+from prong.engine.loading import Loading
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
 
 # The event loop and the engine's thread take turns at the GIL. At Python's default, each could
 # keep the other waiting for 5 ms, which is several steps of a small model.
@@ -18,14 +22,17 @@ _SWITCH_INTERVAL_S = 0.0005
 
 def start_engine(config: EngineConfig) -> Engine:
     """Also tunes the whole interpreter for serving. Raises StartupError."""
+    logger.info("Loading %s", config.model)
+    # Set first, since the threads that load take turns too.
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     # Loading makes a million objects that live for good: no collection need ever walk them.
     gc.disable()
     try:
-        from prong.engine.engine import Engine
-
-        engine = Engine(config)
+        loading = Loading(config)
+        with loading.phase("imports"):
+            from prong.engine.engine import Engine
+        engine = Engine(config, loading)
         gc.freeze()
     finally:
         gc.enable()
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     return engine

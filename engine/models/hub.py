@@ -85,6 +85,12 @@ def fetch_weights(config: EngineConfig) -> list[Path]:
     return [folder / name for name in names]
 
 
+def weights_on_disk(config: EngineConfig) -> list[Path]:
+    """Downloads nothing, and is empty if the weights have yet to come."""
+    folder = _on_disk(_Source(config, config.model, config.revision), _has_model)
+    return [folder / name for name in _weight_names(folder)] if folder else []
+
+
 def _model_folder(source: _Source) -> Path:
     return _on_disk(source, _has_model) or _download_metadata(source)
 

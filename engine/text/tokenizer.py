@@ -1,33 +1,73 @@
-"""Text to token ids and back: the one home of transformers' tokenizers."""
+"""Text to token ids and back: the one home of transformers' tokenizers.
 
+transformers decides what the tokenizer is, and applies chat templates. Beside torch it takes
+seconds to import, so a worker keeps it in a side process and holds only the finished backend.
+"""
+
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
+import tokenizers
 
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.text.chat import ChatTemplate, Messages
+from prong.engine.text.side_process import ProcessDiedError, SideProcess
 from prong.engine.text.verbatim import verbatim_encoder
 from prong.engine.text.vocabulary import Vocabulary
 
 # Unicode normalisation composes at most this many characters into one.
 _LONGEST_COMPOSITION = 4
+# What transformers imports if it can, and no tokenizer needs.
+_HEAVY_PACKAGES = (
+    "torch", "torchvision", "torchaudio", "torchao", "triton", "kernels", "accelerate", "peft",
+    "tensorflow", "keras", "jax", "flax", "mlx", "sklearn", "scipy", "pandas", "datasets", "PIL",
+    "cv2", "librosa", "soundfile", "mistral_common", "openai", "rich",
+)  # fmt: skip
+
+
+def start_transformers() -> SideProcess | None:
+    """None if this process has imported transformers anyway."""
+    return None if "transformers" in sys.modules else SideProcess(_warm_up, _HEAVY_PACKAGES)
 
 
 class Tokenizer:
-    """Safe to share between threads. `vocab_size` is the model's logit width."""
+    """Safe to share between threads. `vocab_size` is the model's logit width.
 
-    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
-        pretrained = _load(folder)
-        self._backend = pretrained.backend_tokenizer
-        self._bos_id: int | None = pretrained.bos_token_id
-        self._chat = ChatTemplate(pretrained, chat_template)
-        self.chat_template = self._chat.source
+    `name` is the folder's id on the Hub. Without `process`, transformers runs in this one.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int,
+        chat_template: str | None = None,
+        *,
+        name: str | None = None,
+        process: SideProcess | None = None,
+    ) -> None:
+        source = (folder.absolute(), name, chat_template)
+        self._process = process
+        self._ask: Callable[..., Any] = (
+            partial(process.call, _ask_kept, source) if process else _Pretrained(*source).ask
+        )
+        try:
+            parts: _Parts = self._ask("parts")
+        except ProcessDiedError:
+            raise StartupError(
+                f"transformers crashed on the tokenizer in {folder}: see the log above"
+            ) from None
+        self._backend = tokenizers.Tokenizer.from_str(parts.backend)
+        self._backend.encode_special_tokens = parts.splits_special_tokens
+        self._bos_id = parts.bos_id
+        self.chat_template = parts.chat_template
         self.vocab_size = vocab_size
-        eos_id = pretrained.eos_token_id
+        eos_id = parts.eos_id
         self.eos_ids = frozenset([eos_id] if eos_id is not None and eos_id < vocab_size else [])
         self.special_ids: frozenset[int] = frozenset(
             token_id
@@ -64,11 +104,11 @@ class Tokenizer:
         return _encode(self._verbatim_encoder, texts, field)
 
     def encode_chat(self, messages: Messages, /, **template_kwargs: Any) -> list[int]:
-        ids = self._chat.apply(messages, template_kwargs, tokenize=True)
+        ids = self._chat(messages, template_kwargs, tokenize=True)
         return self._known_to_model(ids, "messages")
 
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
-        return self._chat.apply(messages, template_kwargs, tokenize=False)
+        return self._chat(messages, template_kwargs, tokenize=False)
 
     def spellings(self, word: str) -> list[tuple[int, ...]]:
         """The token sequences of a bad word, without and with a leading space."""
@@ -92,6 +132,21 @@ class Tokenizer:
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.strips_first_space else text
 
+    def close(self) -> None:
+        """Ends the side process, and with it chats."""
+        if self._process:
+            self._process.close()
+
+    def _chat(self, messages: Messages, variables: dict[str, Any], *, tokenize: bool) -> Any:
+        try:
+            return self._ask("chat", messages, variables, tokenize)
+        except RecursionError:
+            raise RequestError("messages", "are nested too deeply; flatten them") from None
+        except ProcessDiedError:
+            raise RequestError(
+                "messages", "the chat template's process ended; send the job again"
+            ) from None
+
     @cached_property
     def _verbatim_encoder(self) -> Any:
         return verbatim_encoder(self._backend)
@@ -105,12 +160,65 @@ class Tokenizer:
         return ids
 
 
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+class _Parts(NamedTuple):
+    # Not the folder's tokenizer.json: transformers rebuilds some pipelines.
+    backend: str
+    splits_special_tokens: bool
+    bos_id: int | None
+    eos_id: int | None
+    chat_template: str | None
 
+
+class _Pretrained:
+    """Lives in the process that has transformers."""
+
+    def __init__(self, folder: Path, name: str | None, chat_template: str | None) -> None:
+        self._loaded = _load(folder, name)
+        self._chat = ChatTemplate(self._loaded, chat_template)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return getattr(self, method)(*args)
+
+    def parts(self) -> _Parts:
+        loaded = self._loaded
+        return _Parts(
+            loaded.backend_tokenizer.to_str(),
+            loaded.backend_tokenizer.encode_special_tokens,
+            loaded.bos_token_id,
+            loaded.eos_token_id,
+            self._chat.source,
+        )
+
+    def chat(self, messages: Messages, variables: dict[str, Any], tokenize: bool) -> Any:
+        return self._chat.apply(messages, variables, tokenize=tokenize)
+
+
+_kept = cache(_Pretrained)
+
+
+def _ask_kept(source: tuple[Path, str | None, str | None], *question: Any) -> Any:
+    return _kept(*source).ask(*question)
+
+
+def _warm_up() -> None:
+    # Its advice would be to install torch.
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    from transformers import AutoTokenizer  # noqa: F401
+
+
+def _load(folder: Path, name: str | None) -> Any:
+    from transformers import AutoConfig, AutoTokenizer
+
+    options = {"local_files_only": True, "trust_remote_code": False}
     try:
+        config = None
+        if name:
+            # transformers mends some repositories' tokenizers, and knows them by name alone.
+            with suppress(ValueError, OSError):  # A tokenizer needs no config.
+                config = AutoConfig.from_pretrained(folder, **options)
+                config.name_or_path = name
         pretrained = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+            folder, config=config, mistral_format=False, **options
         )
         backend = pretrained.backend_tokenizer
     except Exception as error:  # Each file format fails with a type of its own.

@@ -1,0 +1,83 @@
+"""Triton's cache of compiled code, made safe to damage, to share and to mount read-only.
+
+Triton's own trusts whatever it finds, and a truncated launcher crashes the process that loads it.
+"""
+
+import functools
+import hashlib
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import triton
+from triton.runtime import cache
+
+
+def use_checked_cache() -> None:
+    triton.knobs.cache.manager_class = _CheckedCache
+
+
+def hash_compiler() -> None:
+    """Every look-up needs a hash of Triton's own library. It is slow, and mostly frees the GIL."""
+    cache.triton_key()
+
+
+class _CheckedCache(cache.CacheManager):
+    """A file counts only beside its digest. Anything else is a miss, and is compiled again."""
+
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        knobs = triton.knobs.cache
+        root = knobs.dump_dir if dump else knobs.override_dir if override else knobs.dir
+        self._folder = Path(root, key)
+        self._edited_by_hand = override
+
+    def get_file(self, filename: str) -> str | None:
+        path = self._folder / filename
+        try:
+            data = path.read_bytes()
+            is_whole = self._edited_by_hand or _digest_path(path).read_bytes() == _digest(data)
+        except OSError:
+            return None
+        return str(path) if is_whole else None
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        content = data if isinstance(data, bytes) else str(data).encode()
+        try:
+            return _store(self._folder / filename, content)
+        except OSError:  # Read-only, or full.
+            return _store(Path(_scratch().name, self._folder.name, filename), content)
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        listing = self.get_file(f"{filename}.group")
+        if listing is None:
+            return None
+        names = Path(listing).read_text().splitlines()
+        paths = {name: path for name in names if (path := self.get_file(name))}
+        return paths if len(paths) == len(names) else None
+
+    def put_group(self, filename: str, group: dict[str, str]) -> None:
+        # Names and not paths, so that the cache may be moved.
+        self.put("\n".join(group), f"{filename}.group")
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="prong-kernels-")
+
+
+def _store(path: Path, content: bytes) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for target, data in ((path, content), (_digest_path(path), _digest(content))):
+        draft = path.with_name(uuid.uuid4().hex)
+        draft.write_bytes(data)
+        os.replace(draft, target)
+    return str(path)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
+
+
+def _digest_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
