@@ -1,7 +1,8 @@
 """A lower bound on a workload's time in bfloat16, from bytes and operations alone.
 
 A prompt is prefilled once and read once a step for all its choices. Each part costs the larger of
-its memory time and its arithmetic time; launches, sampling and the host cost nothing.
+its memory time and its arithmetic time; launches, sampling and the host cost nothing. All
+the tokens of a step may choose the same experts, so only one token's are read.
 """
 
 from benchmarks.shapes import Shape

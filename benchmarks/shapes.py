@@ -19,6 +19,9 @@ class Shape:
     rope: dict[str, Any] = field(
         default_factory=lambda: {"rope_type": "default", "rope_theta": 1e6}
     )
+    # With experts, `intermediate` is the width of each, and a token goes through `chosen` of them.
+    experts: int = 0
+    chosen: int = 1
 
     @property
     def query_width(self) -> int:
@@ -30,8 +33,9 @@ class Shape:
 
     @property
     def body_weights(self) -> int:
-        """In the layers' matrices."""
-        outputs = 2 * self.query_width + 2 * self.key_width + 3 * self.intermediate
+        """In the layers' matrices that one token goes through."""
+        feed_forward = self.experts + 3 * self.intermediate * self.chosen
+        outputs = 2 * self.query_width + 2 * self.key_width + feed_forward
         return self.layers * self.hidden * outputs
 
     @property
@@ -50,6 +54,9 @@ _LLAMA3_ROPE = {
 
 SHAPES = {
     "qwen3-8b": Shape("qwen3", 151936, 36, 4096, 12288, 32, 8, 128, tied=False),
+    "qwen3-30b-a3b": Shape(
+        "qwen3_moe", 151936, 48, 2048, 768, 32, 4, 128, tied=False, experts=128, chosen=8
+    ),
     "qwen2.5-0.5b": Shape("qwen2", 151936, 24, 896, 4864, 14, 2, 64, tied=True),
     "llama-3.2-3b": Shape(
         "llama", 128256, 28, 3072, 8192, 24, 8, 128, tied=True, context=131072, rope=_LLAMA3_ROPE

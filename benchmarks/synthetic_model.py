@@ -19,6 +19,12 @@ _EOS = "<|endoftext|>"
 
 
 def random_model(shape: Shape) -> Any:
+    experts = {
+        "num_experts": shape.experts,
+        "num_experts_per_tok": shape.chosen,
+        "moe_intermediate_size": shape.intermediate,
+        "norm_topk_prob": True,
+    }
     config = transformers.AutoConfig.for_model(
         shape.family,
         vocab_size=shape.vocab,
@@ -32,6 +38,7 @@ def random_model(shape: Shape) -> Any:
         max_position_embeddings=shape.context,
         rope_parameters=dict(shape.rope),
         eos_token_id=0,
+        **(experts if shape.experts else {}),
     )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 

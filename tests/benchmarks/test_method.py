@@ -43,6 +43,13 @@ def test_a_shape_has_its_models_size(name, billions):
     assert shape.head_weights == model.lm_head.weight.numel()
 
 
+def test_the_mixture_of_experts_has_its_models_size_and_active_share():
+    shape = SHAPES["qwen3-30b-a3b"]
+    with torch.device("meta"):
+        assert round(random_model(shape).num_parameters() / 1e9, 1) == 30.5
+    assert (shape.body_weights + 2 * shape.head_weights) / 1e9 == pytest.approx(3.3, abs=0.06)
+
+
 def test_the_floor_of_one_token_is_one_read_of_the_weights():
     shape = SHAPES["qwen3-8b"]
     seconds = floor_seconds(Workload(1, 1, (1, 1), (1, 1), {}), shape, 1e12, 1e18)
