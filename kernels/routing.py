@@ -1,0 +1,116 @@
+"""Sends each token to its best experts, and adds up what they return.
+
+A pair is a token and one of its experts: pair `token * chosen + place`, best expert first. Pairs
+join an expert's list in any order, which is harmless: a row's bits do not depend on its place in
+a tile, and results are stored by pair.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from prong.kernels.launch import await_inputs, launch, operation
+
+_COLUMNS_A_PROGRAM = 512
+
+
+class Routes(NamedTuple):
+    counts: Tensor  # int32 [experts]: zero before `route`, and again after `combine`
+    pairs: Tensor  # int32 [experts, most tokens]: each row begins with that expert's pairs
+    shares: Tensor  # float32 [most tokens, chosen]: the weight of each pair in its token's sum
+
+
+def expert_block(experts: int) -> int:
+    return max(128, triton.next_power_of_2(experts))
+
+
+@triton.jit(do_not_specialize=["experts", "room", "chosen", "renormalise"])
+def _route(
+    logits, counts, pairs, shares, table, experts, room, chosen, renormalise,
+    EXPERTS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    token = tl.program_id(0)
+    if token < tl.load(table):
+        ids = tl.arange(0, EXPERTS)
+        scores = tl.load(logits + token * experts + ids, ids < experts, float("-inf"))
+        # NaN ranks first: its token still takes distinct, real experts, and its shares are NaN.
+        keys = tl.where(scores == scores, scores, float("inf"))
+        places = tl.full((EXPERTS,), -1, tl.int32)
+        for place in range(chosen):
+            free = places < 0
+            best = tl.max(tl.where(free, keys, float("-inf")))
+            winner = tl.min(tl.where(free & (keys == best), ids, EXPERTS))
+            places = tl.where(ids == winner, place, places)
+        taken, pair = places >= 0, token * chosen + places
+        turn = tl.atomic_add(counts + ids, 1, taken, sem="relaxed")
+        odds = tl.exp(scores - tl.max(keys))
+        total = tl.sum(tl.where(taken | (renormalise == 0), odds, 0.0))
+        tl.store(shares + pair, odds / total, taken)
+        tl.store(pairs + ids * room + turn, pair, taken)
+
+
+def _route_in_torch(logits: Tensor, routes: Routes, table: Tensor, renormalise: bool) -> None:
+    count, chosen = table.numpy()[0], routes.shares.shape[1]
+    scores, ids = logits[:count].sort(dim=1, descending=True, stable=True)
+    routes.shares[:count] = (scores[:, :chosen] if renormalise else scores).softmax(1)[:, :chosen]
+    experts, pairs = ids[:, :chosen].flatten().sort()
+    routes.counts.add_(experts.bincount(minlength=len(routes.counts)))
+    turns = torch.arange(len(pairs)) - torch.searchsorted(experts, experts)
+    routes.pairs[experts, turns] = pairs.int()
+
+
+@operation(_route_in_torch)
+def route(logits: Tensor, routes: Routes, table: Tensor, renormalise: bool) -> None:
+    """logits: float32 [tokens, experts]; ties go to the lowest id. The shares are a softmax over
+    all experts or, with `renormalise`, over the chosen ones."""
+    experts, room = routes.pairs.shape
+    launch(
+        _route, (len(logits),), logits, *routes, table, experts, room, routes.shares.shape[1],
+        int(renormalise), EXPERTS=expert_block(experts), num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["experts"])
+def _combine(
+    hidden, results, counts, shares, table, width, experts,
+    CHOSEN: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    token, part = tl.program_id(0), tl.program_id(1)
+    if token < tl.load(table):
+        columns = part * COLUMNS + tl.arange(0, COLUMNS)
+        inside = columns < width
+        total = tl.zeros((COLUMNS,), tl.float32)
+        # Unrolled, so that all the loads are in flight together.
+        for place in tl.static_range(CHOSEN):
+            pair = token.to(tl.int64) * CHOSEN + place
+            result = tl.load(results + pair * width + columns, inside).to(tl.float32)
+            total = tl.fma(result, tl.load(shares + pair), total)
+        target = hidden + token.to(tl.int64) * width + columns
+        tl.store(target, total + tl.load(target, inside).to(tl.float32), inside)
+    if token + part == 0:
+        for first in range(0, experts, COLUMNS):
+            ids = first + tl.arange(0, COLUMNS)
+            tl.store(counts + ids, 0, ids < experts)
+
+
+def _combine_in_torch(hidden: Tensor, results: Tensor, routes: Routes, table: Tensor) -> None:
+    count = table.numpy()[0]
+    hidden[:count].add_((results[:count] * routes.shares[:count, :, None]).sum(1))
+    routes.counts.zero_()
+
+
+@operation(_combine_in_torch)
+def combine(hidden: Tensor, results: Tensor, routes: Routes, table: Tensor) -> None:
+    """hidden += its results [tokens, chosen, width] by their shares, summed best first in
+    float32. Also empties the experts' lists, which saves the next `route` a launch."""
+    tokens, chosen, width = results.shape
+    launch(
+        _combine, (tokens, triton.cdiv(width, _COLUMNS_A_PROGRAM)), hidden, results,
+        routes.counts, routes.shares, table, width, len(routes.counts),
+        CHOSEN=chosen, COLUMNS=_COLUMNS_A_PROGRAM, num_warps=2,
+    )  # fmt: skip
