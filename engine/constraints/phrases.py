@@ -67,10 +67,12 @@ class PhraseProgress:
         self._state = state
         self._met = met
         self._after: dict[int, PhraseProgress] = {}
-        self.complete = met.bit_count() == len(phrases.force_words)
+        # How many requirements are met.
+        self.stage = met.bit_count()
+        self.complete = self.stage == len(phrases.force_words)
         # An unmet phrase is matched to less than `longest`, so a met requirement outranks it.
         partly_matched = next((matched for _, matched in self._partial_matches()), 0)
-        self.bank = met.bit_count() * phrases.longest + partly_matched
+        self.bank = self.stage * phrases.longest + partly_matched
 
     @classmethod
     def start(cls, tokenizer: Tokenizer, force_words: ForceWords) -> "PhraseProgress":

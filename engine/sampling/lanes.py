@@ -5,6 +5,7 @@ from the far end.
 """
 
 from collections import defaultdict
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,16 @@ from prong.engine.sampling.draw_table import Lane
 from prong.engine.token_mask import TokenMask
 from prong.kernels.tables import BEAMS, LANE, Records, extra_at, pack
 
-# A beam's candidates that go on, that finish it, and that are wanted of it.
-_LISTS_A_BEAM = 3
+# How many of the tokens that are wanted of a beam are listed: the likeliest.
+MOST_WANTED = 8
+# For each unit of width: the best of all, of the furthest stage, and of the others, rounded up.
+_SELECTED = 4
 
 
 def most_entries(draws: int, rows: int) -> int:
-    return draws * MAX_TOP_LOGPROBS + rows * _LISTS_A_BEAM * (min(rows, MAX_CHOICES) + 1)
+    """A beam lists and selects twice: the tokens that carry it on, and those that finish it."""
+    a_beam = 2 * (min(rows, MAX_CHOICES) + _SELECTED) + MOST_WANTED
+    return draws * MAX_TOP_LOGPROBS + rows * a_beam
 
 
 def beam_table(groups: list[tuple[BeamRows, int]], lanes: list[tuple[float, ...]]) -> Records:
@@ -43,7 +48,7 @@ class Lanes:
         self.groups: list[tuple[BeamRows, int]] = []
         self.visible, self._hidden = 0, capacity
         self._top: dict[int, slice] = {}
-        self._candidates: dict[int, tuple[list[slice], slice]] = {}
+        self._candidates: list[tuple[BeamDraw, slice, slice]] = []
         for draw, rule in enumerate(plan.rules):
             if k := rule.top_logprobs:
                 self._top[draw] = entries = self._reserve(k, visible=True)
@@ -62,45 +67,48 @@ class Lanes:
         return slice(self._hidden, self._hidden + count)
 
     def _add_beams(self, beams: BeamDraw) -> None:
-        going_on = self._list(beams, beams.endings, inside=False)
-        finishing = self._list(beams, beams.endings, inside=True)
-        if beams.wanted is not None:
-            wanted = self._list(beams, beams.wanted, inside=True)
-            self._candidates[beams.first_draw] = ([going_on, wanted], finishing)
-            return
-        going_on, finishing = self._select(beams, going_on), self._select(beams, finishing)
-        self._candidates[beams.first_draw] = ([going_on], finishing)
-        self.groups.append((beams.place, going_on.start))
+        width, first = len(beams.place.rows), self.visible
+        sizes = [min(width, self._vocab_size)] * len(beams.scores)
+        self._select(beams, self._list(beams, beams.endings, sizes, inside=False))
+        if beams.wanted is None:
+            self.groups.append((beams.place, first))
+        else:
+            sizes = _sizes(beams.wanted, MOST_WANTED)
+            self._list(beams, beams.wanted, sizes, inside=True, visible=True)
+        middle, sizes = self.visible, _sizes(beams.endings, beams.most_endings)
+        self._select(beams, self._list(beams, beams.endings, sizes, inside=True))
+        self._candidates.append((beams, slice(first, middle), slice(middle, self.visible)))
 
-    def _list(self, beams: BeamDraw, masks: list[TokenMask | None], inside: bool) -> slice:
-        """Lists each beam's best tokens inside, or outside, its mask."""
-        k = min(len(beams.place.rows), self._vocab_size)
-        sizes = [k] * len(masks)
-        if inside:
-            distinct = {id(mask): mask for mask in masks if mask is not None}
-            members = {
-                key: int(np.bitwise_count(mask.view(np.uint32)).sum())
-                for key, mask in distinct.items()
-            }
-            # Every wanted token is listed, however narrow the search.
-            most = MAX_CHOICES if masks is beams.wanted else k
-            sizes = [min(members.get(id(mask), 0), most) for mask in masks]
-        entries = self._reserve(sum(sizes), visible=beams.wanted is not None)
-        at = entries.start
+    def _list(
+        self,
+        beams: BeamDraw,
+        masks: list[TokenMask | None],
+        sizes: list[int],
+        inside: bool,
+        visible: bool = False,
+    ) -> list[int]:
+        """Lists each beam's best tokens inside, or outside, its mask. Returns the lists' bounds."""
+        bounds = list(accumulate(sizes, initial=self._reserve(sum(sizes), visible).start))
         for beam, (mask, size, score) in enumerate(zip(masks, sizes, beams.scores, strict=True)):
             if size:
-                excluded_bit = int(mask is not None and not inside)
-                self._add((beams.first_draw + beam, size, at, mask, excluded_bit, beam, score))
-                at += size
-        return entries
+                excluded = int(mask is not None and not inside)
+                self._add(
+                    (beams.first_draw + beam, size, bounds[beam], mask, excluded, beam, score)
+                )
+        return bounds
 
-    def _select(self, beams: BeamDraw, listed: slice) -> slice:
-        length = listed.stop - listed.start
-        best = self._reserve(len(beams.place.rows) if length else 0, visible=True)
-        if length:
-            k = best.stop - best.start
-            self.selections.append((listed.start, length, k, best.start, 0, 0, 0, 0, 0.0))
-        return best
+    def _select(self, beams: BeamDraw, bounds: list[int]) -> None:
+        """The best of all; then of each stage a fair share, or of the furthest a whole width."""
+        width = len(beams.place.rows)
+        runs = [(0, len(beams.scores), width)]
+        if len(beams.stages) > 1:
+            share = -(-width // len(beams.stages))
+            for start, end in pairwise(accumulate(beams.stages, initial=0)):
+                runs.append((start, end, share if start else width))
+        for start, end, k in runs:
+            if length := bounds[end] - bounds[start]:
+                best = self._reserve(k, visible=True)
+                self.selections.append((bounds[start], length, k, best.start, 0, 0, 0, 0, 0.0))
 
     def top_logprobs(
         self, entries: Records, normalisers: NDArray[np.float32]
@@ -116,15 +124,29 @@ class Lanes:
     def candidates(
         self, entries: Records, normalisers: NDArray[np.float32]
     ) -> dict[int, Candidates]:
-        def read(first_draw: int, where: slice) -> list[Candidate]:
-            listed = entries[where][entries[where]["score"] > -np.inf]
-            listed["logit"] -= normalisers[first_draw + listed["beam"]]
+        def read(beams: BeamDraw, where: slice, least: float = -np.inf) -> list[Candidate]:
+            scores = entries[where]["score"]
+            listed = entries[where][(scores > -np.inf) & (scores >= least)]
+            listed["logit"] -= normalisers[beams.first_draw + listed["beam"]]
             return list(map(Candidate._make, listed.tolist()))
 
-        return {
-            first: Candidates(
-                list(dict.fromkeys(each for where in going_on for each in read(first, where))),
-                read(first, finishing),
-            )
-            for first, (going_on, finishing) in self._candidates.items()
-        }
+        found = {}
+        for beams, going_on, finishing in self._candidates:
+            if beams.wanted is None:
+                # What ranks below every next beam is outside the width.
+                least = entries[going_on]["score"].min()
+                lists = [read(beams, going_on), read(beams, finishing, least)]
+            else:
+                # The stages' selections overlap the best of all.
+                lists = [list(dict.fromkeys(read(beams, each))) for each in (going_on, finishing)]
+            found[beams.first_draw] = Candidates(*lists)
+        return found
+
+
+def _sizes(masks: list[TokenMask | None], most: int) -> list[int]:
+    distinct = {id(mask): mask for mask in masks if mask is not None}
+    sizes = {
+        key: min(int(np.bitwise_count(mask.view(np.uint32)).sum()), most)
+        for key, mask in distinct.items()
+    }
+    return [sizes.get(id(mask), 0) for mask in masks]

@@ -1,6 +1,8 @@
 """The operator's own logits processors, with transformers' call signature."""
 
+import copy
 import importlib
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +19,16 @@ from prong.engine.request import ProcessorCall
 log = logging.getLogger(__name__)
 
 _FIELD = "logits_processors"
+RETURNED_NAN = (_FIELD, "a processor returned NaN; to rule a token out, it should return -inf")
 # Far above any logit, and small enough to be multiplied by any temperature's inverse.
 _LARGEST_SCORE = 1e15
 
 
 class Processors:
     def __init__(self, paths: Sequence[str]) -> None:
+        # Where the scores will be, for classes that ask: transformers' own assume the CPU.
+        self.device = "cpu"
+        self._take_device: set[str] = set()
         self._classes: dict[str, Callable[..., Any]] = {}
         for path in paths:
             module, _, name = path.partition(":")
@@ -30,6 +36,8 @@ class Processors:
                 raise StartupError(f"LOGITS_PROCESSORS lists two classes named {name}: keep one")
             try:
                 self._classes[name] = getattr(importlib.import_module(module), name)
+                if "device" in inspect.signature(self._classes[name]).parameters:
+                    self._take_device.add(name)
             except Exception as error:
                 raise StartupError(
                     f"LOGITS_PROCESSORS: cannot load {path!r} as module:Class ({error})"
@@ -47,12 +55,17 @@ class Processors:
         def make_hook() -> Hook:
             return _Chain([(call.name, self._build(call)) for call in calls])
 
+        # Bad kwargs are refused before the job is queued.
         make_hook()
         return make_hook
 
     def _build(self, call: ProcessorCall) -> Any:
+        # Copied, since a processor may keep its state in them.
+        kwargs = copy.deepcopy(dict(call.kwargs))
+        if call.name in self._take_device:
+            kwargs["device"] = self.device
         try:
-            return self._classes[call.name](**call.kwargs)
+            return self._classes[call.name](**kwargs)
         except Exception as error:
             raise RequestError(
                 _FIELD, f"{call.name} refused its kwargs with {type(error).__name__}"
@@ -67,12 +80,15 @@ class _Chain:
         ids = to_device(np.array([tokens], np.int64), scores.device)
         for name, processor in self._processors:
             try:
-                changed = processor(ids, scores[None]).reshape(scores.shape)
-                scores.copy_(changed)
+                changed = processor(ids, scores[None])
+                if fits := isinstance(changed, Tensor) and changed.shape == (1, len(scores)):
+                    scores.copy_(changed.detach()[0])
             except Exception as error:
                 # Its message may quote the job's text, so only its type leaves here.
                 log.warning("logits processor %s raised %s", name, type(error).__name__)
                 raise RequestError(_FIELD, f"{name} raised {type(error).__name__}") from error
+            if not fits:
+                raise RequestError(_FIELD, f"{name} must return a tensor of its scores' shape")
         scores.copy_(
             torch.where(scores < -_LARGEST_SCORE, -torch.inf, scores.clamp(max=_LARGEST_SCORE))
         )

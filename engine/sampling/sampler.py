@@ -12,6 +12,7 @@ from prong.engine.models.decoder import Decoder
 from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
 from prong.engine.sampling.draw_table import MOST_LANES, write_table
 from prong.engine.sampling.lanes import Lanes, beam_table
+from prong.engine.sampling.processors import RETURNED_NAN
 from prong.kernels.follow_beams import follow_beams
 from prong.kernels.normaliser import sum_chunks
 from prong.kernels.pick import pick
@@ -19,6 +20,11 @@ from prong.kernels.process import process
 from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
+
+_MODEL_IS_BROKEN = (
+    "model",
+    "its logits are not finite for this job; in float16, try DTYPE=bfloat16",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class PendingDraws:
     entries: Tensor | None
     lanes: Lanes
     failures: dict[int, RequestError]
+    hooked: frozenset[int]
 
     def result(self) -> DrawResult:
         self.fence.wait()
@@ -47,9 +54,11 @@ class PendingDraws:
         tokens, normalisers = outcomes["token"], outcomes["normaliser"]
         broken = (tokens == BROKEN_LOGITS) | ~np.isfinite(normalisers)
         for draw in np.flatnonzero(broken).tolist():
-            self.failures[draw] = RequestError(
-                "model", "its logits are not finite for this job; in float16, try DTYPE=bfloat16"
-            )
+            # The normaliser is taken before any processor runs.
+            if draw in self.hooked and np.isfinite(normalisers[draw]):
+                self.failures.setdefault(draw, RequestError(*RETURNED_NAN))
+            else:
+                self.failures[draw] = RequestError(*_MODEL_IS_BROKEN)
         if self.failures:
             tokens[list(self.failures)] = NO_TOKEN
         with np.errstate(invalid="ignore"):
@@ -86,12 +95,14 @@ class Sampler:
             run = range(start, min(start + length, len(plan.rules)))
             self._launch_run(plan, run, lanes, failures)
             outcomes.append(download(buffers.outcomes[: len(run)]))
-        if lanes.groups:
+        if lanes.selections:
             table = self._beam_table(lanes.groups, lanes.selections)
             top_entries(buffers.entries, None, table, len(lanes.selections))
-            self._follow(buffers.entries, table, len(lanes.groups))
+            if lanes.groups:
+                self._follow(buffers.entries, table, len(lanes.groups))
         entries = download(buffers.entries[: lanes.visible]) if lanes.visible else None
-        return PendingDraws(Fence(self._device), outcomes, entries, lanes, failures)
+        hooked = frozenset(plan.hooks)
+        return PendingDraws(Fence(self._device), outcomes, entries, lanes, failures, hooked)
 
     def _launch_run(
         self, plan: DrawPlan, run: range, lanes: Lanes, failures: dict[int, RequestError]

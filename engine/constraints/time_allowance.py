@@ -1,0 +1,38 @@
+"""Bounds the time that one job's grammar takes from the thread that every job shares.
+
+llguidance's own limits count a mask's parser items, not the work of finding them: an ambiguous
+grammar takes a second within limits that a harmless one, written a character at a time, needs.
+"""
+
+from collections.abc import Callable
+from time import thread_time
+from typing import TypeVar
+
+from prong.engine.constraints.constraint import structure_error
+
+# In seconds of this thread's CPU time, so a busy machine fails no job.
+A_MASK = 0.01
+MOST_SAVED = 0.2
+
+_Result = TypeVar("_Result")
+
+
+class TimeAllowance:
+    """Each mask earns `A_MASK`. Shared by all the choices of a job."""
+
+    def __init__(self) -> None:
+        self._left = MOST_SAVED
+
+    def earn(self) -> None:
+        self._left = min(self._left + A_MASK, MOST_SAVED)
+
+    def spend(self, work: Callable[[], _Result]) -> _Result:
+        started = thread_time()
+        result = work()
+        self._left -= thread_time() - started
+        if self._left < 0:
+            raise structure_error(
+                "the structure takes too long to follow; simplify it, and let no text parse "
+                "in many ways"
+            )
+        return result
