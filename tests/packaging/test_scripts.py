@@ -11,7 +11,7 @@ from tests.support.worker import ROOT
 PYTHON = """#!/bin/sh
 case "$1 $2" in
 "-m venv") mkdir -p .venv/bin && cp "$0" .venv/bin/python && cp "$0" .venv/bin/pip ;;
-"-m pip") echo "pip was run" && exit "${PIP_STATUS:-0}" ;;
+"-m pip") echo "pip was run: $*" && echo "Requires: $TORCH_NEEDS" && exit "${PIP_STATUS:-0}" ;;
 -c*) exit "${TOO_OLD:-0}" ;;
 *) shift && printf '%s\\n' "$@" ;;
 esac
@@ -21,7 +21,8 @@ esac
 @pytest.fixture
 def checkout(tmp_path):
     folder = tmp_path / "a checkout"
-    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    for name in ("scripts", ".ci"):
+        shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
     (tmp_path / "python").write_text(PYTHON)
     (tmp_path / "python").chmod(0o755)
@@ -49,6 +50,13 @@ def test_it_installs_once_and_again_after_a_change_or_a_move(checkout):
     (checkout / "pyproject.toml").write_text("")
     assert [installs(checkout), installs(checkout)] == [True, False]
     assert installs(checkout.rename(checkout.with_name("moved")))
+
+
+@pytest.mark.parametrize(("needs", "pinned"), [("sympy, triton", False), ("sympy", True)])
+def test_triton_is_pinned_only_where_torch_pins_none(checkout, needs, pinned):
+    done = run(checkout, TORCH_NEEDS=needs)
+    assert done.returncode == 0
+    assert ("--constraint" in done.stderr) == pinned
 
 
 def test_a_failed_install_runs_nothing_and_is_tried_again(checkout):
