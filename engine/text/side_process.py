@@ -39,11 +39,15 @@ class SideProcess:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Returns or raises what `function` does."""
         question = pickle.dumps((function, args))
+        process = self._running()
         try:
             with self._connect() as line:
                 line.sendall(question)
                 value, failure = _receive(line)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
+            # Its sockets close a moment before it counts as ended.
+            process.kill()
+            process.wait()
             raise ProcessDiedError from error
         if failure is not None:
             # Pickle would call the constructor, with arguments that it may not take.
@@ -58,27 +62,29 @@ class SideProcess:
             self._closed = True
             self._stop()
 
-    def _connect(self) -> socket.socket:
+    def _running(self) -> subprocess.Popen[bytes]:
         with self._lock:
-            if not self._closed and self.process.poll() is not None:
+            if not self._closed and self._process.poll() is not None:
                 self._stop()
                 self._start()
-            control = self._control
+            return self._process
+
+    def _connect(self) -> socket.socket:
         ours, theirs = _socket_pair()
         with theirs:
-            socket.send_fds(control, [b"."], [theirs.fileno()])
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
         return ours
 
     def _start(self) -> None:
         self._control, theirs = _socket_pair()
         with theirs:
-            self.process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *self._hidden],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-        self._stop = weakref.finalize(self, _end, self.process, self._control, os.getpid())
+        self._stop = weakref.finalize(self, _end, self._process, self._control, os.getpid())
         self._control.sendall(pickle.dumps(self._prepare).ljust(_GREETING_BYTES))
 
 
@@ -105,7 +111,7 @@ def _answer(line: socket.socket) -> None:
     with line, suppress(OSError, EOFError, pickle.UnpicklingError):  # The caller has gone.
         function, args = _receive(line)
         try:
-            outcome = function(*args), None
+            outcome: tuple[Any, Any] = function(*args), None
         except Exception as error:
             outcome = None, (type(error), error.args, vars(error))
         line.sendall(pickle.dumps(outcome))
