@@ -9,13 +9,15 @@ from prong.engine.errors import StartupError
 
 _DESCRIPTION = """\
 An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
-one job, from --test_input or from test_input.json, and prints the answer as JSON."""
+one job, from --test_input or from test_input.json, and prints the answer as JSON.
+`serve` runs an OpenAI-compatible HTTP server instead."""
 
 _EPILOG = """\
 Settings are environment variables: MODEL_NAME (a Hugging Face id or a folder), DEVICE, DTYPE,
-MAX_MODEL_LEN and the others in docs/settings.md.
+MAX_MODEL_LEN and the others in docs/settings.md; for `serve`, also HOST, PORT and API_KEY.
 
-example:
+examples:
+  PORT=8000 %(prog)s serve
   %(prog)s --test_input '{"input": {"prompt": "Name a colour:", "n": 3, "max_tokens": 8}}'"""
 
 
@@ -25,16 +27,24 @@ def main() -> None:
     logging.getLogger("prong").setLevel(logging.INFO)
     has_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
     # The imports wait until here, so that --help is instant.
-    if arguments.test_input is not None or not (has_queue or arguments.rp_serve_api):
+    if arguments.test_input is not None or not (
+        arguments.command or has_queue or arguments.rp_serve_api
+    ):
         from prong.local import run_local
 
         sys.exit(run_local(arguments.test_input))
 
     from prong.settings import Settings
-    from prong.worker import run_worker
 
     try:
-        run_worker(Settings.read(), through_queue=not arguments.rp_serve_api)
+        if arguments.command == "serve":
+            from prong.server.serve import run_server
+
+            run_server(Settings.read(), on_platform="RUNPOD_ENDPOINT_ID" in os.environ)
+        else:
+            from prong.worker import run_worker
+
+            run_worker(Settings.read(), through_queue=not arguments.rp_serve_api)
     except StartupError as error:
         sys.exit(f"Cannot start: {error}")
 
@@ -47,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("command", nargs="?", choices=["serve"], help="run the HTTP server")
     mode.add_argument("--test_input", metavar="JOB", help="run this job, given as JSON")
     mode.add_argument("--rp_serve_api", action="store_true", help="start the SDK's test server")
     sdk = parser.add_argument_group("read by RunPod's SDK")

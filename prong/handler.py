@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
-import logging
-import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prong import payload
-from prong.choices import Choice, ChoiceWriter
-from prong.engine.errors import RequestError
+from prong.answers import answer
+from prong.failures import error_line
 from prong.job import Job, parse_job
-from prong.submission import prepare_async, submitted_async
+from prong.link import Link
+from prong.routed import RoutedCall, parse_routed, without_route
+from prong.serving import Serving
+from prong.submission import prepare_async
+from prong.vllm_output import VllmWrapper
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
+    from prong.openai.api import Api
 
 Handler = Callable[[Any], AsyncGenerator[Any, None]]
 
-logger = logging.getLogger(__name__)
 
-
-def make_handler(engine: Engine, *, through_queue: bool = False) -> Handler:
+def make_handler(
+    engine: Engine, serving: Serving | None = None, *, through_queue: bool = False
+) -> Handler:
     """The handler never raises: the SDK would send the caller a traceback.
 
     `through_queue` holds each job to the size of result that RunPod's queue carries.
+    Raises StartupError for a parser that Prong lacks.
     """
+    serving = serving or Serving()
+    link = Link.queue() if through_queue else Link()
+
+    @cache
+    def openai_api() -> Api:
+        # Imported on first use, so that the worker's start does not wait for it.
+        from prong.openai.api import Api
+
+        return Api(engine, serving, link)
+
+    if serving.tool_parser or serving.reasoning_parser:
+        openai_api()
 
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
-        budget = payload.ResultBudget(limited=through_queue)
         try:
-            async with aclosing(_native_chunks(engine, read_job(envelope), budget)) as chunks:
+            job = read_job(envelope)
+            if isinstance(job, RoutedCall):
+                from prong.openai.queued import queued_chunks
+
+                source = queued_chunks(openai_api(), job)
+            else:
+                source = _native_chunks(engine, job, serving, link)
+            async with aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except Exception as error:
@@ -40,32 +63,26 @@ def make_handler(engine: Engine, *, through_queue: bool = False) -> Handler:
     return handler
 
 
-def read_job(envelope: Any) -> Job:
+def read_job(envelope: Any) -> Job | RoutedCall:
     """The job in what the queue hands over. Needs no model. Raises RequestError."""
-    return parse_job(envelope.get("input") if isinstance(envelope, dict) else None)
-
-
-def error_line(error: Exception) -> str:
-    """What a caller is told of an error. One that is not the job's own goes to the log."""
-    if isinstance(error, RequestError):
-        return " ".join(str(error).split()).encode(errors="replace").decode()
-    # Its message is left out, since it may quote the prompt.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A job failed with %s:\n%s", type(error).__name__, frames)
-    return f"worker: an internal error ({type(error).__name__}); the worker's log says where"
+    job_input = envelope.get("input") if isinstance(envelope, dict) else None
+    return parse_routed(job_input) or parse_job(without_route(job_input))
 
 
 async def _native_chunks(
-    engine: Engine, job: Job, budget: payload.ResultBudget
-) -> AsyncGenerator[list[Choice], None]:
+    engine: Engine, job: Job, serving: Serving, link: Link
+) -> AsyncGenerator[Any, None]:
+    budget = payload.ResultBudget(limited=link.limited)
+    wrapper = VllmWrapper(job.params.n) if serving.output_format == "worker-vllm" else None
+    room = wrapper.room if wrapper else payload.CHUNK_ROOM
     request = await prepare_async(engine, job)
-    budget.require(payload.certain_bytes(job, len(request.prompt), request.max_tokens))
-    writer = ChoiceWriter(engine, job, request)
-    async with submitted_async(engine, request, job.stream) as reply:
-        async for deltas in reply:
-            # Checked before it is written too: an answer far past the limit takes gigabytes.
-            budget.require(payload.least_bytes(job, deltas))
-            if choices := await writer.write_async(deltas):
-                for chunk, size in payload.chunks(choices, split=job.stream):
+    async with aclosing(answer(engine, job, [request], link)) as news:
+        async for choices in news:
+            for chunk, size in payload.chunks(choices, room if job.stream else None):
+                if wrapper is None:
                     budget.spend(size)
                     yield chunk
+                else:
+                    wrapped = wrapper.wrap(chunk)
+                    budget.spend(payload.posted_bytes(wrapped))
+                    yield wrapped

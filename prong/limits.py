@@ -11,6 +11,9 @@ MAX_PROCESSOR_CALLS = 16
 MAX_TOKEN_IDS = 4_000_000
 # A text that is to be truncated is tokenised whole, so the context does not bound it.
 MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
+# The prompts of one OpenAI call, times n or best_of.
+MAX_CALL_CHOICES = 4096
+MAX_TOOLS = 1024
 
 MAX_OPTIONS = 1_000_000
 MAX_OPTION_CHARS = 16_384
@@ -24,3 +27,5 @@ MAX_JSON_VALUES = 200_000
 # RunPod's. It drops a larger payload without a word.
 MAX_CHUNK_BYTES = 1_000_000
 MAX_RESULT_BYTES = 10_000_000
+# A call to the HTTP server, as RunPod's load balancer has it.
+MAX_BODY_BYTES = 30_000_000

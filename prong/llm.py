@@ -1,13 +1,16 @@
 """Prong as a library: the handler's jobs and choices, with no RunPod around them."""
 
 from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing
 from typing import Any, Self
 
+from prong.answers import answer
 from prong.choices import Choice, ChoiceWriter
 from prong.engine.errors import RequestError
 from prong.job import Job, parse_job
+from prong.link import Link
 from prong.settings import checked_config
-from prong.submission import prepare, prepare_async, submitted, submitted_async
+from prong.submission import prepare, prepare_async, submitted
 
 Prompt = str | Sequence[int] | None
 
@@ -63,11 +66,9 @@ class LLM:
 
     async def _chunks_async(self, job: Job) -> AsyncGenerator[list[Choice], None]:
         request = await prepare_async(self.engine, job)
-        writer = ChoiceWriter(self.engine, job, request)
-        async with submitted_async(self.engine, request, job.stream) as reply:
-            async for deltas in reply:
-                if choices := await writer.write_async(deltas):
-                    yield choices
+        async with aclosing(answer(self.engine, job, [request], Link())) as news:
+            async for choices in news:
+                yield choices
 
 
 def _job(prompt: Prompt, fields: dict[str, Any], *, stream: bool) -> Job:

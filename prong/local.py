@@ -1,7 +1,6 @@
 """One job off the platform. The SDK's own local run never iterates a streaming handler."""
 
 import asyncio
-import json
 import os
 import sys
 from contextlib import redirect_stdout
@@ -11,7 +10,9 @@ from typing import Any
 import orjson
 
 from prong.engine.errors import RequestError, StartupError
-from prong.handler import Handler, error_line, make_handler, read_job
+from prong.failures import error_line
+from prong.field_types import read_json
+from prong.handler import Handler, make_handler, read_job
 from prong.settings import Settings
 from prong.startup import start_engine
 
@@ -33,23 +34,21 @@ def run_local(job_text: str | None) -> int:
 
 
 def read_envelope(job_text: str | None) -> Any:
-    source = str(_JOB_FILE) if job_text is None else "--test_input"
+    if job_text is not None:
+        return read_json(os.fsencode(job_text), "--test_input")
     try:
-        # Given bytes, json reads the BOMs and the UTF-16 that Windows writes.
-        return json.loads(_JOB_FILE.read_bytes() if job_text is None else os.fsencode(job_text))
+        return read_json(_JOB_FILE.read_bytes(), str(_JOB_FILE))
     except OSError as error:
         problem = f"{error.strerror}; put a job there, or pass one with --test_input"
-        raise RequestError(source, problem) from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(source, f"is not valid JSON: {error}") from None
+        raise RequestError(str(_JOB_FILE), problem) from None
 
 
 def _result(envelope: Any) -> dict[str, Any]:
     # A bad job is refused before anything is loaded.
     read_job(envelope)
-    config = Settings.read().engine_config(on_platform=False)
-    with start_engine(config) as engine:
-        return asyncio.run(_collect(make_handler(engine), envelope))
+    settings = Settings.read()
+    with start_engine(settings.engine_config(on_platform=False)) as engine:
+        return asyncio.run(_collect(make_handler(engine, settings.serving()), envelope))
 
 
 async def _collect(handler: Handler, envelope: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """RunPod's limits on a stream's chunks and on a job's whole result."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from prong.job import Job
 _WRAPPER_BYTES = len('{"output": []}')
 _LEAST_ID_BYTES = len("0, ")
 _LEAST_LOGPROB_BYTES = len('{"token_id": 0, "token": "", "logprob": 0.0}, ')
-_CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
+CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
 
 
 def posted_bytes(value: Any) -> int:
@@ -25,23 +24,27 @@ def posted_bytes(value: Any) -> int:
     return len(text) + text.count(b",") + text.count(b":") + text.count(b"e-") + len(", ")
 
 
+def check_result(size: float) -> None:
+    """`size` is that of a job's result, which is the list of all its yields."""
+    if size > limits.MAX_RESULT_BYTES - _WRAPPER_BYTES:
+        raise RequestError(
+            "output",
+            f"the answer would pass RunPod's limit of {limits.MAX_RESULT_BYTES // 10**6} MB; "
+            "lower n, max_tokens, logprobs or prompt_logprobs",
+        )
+
+
 class ResultBudget:
-    """The room left in one job's result, which is the list of all its yields."""
+    """The room left in one job's result."""
 
     def __init__(self, *, limited: bool) -> None:
-        self._left = limits.MAX_RESULT_BYTES - _WRAPPER_BYTES if limited else math.inf
-
-    def require(self, size: int) -> None:
-        if size > self._left:
-            raise RequestError(
-                "output",
-                f"the answer would pass RunPod's limit of {limits.MAX_RESULT_BYTES // 10**6} MB; "
-                "lower n, max_tokens, logprobs or prompt_logprobs",
-            )
+        self._limited = limited
+        self._spent = 0
 
     def spend(self, size: int) -> None:
-        self.require(size)
-        self._left -= size
+        self._spent += size
+        if self._limited:
+            check_result(self._spent)
 
 
 def certain_bytes(job: Job, prompt_tokens: int, max_tokens: int) -> int:
@@ -73,17 +76,17 @@ def _row_bytes(top: int | None) -> int:
     return 0 if top is None else (1 + top) * _LEAST_LOGPROB_BYTES
 
 
-def chunks(choices: list[Choice], *, split: bool) -> Iterator[tuple[list[Choice], int]]:
-    """Chunks and their sizes. With `split`, each fits a stream and holds an index at most once."""
+def chunks(choices: list[Choice], room: int | None) -> Iterator[tuple[list[Choice], int]]:
+    """Chunks and their sizes. Given `room`, each fits it and holds an index at most once."""
     size = posted_bytes(choices)
-    if size <= _CHUNK_ROOM or not split:
+    if room is None or size <= room:
         yield choices, size
         return
     chunk: list[Choice] = []
     size = 0
     for choice in choices:
-        for piece, piece_size in _pieces(choice, 0, sum(_lengths(choice))):
-            if chunk and (size + piece_size > _CHUNK_ROOM or chunk[-1]["index"] == piece["index"]):
+        for piece, piece_size in _pieces(choice, 0, sum(_lengths(choice)), room):
+            if chunk and (size + piece_size > room or chunk[-1]["index"] == piece["index"]):
                 yield chunk, size
                 chunk, size = [], 0
             chunk.append(piece)
@@ -97,15 +100,15 @@ def _lengths(choice: Choice) -> tuple[int, int, int]:
     return len(choice.get("prompt_logprobs", ())), len(tokens), len(choice["text"])
 
 
-def _pieces(choice: Choice, start: int, end: int) -> Iterator[tuple[Choice, int]]:
+def _pieces(choice: Choice, start: int, end: int, room: int) -> Iterator[tuple[Choice, int]]:
     piece = _piece(choice, start, end)
     size = posted_bytes([piece])
-    if size <= _CHUNK_ROOM or end - start <= 1:
+    if size <= room or end - start <= 1:
         yield piece, size
     else:
         middle = (start + end) // 2
-        yield from _pieces(choice, start, middle)
-        yield from _pieces(choice, middle, end)
+        yield from _pieces(choice, start, middle, room)
+        yield from _pieces(choice, middle, end, room)
 
 
 def _piece(choice: Choice, start: int, end: int) -> Choice:

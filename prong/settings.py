@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,8 +17,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from prong import vllm_settings
 from prong.engine.config import DtypeName, EngineConfig
 from prong.engine.errors import StartupError
+from prong.serving import OutputFormat, Serving
 from prong.validation import describe
 
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +32,9 @@ _VARIABLES = {
     "revision": "MODEL_REVISION",
     "tokenizer": "TOKENIZER_NAME",
     "chat_template": "CUSTOM_CHAT_TEMPLATE",
+    "served_name": "OPENAI_SERVED_MODEL_NAME_OVERRIDE",
 }
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def _lower(value: Any) -> Any:
@@ -51,7 +56,31 @@ def _class_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
     return paths
 
 
+def _token_count(value: Any) -> Any:
+    """vLLM's spellings: 32k is 32,000 and 32K is 32,768; 0 and -1 leave the choice to Prong."""
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)([kKmM])\s*", value):
+        return round(float(match[1]) * _MULTIPLES[match[2]])
+    return None if value.strip() in ("0", "-1") else value
+
+
+def _template_text(template: str) -> str:
+    """As in vLLM, a value with no Jinja in it is a path."""
+    if "{" in template:
+        return template
+    try:
+        return Path(template).read_text("utf-8-sig")
+    except (OSError, ValueError):
+        raise ValueError(
+            "should be a Jinja template, or the path of a UTF-8 file with one"
+        ) from None
+
+
 _Positive = Annotated[int, Field(ge=1)]
+_Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
+_Name = Annotated[str, AfterValidator(str.strip)]
+_Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class EngineOptions(BaseModel):
@@ -63,15 +92,15 @@ class EngineOptions(BaseModel):
     revision: str | None = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
-    chat_template: str | None = None
+    chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
     hf_token: str | None = Field(None, repr=False)
     device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] | None = None
     dtype: Annotated[DtypeName, BeforeValidator(_dtype_name)] | None = None
-    max_model_len: _Positive | None = None
+    max_model_len: _Tokens = None
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
-    kv_cache_tokens: _Positive | None = None
+    kv_cache_tokens: _Tokens = None
     max_num_seqs: _Positive | None = None
-    max_num_batched_tokens: _Positive | None = None
+    max_num_batched_tokens: _Tokens = None
     enable_prefix_caching: bool | None = None
     enforce_eager: bool | None = None
     speculation: bool | None = None
@@ -102,13 +131,42 @@ class Settings(EngineOptions, BaseSettings):
     )
 
     base_path: Path = Path("/runpod-volume")
+    download_dir: str | None = None
     # Jobs queue inside the engine, so this need only be more than it can run at once.
     max_concurrency: _Positive = 512
+    output_format: Annotated[OutputFormat, BeforeValidator(_lower)] = "native"
+    served_name: _Name | None = None
+    tool_call_parser: Annotated[str, BeforeValidator(_lower)] | None = None
+    reasoning_parser: Annotated[str, BeforeValidator(_lower)] | None = None
+    host: _Name = "127.0.0.1"
+    port: _Port = 8000
+    port_health: _Port | None = None
+    api_key: _Name | None = Field(None, repr=False)
+
+    @classmethod
+    def read(cls, **options: Any) -> Self:
+        vllm_settings.check(os.environ)
+        return super().read(**options)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if _lower(value) not in ("", "auto")}
+        return {
+            name: value
+            for source in (vllm_settings.renamed(os.environ), given)
+            for name, value in source.items()
+            # Whatever word a key is, it must not leave the server open.
+            if (value.strip() if name == "API_KEY" else vllm_settings.is_set(value))
+        }
+
+    def serving(self) -> Serving:
+        names = (self.served_name, self.model or LOCAL_MODEL)
+        return Serving(
+            tuple(filter(None, names)),
+            self.output_format,
+            self.tool_call_parser,
+            self.reasoning_parser,
+        )
 
     def engine_config(self, *, on_platform: bool) -> EngineConfig:
         if self.model is None and on_platform:
@@ -120,5 +178,6 @@ class Settings(EngineOptions, BaseSettings):
         return EngineConfig(
             **options,
             model_caches=(str(cache),),
-            download_dir=str(cache) if has_volume and not has_own_cache else None,
+            download_dir=self.download_dir
+            or (str(cache) if has_volume and not has_own_cache else None),
         )

@@ -25,13 +25,19 @@ _QUICK_IDS = 8192
 
 def prepare(engine: Engine, job: Job) -> Request:
     """Can block. Raises RequestError."""
-    return engine.prepare(_prompt_ids(engine, job), job.params)
+    return engine.prepare(prompt_ids(engine, job), job.params)
 
 
 async def prepare_async(engine: Engine, job: Job) -> Request:
     if _is_quick(job):
         return prepare(engine, job)
     return await asyncio.to_thread(prepare, engine, job)
+
+
+async def prompt_ids_async(engine: Engine, job: Job) -> list[int]:
+    if _is_short(job.prompt):
+        return prompt_ids(engine, job)
+    return await asyncio.to_thread(prompt_ids, engine, job)
 
 
 @contextmanager
@@ -66,7 +72,7 @@ async def submitted_async(engine: Engine, request: Request, stream: bool) -> Asy
             task.remove_done_callback(abort_if_interrupted)
 
 
-def _prompt_ids(engine: Engine, job: Job) -> list[int]:
+def prompt_ids(engine: Engine, job: Job) -> list[int]:
     prompt, tokenizer = job.prompt, engine.tokenizer
     if isinstance(prompt, list):
         return prompt
@@ -117,4 +123,8 @@ def _is_quick(job: Job) -> bool:
         return False
     if sum(map(len, params.stop)) > _QUICK_CHARS:
         return False
-    return _size(job.prompt) <= (_QUICK_IDS if isinstance(job.prompt, list) else _QUICK_CHARS)
+    return _is_short(job.prompt)
+
+
+def _is_short(prompt: str | list[int] | Chat) -> bool:
+    return _size(prompt) <= (_QUICK_IDS if isinstance(prompt, list) else _QUICK_CHARS)

@@ -5,10 +5,11 @@ Run as a module, it is the real worker around that engine.
 
 import asyncio
 import math
+import os
 import time
 from types import SimpleNamespace
 
-from prong import cli, worker
+from prong import cli, startup
 from prong.engine.errors import EngineStoppedError
 from prong.engine.request import ChoiceDelta, TokenLogprob
 
@@ -19,10 +20,19 @@ class ScriptedEngine:
     max_model_len = 4096
     device_type = "cpu"
     tokenizer = SimpleNamespace(
-        encode=lambda text: list(text.encode()), token_text=chr, max_token_chars=2
+        encode=lambda text: list(text.encode()),
+        token_text=chr,
+        token_bytes=lambda token: bytes([token]),
+        max_token_chars=2,
+        chat_template=None,
+        render_chat=lambda *_, **__: "",
+        special_ids=frozenset(),
     )
 
     def __init__(self, _config=None):
+        # Loading lasts until this file exists.
+        while not os.path.exists(os.environ.get("SCRIPTED_GATE", "/")):
+            time.sleep(0.01)
         self.failure = None
         self.stalled = False
         self.replies = []
@@ -89,5 +99,5 @@ class _Reply:
 
 
 if __name__ == "__main__":
-    worker.start_engine = ScriptedEngine
+    startup.start_engine = ScriptedEngine
     cli.main()

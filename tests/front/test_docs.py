@@ -10,6 +10,8 @@ import pytest
 from prong import LLM, limits
 from prong.engine.config import EngineConfig
 from prong.handler import make_handler
+from prong.openai.chat_fields import ChatFields
+from prong.openai.completions import CompletionFields
 from prong.sampling_fields import SamplingFields
 from prong.settings import LOCAL_MODEL
 from tests.support.worker import ROOT, SETTING_NAMES
@@ -48,6 +50,11 @@ def test_every_field_and_setting_is_documented():
     assert SamplingFields.field_names() <= set(re.findall(r"`(\w+)`", page("jobs.md")))
     documented = set(re.findall(r"`(\w+)`", page("settings.md")))
     assert documented >= SETTING_NAMES
+
+
+def test_every_openai_field_is_documented():
+    documented = set(re.findall(r"`(\w+)`", page("openai.md")))
+    assert documented >= ChatFields.field_names() | CompletionFields.field_names()
 
 
 def test_the_limits_table_has_the_limits():

@@ -63,18 +63,13 @@ def test_the_bounds_enclose_what_the_sdk_posts(answer):
     assert certain <= sdk_bytes(choices) <= payload.posted_bytes(choices)
 
 
-def test_split_chunks_fit_and_join_to_the_whole(monkeypatch):
-    monkeypatch.setattr(payload, "_CHUNK_ROOM", 600)
-
-    @seeded
-    @given(answers())
-    def check(answer):
-        choices = write(*answer)
-        chunks = list(payload.chunks(choices, split=True))
-        assert all(sdk_bytes(chunk) <= size <= 600 for chunk, size in chunks)
-        assert join_stream([chunk for chunk, _ in chunks]) == choices
-
-    check()
+@seeded
+@given(answers())
+def test_split_chunks_fit_and_join_to_the_whole(answer):
+    choices = write(*answer)
+    chunks = list(payload.chunks(choices, 600))
+    assert all(sdk_bytes(chunk) <= size <= 600 for chunk, size in chunks)
+    assert join_stream([chunk for chunk, _ in chunks]) == choices
 
 
 def test_nothing_is_certain_of_a_job_that_may_stop():

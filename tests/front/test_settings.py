@@ -2,15 +2,16 @@ import dataclasses
 
 import pytest
 
+from prong import vllm_settings
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.settings import LOCAL_MODEL, Settings, checked_config
-from tests.support.worker import SETTING_NAMES
+from tests.support.worker import SETTING_NAMES, VLLM_NAMES
 
 
 @pytest.fixture
 def config(monkeypatch, tmp_path):
-    for name in [*SETTING_NAMES, "HF_HOME", "HF_HUB_CACHE"]:
+    for name in [*SETTING_NAMES, *VLLM_NAMES, "HF_HOME", "HF_HUB_CACHE"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("BASE_PATH", str(tmp_path / "volume"))
 
@@ -22,9 +23,9 @@ def config(monkeypatch, tmp_path):
     return read
 
 
-@pytest.mark.parametrize("unset", ["", "auto", " AUTO "])
+@pytest.mark.parametrize("unset", ["", "auto", " AUTO ", "None"])
 def test_empty_and_auto_leave_the_engines_defaults(config, unset):
-    assert config(**dict.fromkeys(SETTING_NAMES, unset)) == EngineConfig(
+    assert config(**dict.fromkeys(SETTING_NAMES | VLLM_NAMES, unset)) == EngineConfig(
         LOCAL_MODEL,
         model_caches=("/runpod-volume/huggingface-cache/hub",),
         download_dir=config().download_dir,
@@ -76,12 +77,56 @@ def test_downloads_go_to_the_volume_only_if_there_is_one_and_no_other_cache(conf
         ("GPU_MEMORY_UTILIZATION", "nan", "should be"),
         ("MAX_CONCURRENCY", "0", "should be greater than or equal to 1"),
         ("ENFORCE_EAGER", "maybe", "should be true or false"),
+        ("OUTPUT_FORMAT", "vllm", "should be 'native' or 'worker-vllm'"),
+        ("CUSTOM_CHAT_TEMPLATE", "missing.jinja", "should be a Jinja template, or the path"),
+        ("MAX_MODEL_LEN", "long", "should be an integer"),
+        ("TENSOR_PARALLEL_SIZE", "2", "Prong runs a model on one GPU; unset it"),
+        ("ENABLE_LORA", "True", "Prong has no LoRA"),
+        ("LORA_MODULES", '[{"name": "a"}]', "Prong has no LoRA"),
+        ("QUANTIZATION", "awq", "Prong runs only"),
+        ("KV_CACHE_DTYPE", "fp8", "Prong's cache"),
+        ("RAW_OPENAI_OUTPUT", "0", "OpenAI streams"),
         ("LOGITS_PROCESSORS", "a.B", "should list classes as module:Class"),
     ],
 )
 def test_a_wrong_setting_is_named(config, name, value, problem):
     with pytest.raises(StartupError, match=f"^{name}: {problem}"):
         config(**{name: value})
+
+
+def test_what_worker_vllms_form_fills_in_starts_with_one_log_line(config, caplog):
+    caplog.set_level("INFO", "prong")
+    harmless = {"TENSOR_PARALLEL_SIZE": "1", "ENABLE_LORA": "false", "LORA_MODULES": "[]"}
+    harmless |= {"RAW_OPENAI_OUTPUT": "true", "OPENAI_RESPONSE_ROLE": "assistant"}
+    zeros = {"MAX_NUM_BATCHED_TOKENS": "0", "MAX_MODEL_LEN": "-1"}
+    assert config() == config(**harmless, **zeros, SWAP_SPACE="4", BLOCK_SIZE="16")
+    [line] = caplog.messages
+    assert line.endswith("no effect here: BLOCK_SIZE, SWAP_SPACE")
+
+
+def test_every_refused_setting_is_named_at_once(config):
+    with pytest.raises(StartupError) as refusal:
+        config(**dict.fromkeys(vllm_settings.REFUSED, "2"))
+    assert all(f"{name}: " in str(refusal.value) for name in vllm_settings.REFUSED)
+
+
+def test_vllms_other_spellings(config, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ é }}", "utf-8-sig")
+    read = config(TOKENIZER="a/b", TOKENIZER_NAME="", CHAT_TEMPLATE=str(template), DOWNLOAD_DIR="d")
+    assert (read.tokenizer, read.chat_template, read.download_dir) == ("a/b", "{{ é }}", "d")
+    assert config(TOKENIZER_NAME="c/d").tokenizer == "c/d"
+    lengths = [config(MAX_MODEL_LEN=text).max_model_len for text in ("32k", "32K", "25.6k")]
+    assert lengths == [32_000, 32_768, 25_600]
+
+
+def test_the_served_name_stays_as_configured_and_any_key_counts(config):
+    config(MODEL_NAME="Org/Model", API_KEY="auto")
+    assert Settings.read().serving().model_names == ("Org/Model",)
+    assert Settings.read().api_key == "auto"
+    config(OPENAI_SERVED_MODEL_NAME_OVERRIDE="Mine", API_KEY="")
+    assert Settings.read().serving().model_names == ("Mine", "Org/Model")
+    assert Settings.read().api_key is None
 
 
 def test_python_options_follow_the_same_rules():

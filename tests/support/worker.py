@@ -1,6 +1,7 @@
 """A real worker process, on a loopback queue."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,18 +9,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.loopback import STAY_ON_LOOPBACK, TIMEOUT_S, LoopbackQueue
+from prong import vllm_settings
 from prong.settings import Settings
-from tests.support.loopback import TIMEOUT_S, LoopbackQueue
 
 ROOT = Path(__file__).parents[2]
 HANDLER = str(ROOT / "handler.py")
 SETTING_NAMES = frozenset(field.alias for field in Settings.model_fields.values())
-
-# Without these the SDK's fitness checks connect to a public DNS server.
-_STAY_ON_LOOPBACK = {
-    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
-    "RUNPOD_SKIP_GPU_CHECK": "true",
-}
+VLLM_NAMES = frozenset([*vllm_settings.RENAMED, *vllm_settings.REFUSED, *vllm_settings.IGNORED])
 
 
 def environment(**settings):
@@ -27,10 +24,10 @@ def environment(**settings):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in SETTING_NAMES and not name.startswith("RUNPOD_")
+        if name not in SETTING_NAMES | VLLM_NAMES and not name.startswith("RUNPOD_")
     }
     given = {name: str(value) for name, value in settings.items()}
-    return inherited | {"PYTHONPATH": str(ROOT)} | given | _STAY_ON_LOOPBACK
+    return inherited | {"PYTHONPATH": str(ROOT)} | given | STAY_ON_LOOPBACK
 
 
 class Worker:
@@ -99,6 +96,22 @@ class Worker:
 
     def __exit__(self, *_):
         self.close()
+
+
+class Server(Worker):
+    """`prong serve`, on a free port of 127.0.0.1."""
+
+    def __init__(self, arguments=("-m", "prong"), **settings):
+        super().__init__((*arguments, "serve"), **({"PORT": 0} | settings))
+
+    @property
+    def url(self):
+        """Known before the model has loaded."""
+        return self.wait(lambda: re.search(r"Listening on (\S+)\n", self.log()))[1]
+
+    def ready(self):
+        self.wait(lambda: "Ready: " in self.log())
+        return self
 
 
 def join_stream(chunks):

@@ -7,12 +7,19 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
 from urllib.parse import parse_qs, urlsplit
 
 TIMEOUT_S = 120
+
+# Without these the SDK's fitness checks connect to a public DNS server.
+STAY_ON_LOOPBACK = {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUNPOD_SKIP_GPU_CHECK": "true"}
+
+_Check = Callable[[], Any]
 
 
 @dataclass
@@ -22,36 +29,36 @@ class QueuedJob:
     # A post is recorded at once, and answered after this long.
     post_delay_s: float = 0.0
     # By "job-stream" and "job-done": how many posts get a 500 before one is accepted.
-    failing_posts: dict = field(default_factory=dict)
+    failing_posts: dict[str, int] = field(default_factory=dict)
     worker: str | None = None
     # On the clock of time.monotonic, which all processes share.
     taken_at: float | None = None
-    chunks: list = field(default_factory=list)
-    chunk_bytes: list = field(default_factory=list)
+    chunks: list[Any] = field(default_factory=list)
+    chunk_bytes: list[int] = field(default_factory=list)
     # The body of each job-done call. A sound worker makes one.
-    results: list = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
     result_bytes: int = 0
 
 
 class LoopbackQueue:
-    def __init__(self, hold_s=20.0):
+    def __init__(self, hold_s: float = 20.0) -> None:
         self.hold_s = hold_s
-        self.jobs = {}
+        self.jobs: dict[str, QueuedJob] = {}
         # The job ids of each heartbeat.
-        self.pings = []
+        self.pings: list[list[str]] = []
         # How many jobs each poll asked for.
-        self.polls = []
+        self.polls: list[int] = []
         self.failing_polls = 0
-        self._waiting = deque()
-        self._stops = []
+        self._waiting: deque[QueuedJob] = deque()
+        self._stops: list[QueuedJob] = []
         self._ids = itertools.count()
         self._changed = threading.Condition()
-        self._closed = False
+        self._closed = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Connection)
         self._server.queue = self
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
-    def environment(self, worker="w1"):
+    def environment(self, worker: str = "w1") -> dict[str, str]:
         base = f"http://127.0.0.1:{self._server.server_port}/v2/ep"
         return {
             "RUNPOD_WEBHOOK_GET_JOB": f"{base}/job-take/$ID?gpu=x",
@@ -61,14 +68,15 @@ class LoopbackQueue:
             "RUNPOD_POD_ID": worker,
             "RUNPOD_AI_API_KEY": "fake",
             "RUNPOD_PING_INTERVAL": "1000",
+            **STAY_ON_LOOPBACK,
         }
 
-    def submit(self, job_input, **link):
+    def submit(self, job_input: object, **link: Any) -> QueuedJob:
         """`link` sets the job's `post_delay_s` and `failing_posts`."""
         [job] = self.submit_together([job_input], **link)
         return job
 
-    def submit_together(self, job_inputs, **link):
+    def submit_together(self, job_inputs: Iterable[object], **link: Any) -> list[QueuedJob]:
         """One poll takes them all, if the worker has the slots."""
         with self._changed:
             jobs = [QueuedJob(f"job-{next(self._ids)}", each, **link) for each in job_inputs]
@@ -77,7 +85,7 @@ class LoopbackQueue:
             self._changed.notify_all()
         return jobs
 
-    def cancel(self, job):
+    def cancel(self, job: QueuedJob) -> None:
         with self._changed:
             if job.worker is None:
                 self._waiting.remove(job)
@@ -85,7 +93,7 @@ class LoopbackQueue:
                 self._stops.append(job)
                 self._changed.notify_all()
 
-    def wait(self, condition, timeout_s=TIMEOUT_S):
+    def wait(self, condition: _Check, timeout_s: float = TIMEOUT_S) -> Any:
         """Returns the first true value of `condition()`, which may also watch other things."""
         deadline = time.monotonic() + timeout_s
         with self._changed:
@@ -95,25 +103,25 @@ class LoopbackQueue:
                 self._changed.wait(0.02)
         return value
 
-    def close(self):
+    def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self._closed.set()
             self._changed.notify_all()
         self._server.shutdown()
         self._server.server_close()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hold(self, ready, is_connected):
+    def _hold(self, ready: _Check, is_connected: _Check) -> bool:
         """A long poll. The lock is held on entry and on return."""
-        self._changed.wait_for(lambda: self._closed or ready(), self.hold_s)
-        return ready() and is_connected()
+        self._changed.wait_for(lambda: self._closed.is_set() or ready(), self.hold_s)
+        return bool(ready() and is_connected())
 
-    def _take(self, worker, count, is_connected):
+    def _take(self, worker: str, count: int, is_connected: _Check) -> list[dict[str, object]]:
         with self._changed:
             self.polls.append(count)
             self._changed.notify_all()
@@ -124,8 +132,8 @@ class LoopbackQueue:
                 job.worker, job.taken_at = worker, time.monotonic()
             return [{"id": job.id, "input": job.input} for job in jobs]
 
-    def _take_stops(self, worker, is_connected):
-        def stops():
+    def _take_stops(self, worker: str, is_connected: _Check) -> list[str]:
+        def stops() -> list[str]:
             return [job.id for job in self._stops if job.worker == worker]
 
         with self._changed:
@@ -133,7 +141,7 @@ class LoopbackQueue:
             self._stops = [job for job in self._stops if job.id not in job_ids]
             return job_ids
 
-    def _receive(self, kind, job_id, body):
+    def _receive(self, kind: str, job_id: str, body: bytes) -> bool:
         """Whether the post was accepted."""
         job = self.jobs[job_id]
         posted = json.loads(body.decode(), parse_constant=_refuse_constant)
@@ -148,34 +156,35 @@ class LoopbackQueue:
                 job.results.append(posted)
                 job.result_bytes = len(body)
             self._changed.notify_all()
-            if job.post_delay_s:
-                self._changed.wait_for(lambda: self._closed, job.post_delay_s)
+        self._closed.wait(job.post_delay_s)
         return True
 
 
-def _refuse_constant(name):
+def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
+    queue: LoopbackQueue
 
 
 class _Connection(BaseHTTPRequestHandler):
+    server: _Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     wbufsize = -1
 
-    def handle(self):
+    def handle(self) -> None:
         # A worker hangs up on its polls when it stops, and on the posts of a cancelled job.
         with suppress(ConnectionError):
             super().handle()
 
-    def finish(self):
+    def finish(self) -> None:
         with suppress(ConnectionError):
             super().finish()
 
-    def do_GET(self):
+    def do_GET(self) -> None:
         queue, url = self.server.queue, urlsplit(self.path)
         kind, worker = url.path.split("/")[3:]
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
@@ -193,19 +202,19 @@ class _Connection(BaseHTTPRequestHandler):
         else:
             self._send(204)
 
-    def do_POST(self):
+    def do_POST(self) -> None:
         kind, _, job_id = urlsplit(self.path).path.split("/")[3:]
         size = int(self.headers["Content-Length"])
         body = self.rfile.read(size)
         if len(body) == size:
             self._send(200 if self.server.queue._receive(kind, job_id, body) else 500, {})
 
-    def _is_connected(self):
+    def _is_connected(self) -> bool:
         poller = select.poll()
         poller.register(self.connection, select.POLLIN)
         return not poller.poll(0) or bool(self.connection.recv(1, socket.MSG_PEEK))
 
-    def _send(self, status, value=None):
+    def _send(self, status: int, value: object = None) -> None:
         body = b"" if value is None else json.dumps(value).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -213,5 +222,5 @@ class _Connection(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, *_):
+    def log_message(self, *_: object) -> None:
         pass

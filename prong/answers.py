@@ -1,0 +1,89 @@
+"""Prepared jobs, run to their native choices. Every asynchronous interface reads this."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing
+from typing import TYPE_CHECKING
+
+from prong import payload
+from prong.choices import Choice, ChoiceWriter
+from prong.job import Job
+from prong.link import Link
+from prong.submission import submitted_async
+
+if TYPE_CHECKING:
+    from prong.engine.engine import Engine
+    from prong.engine.reply import Reply
+    from prong.engine.request import ChoiceDelta
+    from prong.engine.search.request import Request
+
+    # Deltas, each list with the position of its prompt.
+    _News = list[tuple[int, list[ChoiceDelta]]]
+
+
+async def answer(
+    engine: Engine, job: Job, requests: Sequence[Request], link: Link, least_share: float = 1.0
+) -> AsyncGenerator[list[Choice], None]:
+    """Runs one job on one or more prompts. Choice i of prompt p gets the index p * n + i.
+
+    `least_share` is for a caller whose wording of the answer can be smaller than the native one.
+    """
+    if link.limited:
+        certain = sum(payload.certain_bytes(job, len(r.prompt), r.max_tokens) for r in requests)
+        payload.check_result(certain * least_share)
+    writers = [ChoiceWriter(engine, job, request) for request in requests]
+    least_bytes = 0
+    async with AsyncExitStack() as stack:
+        replies = [
+            await stack.enter_async_context(submitted_async(engine, request, job.stream))
+            for request in requests
+        ]
+        if job.stream:
+            stack.enter_context(link.streaming())
+        read = _as_they_come if job.stream and len(replies) > 1 else _in_turn
+        async for news in await stack.enter_async_context(aclosing(read(replies))):
+            choices: list[Choice] = []
+            for position, deltas in news:
+                if link.limited:
+                    # Checked before it is written: an answer far past the limit takes gigabytes.
+                    least_bytes += payload.least_bytes(job, deltas)
+                    payload.check_result(least_bytes * least_share)
+                for choice in await writers[position].write_async(deltas):
+                    choice["index"] += position * job.params.n
+                    choices.append(choice)
+            if choices:
+                began = time.monotonic()
+                yield choices
+                rest_s = link.rest_s(time.monotonic() - began)
+                # A chunk that ends a choice may be the last, and then nothing is left to gather.
+                if rest_s and not choices[-1]["finish_reason"]:
+                    await asyncio.sleep(rest_s)
+
+
+async def _in_turn(replies: list[Reply]) -> AsyncGenerator[_News, None]:
+    for position, reply in enumerate(replies):
+        async for deltas in reply:
+            yield [(position, deltas)]
+
+
+async def _as_they_come(replies: list[Reply]) -> AsyncGenerator[_News, None]:
+    readers: list[AsyncIterator[list[ChoiceDelta]]] = [aiter(reply) for reply in replies]
+    reads: dict[asyncio.Future[list[ChoiceDelta] | None], int] = {}
+    positions: Iterable[int] = range(len(readers))
+    try:
+        while True:
+            reads |= {asyncio.ensure_future(anext(readers[at], None)): at for at in positions}
+            if not reads:
+                return
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            arrived = [(reads.pop(read), read.result()) for read in done]
+            news = sorted((at, deltas) for at, deltas in arrived if deltas)
+            yield news
+            positions = [at for at, _ in news]
+    finally:
+        for read in reads:
+            # Cancelling a read that has failed also keeps asyncio from logging its error.
+            read.cancel()

@@ -1,0 +1,45 @@
+"""The way that replies leave by: what it can carry, and how often it is worth using."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+_LEAST_REST_S, _MOST_REST_S = 0.004, 0.1
+
+
+@dataclass
+class Link:
+    """Shared by the jobs of one event loop. The default is a caller in this process.
+
+    Sending a chunk takes the GIL from the engine. So with many streams open, each rests between
+    two chunks, while its tokens gather, to keep all together near `chunks_per_s`.
+    """
+
+    # Whether RunPod's limits on chunks and results apply.
+    limited: bool = False
+    chunks_per_s: float = math.inf
+    open_streams: int = 0
+
+    @classmethod
+    def http(cls) -> Self:
+        return cls(chunks_per_s=4000)
+
+    @classmethod
+    def queue(cls) -> Self:
+        # Each chunk is a whole HTTP request.
+        return cls(limited=True, chunks_per_s=500)
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        self.open_streams += 1
+        try:
+            yield
+        finally:
+            self.open_streams -= 1
+
+    def rest_s(self, sending_s: float) -> float:
+        """How long a stream should wait, after a chunk that took `sending_s` to send."""
+        rest_s = min(self.open_streams / self.chunks_per_s, _MOST_REST_S) - sending_s
+        return rest_s if rest_s > _LEAST_REST_S else 0.0

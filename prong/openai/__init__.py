@@ -1,0 +1,1 @@
+"""OpenAI's routes, each a translation to and from the native job."""

@@ -1,0 +1,140 @@
+"""`/v1/chat/completions`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from prong.chat_formats import CallStart, ChatFormat, Content, Event, Reasoning, ReplyReader
+from prong.choices import Choice
+from prong.job import Chat, Job, parse_job
+from prong.openai.chat_fields import ChatFields
+from prong.openai.translation import Translation, native_extras
+from prong.submission import prepare_async, prompt_ids_async
+
+if TYPE_CHECKING:
+    from prong.engine.engine import Engine
+    from prong.engine.search.request import Request
+
+# Enough of the prompt's end to show whether the template has opened a reasoning block.
+_TAIL_TOKENS = 32
+_EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
+
+
+async def translate_chat(
+    engine: Engine, chat_format: ChatFormat, fields: ChatFields, native: dict[str, Any]
+) -> Translation:
+    job = parse_job(native | fields.job_fields())
+    assert isinstance(job.prompt, Chat)
+    messages = chat_format.template_messages(job.prompt.messages, fields.tools)
+    chat = replace(job.prompt, messages=messages)
+    prompt = await prompt_ids_async(engine, replace(job, prompt=chat))
+    tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
+
+    params, tool_choice = job.params, fields.tool_choice
+    asked = (tail, fields.tools, tool_choice, fields.parallel_tool_calls, params.structure)
+    if fields.tools or params.structure:
+        structure = await asyncio.to_thread(chat_format.structure, *asked)
+    else:
+        structure = chat_format.structure(*asked)
+    callable_tools = None if tool_choice == "none" else fields.tools
+    skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
+    params = replace(params, structure=structure, skip_special_tokens=skip)
+    job = replace(job, prompt=prompt, params=params)
+
+    request = await prepare_async(engine, job)
+    forced = tool_choice not in ("none", "auto")
+    new_reader = partial(chat_format.reader, tail, callable_tools, forced)
+    return _ChatCompletion(job, request, fields, new_reader, engine.tokenizer.token_bytes)
+
+
+@dataclass(slots=True)
+class _Progress:
+    reader: ReplyReader
+    has_calls: bool = False
+
+
+class _ChatCompletion(Translation):
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(
+        self,
+        job: Job,
+        request: Request,
+        fields: ChatFields,
+        new_reader: Callable[[], ReplyReader],
+        token_bytes: Callable[[int], bytes],
+    ) -> None:
+        self.job, self.requests = job, [request]
+        self._include_reasoning = fields.include_reasoning
+        self._parallel = fields.parallel_tool_calls
+        self._new_reader = new_reader
+        self._token_bytes = token_bytes
+        self._progress: dict[int, _Progress] = {}
+
+    def opening(self, index: int) -> dict[str, Any]:
+        # Alone, as OpenAI sends it: its client counts a first entry's logprobs twice.
+        return {"index": index, "delta": _EMPTY_MESSAGE, "finish_reason": None}
+
+    def streamed(self, choice: Choice) -> dict[str, Any] | None:
+        index, finish_reason = choice["index"], choice["finish_reason"]
+        if (progress := self._progress.get(index)) is None:
+            progress = self._progress[index] = _Progress(self._new_reader())
+        events = progress.reader.feed(choice["text"])
+        if finish_reason:
+            events = events + progress.reader.close(finish_reason == "length")
+        delta = self._delta(events)
+        progress.has_calls |= "tool_calls" in delta
+        if finish_reason == "stop" and progress.has_calls:
+            finish_reason = "tool_calls"
+        entry = {"index": index, "delta": delta, "finish_reason": finish_reason}
+        if "logprobs" in choice:
+            entry["logprobs"] = {"content": [*map(self._row, choice["logprobs"])], "refusal": None}
+        elif not (delta or finish_reason or native_extras(choice)):
+            return None
+        entry |= native_extras(choice)
+        return entry
+
+    def whole(self, choice: Choice) -> dict[str, Any]:
+        """A stream of one entry, so that the two cannot differ."""
+        entry = self.streamed(choice)
+        assert entry is not None
+        message = _EMPTY_MESSAGE | entry.pop("delta") | {"refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        if "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        return {"index": entry["index"], "message": message, "logprobs": None} | entry
+
+    def _delta(self, events: list[Event]) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        for event in events:
+            if isinstance(event, Content):
+                delta["content"] = delta.get("content", "") + event.text
+            elif isinstance(event, Reasoning):
+                if self._include_reasoning:
+                    text = delta.get("reasoning", "") + event.text
+                    delta["reasoning_content"] = delta["reasoning"] = text
+            elif self._parallel or event.index == 0:
+                calls = delta.setdefault("tool_calls", [])
+                if isinstance(event, CallStart):
+                    named = {"id": event.id, "type": "function"}
+                    function = {"name": event.name, "arguments": ""}
+                    calls.append({"index": event.index, **named, "function": function})
+                elif calls and calls[-1]["index"] == event.index:
+                    calls[-1]["function"]["arguments"] += event.text
+                else:
+                    calls.append({"index": event.index, "function": {"arguments": event.text}})
+        return delta
+
+    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
+        return self._token(row) | {"top_logprobs": [*map(self._token, row["top"])]}
+
+    def _token(self, token: dict[str, Any]) -> dict[str, Any]:
+        data = list(self._token_bytes(token["token_id"]))
+        return {"token": token["token"], "logprob": token["logprob"], "bytes": data}

@@ -1,0 +1,80 @@
+"""The body of `/v1/chat/completions`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from prong import limits
+from prong.engine.errors import RequestError
+from prong.engine.request import MAX_TOP_LOGPROBS
+from prong.field_types import NOT_BOOL, Count, JsonObject, Many, checked_json
+from prong.openai.fields import CallFields, only
+
+
+def _with_content(message: Any) -> Any:
+    """Clients send back whole replies, and one may have had no content."""
+    if isinstance(message, dict) and message.get("role") == "assistant":
+        return message | {"content": message.get("content") or ""}
+    return message
+
+
+# The chat format checks each tool, and tool_choice.
+_Tools = Annotated[
+    Many[dict[str, Any]], Field(max_length=limits.MAX_TOOLS), BeforeValidator(checked_json)
+]
+_USE_TOOLS = only(advice="send tools and tool_choice instead")
+_USE_COMPLETIONS = "send the exact prompt to /v1/completions instead"
+_TEXT_ONLY = "replies are text"
+
+
+class ChatFields(CallFields):
+    messages: Annotated[list[Any], Field(max_length=limits.MAX_JSON_VALUES)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), NOT_BOOL] = 0
+    tools: _Tools | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    documents: list[Any] | None = None
+
+    functions: Annotated[Any, _USE_TOOLS] = None
+    function_call: Annotated[Any, _USE_TOOLS] = None
+    modalities: Annotated[Any, only(["text"], advice=_TEXT_ONLY)] = None
+    audio: Annotated[Any, only(advice=_TEXT_ONLY)] = None
+    verbosity: Annotated[Any, only("medium", advice="ask for a length in a message")] = None
+    web_search_options: Annotated[Any, only(advice="offer a search tool of your own")] = None
+    moderation: Annotated[Any, only(advice="leave it out")] = None
+    add_generation_prompt: Annotated[bool, only(True, advice=_USE_COMPLETIONS)] = True
+    continue_final_message: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
+    add_special_tokens: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
+    echo: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
+
+    def job_fields(self) -> dict[str, Any]:
+        """These fields under their native names."""
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        fields: dict[str, Any] = {
+            "messages": [*map(_with_content, self.messages)],
+            "chat_template_kwargs": self._template_variables(),
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
+        return fields
+
+    def _template_variables(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        variables |= self.chat_template_kwargs or {}
+        if self.tools:
+            variables["tools"] = self.tools
+        if self.documents:
+            variables["documents"] = self.documents
+        return variables

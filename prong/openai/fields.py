@@ -1,0 +1,62 @@
+"""What the bodies of all OpenAI calls share."""
+
+from typing import Any, Self
+
+from pydantic import AfterValidator, ConfigDict
+
+from prong.engine.errors import RequestError
+from prong.field_types import Text
+from prong.sampling_fields import SamplingFields
+from prong.validation import Fields, find_unknown
+
+
+def only(*harmless: Any, advice: str) -> AfterValidator:
+    """For a feature that Prong lacks: the values that do not ask for it."""
+
+    def check(value: Any) -> Any:
+        if value not in harmless:
+            raise ValueError(f"is not supported; {advice}")
+        return value
+
+    return AfterValidator(check)
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class CallFields(Fields):
+    """The fields that are OpenAI's own. The rest of a body is the native job's sampling fields."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    model: Text | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    # None of these can change a result.
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    prediction: Any = None
+    priority: Any = None
+    request_id: Any = None
+
+    @classmethod
+    def split(cls, body: Any) -> tuple[Self, dict[str, Any]]:
+        """OpenAI's fields, and the native ones as they came."""
+        if not isinstance(body, dict):
+            raise RequestError("body", "should be a JSON object")
+        given = {name: value for name, value in body.items() if value is not None}
+        own = cls.field_names()
+        if unknown := find_unknown(given, own | SamplingFields.field_names()):
+            raise unknown
+        fields = cls.parse({name: value for name, value in given.items() if name in own})
+        native = {name: value for name, value in given.items() if name not in own}
+        return fields, native | {"stream": fields.stream}

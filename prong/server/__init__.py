@@ -1,0 +1,1 @@
+"""`prong serve`: the OpenAI routes on an HTTP server."""

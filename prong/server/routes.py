@@ -1,0 +1,153 @@
+"""HTTP around the OpenAI routes: health, the key, bodies, statuses and streams."""
+
+from __future__ import annotations
+
+import hmac
+import os
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from aiohttp import web
+
+from prong import limits
+from prong.engine.errors import RequestError
+from prong.field_types import read_json
+from prong.link import Link
+from prong.openai.api import Api, find_route
+from prong.openai.errors import StatusError, error_reply
+from prong.routed import RoutedCall
+from prong.server import metrics
+from prong.serving import Serving
+
+if TYPE_CHECKING:
+    from prong.engine.engine import Engine
+
+_JSON = "application/json"
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    # Or nginx would hold the events back.
+    "X-Accel-Buffering": "no",
+}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+# nginx's status for a client that left. It appears only in the metrics.
+_CLIENT_LEFT = 499
+
+
+class Routes:
+    """Answers from the moment that the port is open; `ready` brings the model."""
+
+    def __init__(self, api_key: str | None) -> None:
+        self._key = None if api_key is None else os.fsencode(api_key)
+        self._metrics = metrics.Metrics()
+        self._api: Api | None = None
+        self.is_lost = False
+
+    def ready(self, engine: Engine, serving: Serving) -> None:
+        self._api = Api(engine, serving, Link.http())
+        self._metrics.watch(engine)
+
+    def health_app(self) -> web.Application:
+        app = web.Application(client_max_size=limits.MAX_BODY_BYTES)
+        app.router.add_get("/ping", self._health)
+        app.router.add_get("/health", self._health)
+        return app
+
+    def app(self) -> web.Application:
+        app = self.health_app()
+        app.router.add_get("/metrics", self._metrics_page)
+        app.router.add_route("*", "/{path:.*}", self._call)
+        return app
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if self._api is None and request.path == "/ping":
+            # RunPod's word for "still starting". Other probes take any 2xx for healthy.
+            return web.Response(status=204)
+        return web.Response(status=503 if self._api is None or self.is_lost else 200)
+
+    async def _metrics_page(self, request: web.Request) -> web.Response:
+        try:
+            self._check_key(request)
+        except RequestError as error:
+            return _error_response(error)
+        headers = {"Content-Type": metrics.CONTENT_TYPE}
+        return web.Response(body=self._metrics.page(), headers=headers)
+
+    async def _call(self, request: web.Request) -> web.StreamResponse:
+        began, status = time.monotonic(), _CLIENT_LEFT
+        response: web.StreamResponse
+        try:
+            self._check_key(request)
+            if self._api is None:
+                raise StatusError(503, "model", "is still loading; try again soon")
+            call = RoutedCall(request.path, await _body(request), request.method)
+            reply = await self._api.reply(call)
+            if isinstance(reply, dict):
+                response = web.Response(body=orjson.dumps(reply), content_type=_JSON)
+                status = response.status
+            else:
+                response = web.StreamResponse(headers=_STREAM_HEADERS)
+                status = await self._stream(request, response, reply, began)
+        except ConnectionError:
+            response = web.Response(status=status)
+        except Exception as error:
+            response = _error_response(error)
+            status = response.status
+        finally:
+            route = find_route(request.path)[0] or "other"
+            self._metrics.count_request(route, status, time.monotonic() - began)
+        return response
+
+    async def _stream(
+        self,
+        request: web.Request,
+        response: web.StreamResponse,
+        reply: AsyncGenerator[bytes, None],
+        began: float,
+    ) -> int:
+        """Returns the status that the call deserved. Until its first chunk, it raises instead."""
+        async with aclosing(reply) as chunks:
+            first = await anext(chunks)
+            self._metrics.count_first_chunk(time.monotonic() - began)
+            await response.prepare(request)
+            try:
+                await response.write(first)
+                async for chunk in chunks:
+                    await response.write(chunk)
+            except ConnectionError:
+                return _CLIENT_LEFT
+            except Exception as error:
+                failure = error_reply(error)
+                await response.write(failure.event)
+                return failure.status
+        return response.status
+
+    def _check_key(self, request: web.Request) -> None:
+        if self._key is None:
+            return
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(os.fsencode(key), self._key):
+            problem = "should be Bearer, then this server's API_KEY"
+            raise StatusError(401, "Authorization", problem, "invalid_api_key")
+
+
+async def _body(request: web.Request) -> Any:
+    too_large = f"should have at most {limits.MAX_BODY_BYTES // 10**6} MB"
+    if (request.content_length or 0) > limits.MAX_BODY_BYTES:
+        raise StatusError(413, "body", too_large)
+    try:
+        data = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise StatusError(413, "body", too_large) from None
+    except web.RequestPayloadError:
+        raise RequestError("body", "does not match its length or encoding headers") from None
+    return read_json(data, "body") if data else None
+
+
+def _error_response(error: Exception) -> web.Response:
+    status, body = error_reply(error)
+    headers = _ERROR_HEADERS.get(status)
+    return web.Response(status=status, body=body, content_type=_JSON, headers=headers)

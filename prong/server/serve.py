@@ -1,0 +1,94 @@
+"""The server's life: listen, load, answer, and exit when told to or when the engine fails."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+from contextlib import suppress
+
+from aiohttp import web
+
+from prong.engine.errors import StartupError
+from prong.server.routes import Routes
+from prong.settings import Settings
+from prong.startup import start_engine
+from prong.watchdog import Watchdog, abandon
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_HEALTH_INTERVAL_S = 0.05
+# How long calls get to finish after SIGTERM, and to send their errors once the engine is lost.
+_DRAIN_S = 3600.0
+_LAST_WRITES_S = 2.0
+_BACKLOG = 2048
+
+
+def run_server(settings: Settings, *, on_platform: bool) -> None:
+    # Until the model is loaded there is nothing to finish, and Python would wait for downloads.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    asyncio.run(_serve(settings, on_platform))
+
+
+async def _serve(settings: Settings, on_platform: bool) -> None:
+    config = settings.engine_config(on_platform=on_platform)
+    routes = Routes(settings.api_key)
+    runner = await _listen(routes.app(), settings.host, settings.port, "PORT")
+    if settings.port_health not in (None, settings.port):
+        await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")
+    host, port = runner.addresses[0][:2]
+    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("API_KEY is unset, so whoever can reach this port can use the model")
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    logger.info("Listening on %s", url)
+
+    engine = await asyncio.to_thread(start_engine, config)
+    routes.ready(engine, settings.serving())
+    told_to_stop = _watch_signals()
+    logger.info("Ready: OpenAI clients can use %s/v1", url)
+
+    async def drain() -> None:
+        await told_to_stop.wait()
+        await runner.cleanup()
+
+    watchdog, draining = Watchdog(engine), asyncio.create_task(drain())
+    while not (fault := watchdog.find_fault()) and not draining.done():
+        await asyncio.wait([draining], timeout=_HEALTH_INTERVAL_S)
+    if fault:
+        routes.is_lost = True
+        told_to_stop.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(draining, _LAST_WRITES_S)
+        abandon(fault)
+    engine.close()
+
+
+async def _listen(app: web.Application, host: str, port: int | None, name: str) -> web.AppRunner:
+    # Cancelling a handler whose client has left is what aborts its job.
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_S
+    )
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(
+            f"{name}: cannot listen on {host}:{port} ({error}); check HOST and {name}"
+        ) from None
+    return runner
+
+
+def _watch_signals() -> asyncio.Event:
+    """The first signal sets the event; a second ends the process at once."""
+    loop, received = asyncio.get_running_loop(), asyncio.Event()
+
+    def receive() -> None:
+        logger.info("Stopping once the running calls have finished")
+        received.set()
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, receive)
+    return received

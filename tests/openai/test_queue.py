@@ -1,0 +1,119 @@
+"""What only the queue has: its spellings of a call, its sizes, and worker-vllm's output."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from prong import StartupError, limits
+from prong.handler import make_handler
+from prong.link import Link
+from prong.serving import Serving
+from tests.front.scripted import ScriptedEngine
+from tests.support.worker import ROOT, join_stream
+
+BODY = {"prompt": "A river", "max_tokens": 3, "seed": 1}
+
+
+def test_both_spellings_of_a_call(worker):
+    [first] = worker.run({"openai_route": "/v1/completions", "openai_input": BODY})["output"]
+    [second] = worker.run({"route": "/v1/completions", "method": "post", "body": BODY})["output"]
+    assert first["choices"] == second["choices"]
+    assert worker.run({"route": "/v1/models"})["output"][0]["data"][0]["id"] == "Org/Tiny"
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    assert worker.run({"openai_input": chat})["output"][0]["object"] == "chat.completion"
+    assert "output" in worker.run(BODY | {"openai_route": None, "openai_input": None})
+    assert worker.run(BODY | {"route": "/v1/completions"})["error"].startswith("prompt: unknown")
+
+
+def test_a_stream_is_whole_events_and_a_slow_link_merges_them(worker):
+    body = BODY | {"stream": True, "max_tokens": 50, "ignore_eos": True}
+    job = worker.queue.submit({"route": "/v1/completions", "body": body}, post_delay_s=0.2)
+    assert worker.result(job) == {"output": job.chunks}
+    assert all(chunk.startswith("data: {") and chunk.endswith("\n\n") for chunk in job.chunks)
+    assert job.chunks[-1].endswith("}\n\ndata: [DONE]\n\n")
+    assert len(job.chunks) < 50
+
+
+def test_a_failed_stream_has_an_error_event_and_fails_the_job(worker):
+    job = worker.queue.submit({"route": "/v1/completions", "body": {"stream": True}})
+    error = worker.result(job)["error"]
+    assert job.chunks == [f"data: {error}\n\n"]
+    assert json.loads(error)["error"]["message"] == "prompt: is required"
+
+
+def test_worker_vllms_output_wraps_the_native_choices(worker, native):
+    job = {"prompt": "A river", "n": 3, "seed": 3, "max_tokens": 40, "logit_bias": {"2": 4}}
+    expected = native.generate(**job)
+    usage = expected[0]["usage"] | {"output": sum(each["usage"]["output"] for each in expected)}
+    slots = [each | {"tokens": [each["text"]]} for each in expected]
+    assert worker.run(job) == {"output": [{"choices": slots, "usage": usage}]}
+
+    chunks = worker.run(job | {"stream": True})["output"]
+    assert all([slot["index"] for slot in chunk["choices"]] == [0, 1, 2] for chunk in chunks)
+    for index, each in enumerate(expected):
+        assert (
+            "".join(t for chunk in chunks for t in chunk["choices"][index]["tokens"])
+            == each["text"]
+        )
+    assert chunks[-1]["usage"] == usage
+    news = [[slot for slot in chunk["choices"] if slot.pop("tokens")] for chunk in chunks]
+    assert join_stream(news) == expected
+
+
+def scripted_yields(job_input, **serving):
+    async def run():
+        handler = make_handler(ScriptedEngine(), Serving(**serving), through_queue=True)
+        return [chunk async for chunk in handler({"input": job_input})]
+
+    return asyncio.run(run())
+
+
+def fit_the_stream(chunks):
+    return all(len(json.dumps({"output": chunk})) <= limits.MAX_CHUNK_BYTES for chunk in chunks)
+
+
+def test_a_large_chunk_is_split():
+    body = {"prompt": "fast", "n": 2, "max_tokens": 1_200_000, "stream": True}
+    chunks = scripted_yields({"route": "/v1/completions", "body": body})
+    assert fit_the_stream(chunks)
+    *events, _ = "".join(chunks).removeprefix("data: ").split("\n\ndata: ")
+    assert sum(len(json.loads(event)["choices"][0]["text"]) for event in events) == 2_400_000
+
+    chunks = scripted_yields(body, output_format="worker-vllm")
+    assert fit_the_stream(chunks)
+    assert chunks[-1]["usage"] == {"input": 4, "output": 2_400_000}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_past_the_queues_limit_fails(stream):
+    body = {"prompt": "fast", "n": 11, "max_tokens": 10**6, "stream": stream}
+    *_, last = scripted_yields({"route": "/v1/completions", "body": body})
+    assert "10 MB" in json.loads(last["error"])["error"]["message"]
+
+
+def test_streams_rest_only_when_many_are_open_and_the_link_is_quick():
+    link = Link.queue()
+    with ExitStack() as stack:
+        stack.enter_context(link.streaming())
+        assert link.rest_s(0) == 0
+        for _ in range(499):
+            stack.enter_context(link.streaming())
+        assert (link.rest_s(0), link.rest_s(0.03), link.rest_s(1)) == pytest.approx((0.1, 0.07, 0))
+    assert link.rest_s(0) == 0
+
+
+def test_a_parser_that_is_lacking_stops_the_start(native):
+    with pytest.raises(StartupError, match="TOOL_CALL_PARSER"):
+        make_handler(native.engine, Serving(tool_parser="unheard_of"))
+
+
+def test_the_worker_starts_without_the_openai_routes_or_the_server():
+    code = "import sys, prong.cli, prong.worker; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    late = ("prong.openai", "prong.server", "prong.chat_formats", "prometheus_client", "aiohttp")
+    assert "prong.handler" in modules
+    assert not [name for name in modules if name.startswith(late)]
