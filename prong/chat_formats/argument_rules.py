@@ -13,7 +13,7 @@ from prong.chat_formats.schemas import (
     plain_text,
     target,
 )
-from prong.chat_formats.syntax import GEMMA_QUOTE, PARAMETER, PARAMETER_END
+from prong.chat_formats.syntax import GEMMA_QUOTE, PARAMETER, PARAMETER_END, XML_CALL_END
 
 # Deeper values are written as JSON.
 _MAX_DEPTH = 16
@@ -44,12 +44,15 @@ class ArgumentRules:
         parameters = []
         for key, schema, is_required in properties:
             text = plain_text(schema, self._root)
-            if text and (raw := _raw_text(text, PARAMETER_END)):
-                value = lark.until(one_of([raw, '"null"']) if text.nullable else raw, end)
+            if text and (raw := _raw_text(text, PARAMETER_END, XML_CALL_END)):
+                value = lark.until(one_of([raw, '"null"', '"None"']) if text.nullable else raw, end)
             elif text:
                 return f'{lark.json(self._root)} "\\n"'
             else:
-                value = f"{self._json(schema)} {quoted(end)}"
+                # Some of the family's templates print booleans as Python does.
+                is_flag = has_only(schema, "type") and "boolean" in listed(schema.get("type"))
+                spellings = [self._json(schema)] + ['"True"', '"False"'] * is_flag
+                value = f"{one_of(spellings)} {quoted(end)}"
             start = quoted(f"{PARAMETER}{key}>\n")
             parameters.append(lark.rule(f'{start} {value} "\\n"') + "?" * (not is_required))
         return " ".join(parameters)
@@ -122,11 +125,11 @@ class ArgumentRules:
         return self._lark.json(schema | self._definitions if refers else schema)
 
 
-def _raw_text(text: PlainText, end: str) -> str | None:
-    """None if an option cannot be written before `end`."""
+def _raw_text(text: PlainText, *ends: str) -> str | None:
+    """None if an option holds one of `ends`."""
     if text.options is None:
         longest = "" if text.longest is None else text.longest
-        return without(f"/(?s:.{{{text.shortest},{longest}}})/", end)
-    if any(end in option for option in text.options):
+        return without(f"/(?s:.{{{text.shortest},{longest}}})/", *ends)
+    if any(end in option for option in text.options for end in ends):
         return None
     return one_of(map(quoted, text.options))

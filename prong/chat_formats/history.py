@@ -10,7 +10,6 @@ import orjson
 from prong.chat_formats import syntax as marks
 from prong.chat_formats.events import SHORT_ID_CHARS
 from prong.chat_formats.lark import schema_text
-from prong.chat_formats.schemas import listed
 from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Tools
 from prong.engine.errors import RequestError
@@ -44,15 +43,18 @@ def template_messages(
                 message.setdefault("name", names[call_id])
         _place_reasoning(message, reasoning)
         shaped.append(message)
-    if syntax is marks.PHI and "tool_calls" not in template:
-        return _for_phi(shaped, tools)
+    if syntax in (marks.HERMES, marks.PHI) and "tool_calls" not in template:
+        _write_calls_as_content(shaped, syntax)
+    if syntax is marks.PHI and tools and "tool_calls" not in template:
+        _put_tools_in_system_message(shaped, tools)
     if syntax is marks.GEMMA and "tool_responses" in template and "tool_call_id" not in template:
         return _with_results_inside(shaped)
     return list(_one_call_each(shaped)) if syntax in (marks.LLAMA, marks.HARMONY) else shaped
 
 
 def _calls(calls: Any, syntax: CallSyntax) -> Iterator[dict[str, Any]]:
-    for call in listed(calls):
+    malformed: list[Any] = [None]
+    for call in calls if isinstance(calls, list) else malformed:
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("messages", "tool_calls should list calls, each with function.name")
@@ -87,6 +89,8 @@ def _place_reasoning(message: Message, syntax: ReasoningSyntax | None) -> None:
         return
     message["reasoning"] = message["reasoning_content"] = thought
     if syntax is marks.MISTRAL_THINK:
+        # Only some of the family's templates read these keys, and would print it twice.
+        del message["reasoning"], message["reasoning_content"]
         message["content"] = f"{syntax.opener}{thought}{syntax.closer}{message['content']}"
     elif syntax is marks.ANALYSIS:
         message["thinking"] = thought
@@ -116,17 +120,21 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
             yield from unmatched
 
 
-def _for_phi(messages: list[Message], tools: Tools | None) -> list[Message]:
-    """The template reads tools from the system message, and prints only a message's content."""
+def _write_calls_as_content(messages: list[Message], syntax: CallSyntax) -> None:
+    """For a template that prints nothing else of a message."""
     for message in messages:
-        if calls := message.pop("tool_calls", None):
-            array = schema_text([call["function"] for call in calls])
-            message["content"] = f"{message['content']}{marks.PHI.opener}{array}{marks.PHI.closer}"
-    if tools:
-        if not messages or messages[0].get("role") != "system":
-            messages.insert(0, {"role": "system", "content": ""})
-        messages[0]["tools"] = schema_text([tool["function"] for tool in tools])
-    return messages
+        functions = [call["function"] for call in message.pop("tool_calls", ())]
+        if not functions:
+            continue
+        bodies = [functions] if syntax.body == "array" else functions
+        calls = "\n".join(syntax.opener + schema_text(body) + syntax.closer for body in bodies)
+        message["content"] = f"{message['content']}{calls}"
+
+
+def _put_tools_in_system_message(messages: list[Message], tools: Tools) -> None:
+    if not messages or messages[0].get("role") != "system":
+        messages.insert(0, {"role": "system", "content": ""})
+    messages[0]["tools"] = schema_text([tool["function"] for tool in tools])
 
 
 def _with_results_inside(messages: list[Message]) -> list[Message]:

@@ -72,8 +72,11 @@ class ReplyGrammar:
         if syntax.body == "array" or syntax.opener.endswith("["):
             items = call + f' ("," " "? {call})*' * self.several
             return f'"[" {items} "]" {closer}' if syntax.body == "array" else f"{items} {closer}"
-        more = f"({padding} {lark.literal(syntax.opener)} {padding} {call} {closer})*"
-        return f"{call} {closer} {more * self.several}"
+        if not self.several:
+            return f"{call} {closer}"
+        # Padding may follow the last call too, or a newline would commit the model to another.
+        whole = lark.rule(f"{call} {closer} {padding}")
+        return f"{whole} ({lark.literal(syntax.opener)} {padding} {whole})*"
 
     def _call(self, name: str) -> str:
         lark, syntax, schema = self.lark, self.syntax, self.schemas[name]

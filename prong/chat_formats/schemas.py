@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 DEFINITIONS = ("$defs", "definitions")
+# Counting further, while watching for an end marker, outgrows llguidance's lexer.
+_MAX_COUNTED_CHARS = 256
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 _TYPE_NAMES = {
@@ -84,7 +86,8 @@ def _plain_string(schema: Any) -> PlainText | None:
     is_text = "string" in types and all(each in ("string", "null") for each in types)
     if is_text and has_only(schema, "type", "minLength", "maxLength"):
         lengths = counts(schema, "minLength", "maxLength")
-        return PlainText(None, *lengths, nullable="null" in types) if lengths else None
+        if lengths and (lengths[1] or lengths[0]) <= _MAX_COUNTED_CHARS:
+            return PlainText(None, *lengths, nullable="null" in types)
     return None
 
 

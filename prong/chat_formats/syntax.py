@@ -10,6 +10,8 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+# Models sometimes leave the last parameter open, so this ends a value too.
+XML_CALL_END = f"\n{FUNCTION_END}\n</tool_call>"
 GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END, RECIPIENT = "<|message|>", "<|end|>", "to=functions."

@@ -9,10 +9,11 @@ from prong.chat_formats.json_calls import NAME, Calls
 from prong.chat_formats.json_text import CONSTANTS, escaped
 from prong.chat_formats.schemas import plain_text, possible_types, type_name
 from prong.chat_formats.source import Markers, Read, Sink, Source
-from prong.chat_formats.syntax import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
+from prong.chat_formats.syntax import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, XML_CALL_END
 
 _KEY = re.compile(r"[^<>\n]*")
-_VALUE_ENDS = Markers([PARAMETER_END, "\n" + PARAMETER_END])
+_END_TAGS = (PARAMETER_END, "\n" + PARAMETER_END)
+_VALUE_ENDS = Markers([*_END_TAGS, XML_CALL_END])
 _NULLS = [word + end for word in ("null", "None") for end in _VALUE_ENDS.texts]
 
 
@@ -80,9 +81,11 @@ def _was_cut_off(source: Source) -> Read[bool]:
 def _copy_value(source: Source, sink: Sink, is_inline: bool) -> Read[bool]:
     """False if it was cut off. An end tag that no other tag follows is part of the value."""
     while end := (yield from source.copy_until(_VALUE_ENDS, sink)):
+        if end == XML_CALL_END:
+            return True
         gap = ""
         # A newline before the next end tag belongs to that tag.
-        while not (yield from source.peek(*_VALUE_ENDS.texts)):
+        while not (yield from source.peek(*_END_TAGS)):
             if not (char := (yield from source.take(" ", "\n", "\t", "\r"))):
                 break
             gap += char
