@@ -2,8 +2,9 @@
 
     python -m builder.precompile [MODEL ...]
 
-With no model it compiles what the usual 16-bit models need. A worker compiles whatever else its
-model needs as it starts, and the cache can always be thrown away.
+With no model it compiles what the usual 16-bit models need. A named one is read with the worker's
+own settings, such as DTYPE, MODEL_REVISION and HF_TOKEN. A worker compiles whatever else its model
+needs as it starts, and the cache can always be thrown away.
 """
 
 import ctypes
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import orjson
@@ -23,11 +25,12 @@ import triton
 from triton.backends.nvidia import driver
 
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
-from prong.engine.config import EngineConfig
+from prong.engine.errors import StartupError
 from prong.engine.execution.budget import choose_dtype
 from prong.engine.models.description import ModelDescription, describe
 from prong.engine.models.hub import fetch_metadata
 from prong.kernels.launch import SHARED_MEMORY
+from prong.settings import Settings
 
 # Kernels take widths at run time, so these stand for every model that is near one of them.
 _HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 8192)
@@ -52,14 +55,15 @@ def common_model(hidden_size: int, head_dim: int) -> ModelDescription:
         return describe(Path(folder))
 
 
-def _wanted(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]]:
+def wanted_models(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]]:
     if not names:
         shapes = itertools.product(_HIDDEN_SIZES, _HEAD_DIMS)
         models = list(itertools.starmap(common_model, shapes))
         return list(itertools.product(models, (torch.bfloat16, torch.float16)))
     wanted = []
+    settings = Settings.read().engine_config(on_platform=False)
     for name in names:
-        config = EngineConfig(name, revision=os.environ.get("MODEL_REVISION") or None)
+        config = replace(settings, model=name)
         model = describe(fetch_metadata(config))
         wanted.append((model, choose_dtype(config, model, torch.device("cuda"))))
     return wanted
@@ -95,7 +99,7 @@ def compile_for(capability: int, wanted: list[tuple[ModelDescription, torch.dtyp
 
 
 def main(names: list[str]) -> None:
-    context, wanted = multiprocessing.get_context("spawn"), _wanted(names)
+    context, wanted = multiprocessing.get_context("spawn"), wanted_models(names)
     workers = min(len(SHARED_MEMORY), len(os.sched_getaffinity(0)))
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         counts = pool.map(compile_for, SHARED_MEMORY, itertools.repeat(wanted))
@@ -104,4 +108,7 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    try:
+        main(sys.argv[1:])
+    except StartupError as error:
+        sys.exit(f"Cannot compile the kernels: {error}")

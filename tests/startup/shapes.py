@@ -1,0 +1,28 @@
+"""The config.json fields of well-known models that bear on which kernels they need."""
+
+import json
+
+_FIELDS = (
+    "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings",
+)  # fmt: skip
+SHAPES = {
+    "qwen3-8b": ("qwen3", 151_936, 4096, 12_288, 32, 8, 128, 40_960, False),
+    "qwen3-0.6b": ("qwen3", 151_936, 1024, 3072, 16, 8, 128, 40_960, True),
+    "qwen3-4b": ("qwen3", 151_936, 2560, 9728, 32, 8, 128, 40_960, True),
+    "qwen3-32b": ("qwen3", 151_936, 5120, 25_600, 64, 8, 128, 40_960, False),
+    "qwen2.5-0.5b": ("qwen2", 151_936, 896, 4864, 14, 2, 64, 32_768, True),
+    "qwen2.5-7b": ("qwen2", 152_064, 3584, 18_944, 28, 4, 128, 32_768, False),
+    "llama-3.2-1b": ("llama", 128_256, 2048, 8192, 32, 8, 64, 131_072, True),
+    "llama-3.2-3b": ("llama", 128_256, 3072, 8192, 24, 8, 128, 131_072, True),
+    "mistral-7b": ("mistral", 32_000, 4096, 14_336, 32, 8, 128, 32_768, False),
+    "smollm2-135m": ("llama", 49_152, 576, 1536, 9, 3, 64, 8192, True),
+    "smollm2-1.7b": ("llama", 49_152, 2048, 8192, 32, 32, 64, 8192, True),
+}
+
+
+def write_config(folder, name):
+    config = dict(zip(_FIELDS, SHAPES[name], strict=True)) | {"num_hidden_layers": 2}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
