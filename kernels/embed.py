@@ -8,13 +8,13 @@ from torch import Tensor
 from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.tables import TOKEN, main_records, offsets, token_record
 
-ID, ROW, POSITION, SLOT = offsets(TOKEN, "id", "row", "position", "slot")
+ID, ROW, POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "id", "row", "position", "slot", "side_slot")
 
 
-@triton.jit(do_not_specialize=["context"])
+@triton.jit(do_not_specialize=["context", "has_side"])
 def _embed(
-    hidden, embedding, table, slot_table, slot_tokens, next_tokens, width, context,
-    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    hidden, embedding, table, slot_table, slot_tokens, next_tokens, side_table,
+    width, context, has_side, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
@@ -25,7 +25,9 @@ def _embed(
         if token_id < 0:
             token_id = tl.load(next_tokens + row)
         slot = tl.load(record + SLOT)
-        tl.store(slot_table + row * context + tl.load(record + POSITION), slot)
+        place = row * context + tl.load(record + POSITION)
+        tl.store(slot_table + place, slot)
+        tl.store(side_table + place, tl.load(record + SIDE_SLOT), has_side != 0)
         tl.store(slot_tokens + slot, token_id)
         source = embedding + token_id.to(tl.int64) * width
         target = hidden + token.to(tl.int64) * width
@@ -41,6 +43,7 @@ def _twin(
     slot_table: Tensor,
     slot_tokens: Tensor,
     next_tokens: Tensor,
+    side_table: Tensor | None = None,
 ) -> None:
     tokens = main_records(table, TOKEN)
     ids, rows, positions, slots = (
@@ -48,6 +51,8 @@ def _twin(
     )
     ids = torch.where(ids < 0, next_tokens[rows], ids)
     slot_table[rows, positions] = slots
+    if side_table is not None:
+        side_table[rows, positions] = torch.tensor(tokens["side_slot"])
     slot_tokens[slots] = ids
     hidden[: len(ids)] = embedding[ids]
 
@@ -60,8 +65,10 @@ def embed(
     slot_table: Tensor,
     slot_tokens: Tensor,
     next_tokens: Tensor,
+    side_table: Tensor | None = None,
 ) -> None:
     launch(
         _embed, (len(hidden),), hidden, embedding, table, slot_table, slot_tokens, next_tokens,
-        hidden.shape[1], slot_table.shape[1], BLOCK=4096,
+        slot_table if side_table is None else side_table,
+        hidden.shape[1], slot_table.shape[1], int(side_table is not None), BLOCK=4096,
     )  # fmt: skip

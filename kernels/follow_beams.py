@@ -1,4 +1,4 @@
-"""Gives each beam its parent's cache slots and its new token. No key or value is copied."""
+"""Gives each beam its parent's cache slots and its new token. No key or state is copied."""
 
 import triton
 import triton.language as tl
@@ -18,8 +18,12 @@ _PROGRAMS_A_GROUP = 8
 
 
 @triton.jit(do_not_specialize=["context"])
-def _follow_beams(slot_table, next_tokens, entries, table, context, EARLY: tl.constexpr):
+def _follow_beams(
+    slot_table, side_table, next_tokens, entries, table, context, EARLY: tl.constexpr
+):
     await_inputs(EARLY)
+    if tl.program_id(2) > 0:
+        slot_table = side_table
     group = table + HEADER + tl.program_id(0) * BEAMS_WORDS
     beams = tl.arange(0, WIDEST)
     inside = beams < tl.load(group + WIDTH)
@@ -27,7 +31,7 @@ def _follow_beams(slot_table, next_tokens, entries, table, context, EARLY: tl.co
     all_rows = table + tl.load(group + ROWS_AT)
     rows = tl.load(all_rows + beams, inside, 0).to(tl.int64)
     parents = tl.load(all_rows + tl.load(chosen + BEAM, inside, 0)).to(tl.int64)
-    if tl.program_id(1) == 0:
+    if tl.program_id(1) + tl.program_id(2) == 0:
         tl.store(next_tokens + rows, tl.load(chosen + TOKEN, inside), inside)
     start, end = tl.load(group + START) + tl.program_id(1) * COLUMNS, tl.load(group + END)
     for first in range(start, end, tl.num_programs(1) * COLUMNS):
@@ -40,19 +44,31 @@ def _follow_beams(slot_table, next_tokens, entries, table, context, EARLY: tl.co
 
 
 def _twin(
-    slot_table: Tensor, next_tokens: Tensor, entries: Tensor, table: Tensor, groups: int
+    slot_table: Tensor,
+    next_tokens: Tensor,
+    entries: Tensor,
+    table: Tensor,
+    groups: int,
+    side_table: Tensor | None = None,
 ) -> None:
     for entries_at, width, rows_at, start, end in main_records(table, BEAMS).tolist():
         rows, chosen = table[rows_at:][:width], entries[entries_at:][:width]
-        slot_table[rows, start:end] = slot_table[rows[chosen[:, BEAM.value]], start:end]
+        for slots in [slot_table] if side_table is None else [slot_table, side_table]:
+            slots[rows, start:end] = slots[rows[chosen[:, BEAM.value]], start:end]
         next_tokens[rows] = chosen[:, TOKEN.value]
 
 
 @operation(_twin)
 def follow_beams(
-    slot_table: Tensor, next_tokens: Tensor, entries: Tensor, table: Tensor, groups: int
+    slot_table: Tensor,
+    next_tokens: Tensor,
+    entries: Tensor,
+    table: Tensor,
+    groups: int,
+    side_table: Tensor | None = None,
 ) -> None:
+    tables = [slot_table] if side_table is None else [slot_table, side_table]
     launch(
-        _follow_beams, (groups, _PROGRAMS_A_GROUP), slot_table, next_tokens, entries, table,
-        slot_table.shape[1], num_warps=8,
+        _follow_beams, (groups, _PROGRAMS_A_GROUP, len(tables)), slot_table, tables[-1],
+        next_tokens, entries, table, slot_table.shape[1], num_warps=8,
     )  # fmt: skip

@@ -39,12 +39,26 @@ TOKEN = _layout(
     "row",
     "position",
     "slot",
+    "side_slot",  # in the side cache: its keys' slot, or the state that its span ends in
     "first_partial",
     "partials",  # 1: attention writes the output itself
     "owner",  # equal for the tokens of one job
 )
 # Consecutive tokens that attend, as one tile, to keys that they share.
 ITEM = _layout("first_token", "tokens", "key_start", "key_end", "partial")
+# A run of one row's tokens, and the slots of its recurrent states.
+SPAN = _layout(
+    "first_token",
+    "tokens",
+    "row",
+    "position",
+    "inherits",  # not 0: start from the state that the row's position before left
+    "source",  # otherwise from this one; negative: from zeros
+    "target",
+    "checkpoint_after",  # 0: no checkpoint
+    "checkpoint",
+)
+PIECE = _layout("span", "offset")
 DRAW = _layout(
     "hidden",  # the token whose hidden state is scored
     "row",

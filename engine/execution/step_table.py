@@ -2,28 +2,46 @@
 
 import numpy as np
 
-from prong.engine.plan import PAGE_SIZE, ForwardPlan
+from prong.engine.plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
 from prong.kernels.attention_items import plan_items
-from prong.kernels.tables import HEADER_WORDS, ITEM, TOKEN, Records, pack, words
+from prong.kernels.spans import most_span_words, span_section
+from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
 
 
 def most_words(tokens: int, partials: int) -> int:
-    return HEADER_WORDS + tokens * words(TOKEN) + (tokens + partials) * words(ITEM)
+    items = (tokens + partials) * words(ITEM)
+    return HEADER_WORDS + tokens * words(TOKEN) + most_span_words(tokens) + items
 
 
-def write_table(plan: ForwardPlan, group: int, segment: int, partials: int, stamp: int) -> Records:
+def write_table(
+    plan: ForwardPlan, group: int, segment: int, partials: int, stamp: int, recurrent: bool = False
+) -> Records:
+    """`recurrent`: the plan's `side` names states, and not pages."""
     rows, starts, sizes, owners, shared = np.array(plan.spans).reshape(-1, 5).T
     span = np.repeat(np.arange(len(sizes)), sizes)
-    positions = np.arange(len(span)) + (starts - np.cumsum(sizes) + sizes)[span]
+    first_tokens = np.cumsum(sizes) - sizes
+    positions = np.arange(len(span)) + (starts - first_tokens)[span]
     first_pages = starts // PAGE_SIZE
     page_counts = (starts + sizes - 1) // PAGE_SIZE - first_pages + 1
     listed_at = np.cumsum(page_counts) - page_counts - first_pages
-    pages = np.array(plan.pages)[listed_at[span] + positions // PAGE_SIZE]
+    page_index = listed_at[span] + positions // PAGE_SIZE
 
-    tokens = np.empty(len(span), TOKEN)
+    def slots(pages: list[int]) -> Records:
+        return np.array(pages)[page_index] * PAGE_SIZE + positions % PAGE_SIZE
+
+    tokens = np.zeros(len(span), TOKEN)
     tokens["id"] = plan.token_ids
     tokens["row"] = rows[span]
     tokens["owner"] = owners[span]
     tokens["position"] = positions
-    tokens["slot"] = pages * PAGE_SIZE + positions % PAGE_SIZE
-    return pack(tokens, plan_items(tokens, sizes, shared, group, segment, partials), [], stamp)
+    tokens["slot"] = slots(plan.pages)
+    extra = []
+    if recurrent:
+        sources, targets, *checkpoints = np.array(plan.side).reshape(-1, 4).T
+        tokens["side_slot"] = targets[span]
+        inherits = sources == ROWS_LAST_STATE
+        fields = [first_tokens, sizes, rows, starts, inherits, sources, targets, *checkpoints]
+        extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
+    elif plan.side:
+        tokens["side_slot"] = slots(plan.side)
+    return pack(tokens, plan_items(tokens, sizes, shared, group, segment, partials), extra, stamp)

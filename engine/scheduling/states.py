@@ -6,6 +6,9 @@ from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPl
 from prong.engine.scheduling.group import Group, Sequence, Stem
 from prong.engine.scheduling.side_cache import SideCache
 
+# Templates end a prompt with a few tokens, such as an empty thought, that the next turn leaves out.
+_UNSETTLED_TOKENS = 4
+
 
 @dataclass(slots=True)
 class _Progress:
@@ -65,7 +68,8 @@ class States(SideCache):
         stem.side = [self.pool.take(), *checkpoint]
         # Later prompts are likely to part from this one where it parted from an earlier one
         # (a common system prompt), or at its end (the next turn of a chat).
-        pages = {matched, stem.first_own_page} if group.digests else set()
+        end = (len(stem.tokens) - _UNSETTLED_TOKENS) // PAGE_SIZE
+        pages = {matched, end} if group.digests else set()
         marks = sorted(page * PAGE_SIZE for page in pages if page * PAGE_SIZE > stem.computed)
         self._progress[stem] = _Progress(checkpoint[0] if checkpoint else EMPTY_STATE, marks)
 
