@@ -197,6 +197,8 @@ def _cause(message: str, *, keep_position: bool) -> str:
         return keywords[0]
     if "coerce_one_of" in reason:
         return "the branches of a oneOf may overlap; use anyOf"
+    if "precomputation failed" in reason:
+        return "its patterns are too complex; simplify them"
     if not keep_position:
         reason = re.sub(r"^(at )?\d+\(\d+\): ", "", reason)
     # A quoted bracket or two is syntax.

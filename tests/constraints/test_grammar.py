@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from llguidance import LLParserLimits
 
-from prong.engine.constraints import grammar
+from prong.engine.constraints import grammar, time_allowance
 from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
@@ -195,3 +195,26 @@ def test_lexer_states_left_by_other_jobs_fail_no_job(tokenizer, compiler, monkey
     with pytest.raises(RequestError, match="too many states"):
         accepts(tokenizer, jobs[2], "z" * 900)
     assert accepts(tokenizer, compiler.compile(structure), "x" * 300)
+
+
+def test_a_slow_grammar_fails_its_own_job(compiler, monkeypatch):
+    def masks_made(seconds_each):
+        clock = itertools.count(step=seconds_each)
+        monkeypatch.setattr(time_allowance, "thread_time", lambda: next(clock))
+        constraint = compiler.compile(Structure("regex", "a+"))
+        for made in range(500):
+            try:
+                constraint.fork().allowed()
+            except RequestError as error:
+                assert "takes too long" in str(error)
+                return made
+        return 500
+
+    assert [masks_made(seconds) for seconds in (0.009, 0.25, 0.1, 0.009)] == [500, 0, 2, 500]
+
+
+def test_patterns_too_complex_to_prepare_are_refused(compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(initial_lexer_fuel=20_000))
+    pattern = "|".join(f".*{letter}.{{25}}{letter}" for letter in "abcdefghijklmnopqrstuvw")
+    with pytest.raises(RequestError, match="too complex; simplify"):
+        compiler.compile(Structure("regex", pattern))
