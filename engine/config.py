@@ -19,6 +19,9 @@ class EngineConfig:
     download_dir: str | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: DtypeName = "auto"
+    # "fp8" quantises a 16-bit checkpoint as it loads. Any other name says that it is quantised.
+    quantization: str | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     max_model_len: int | None = None
     gpu_memory_utilization: float = 0.92
     # None sizes the cache by the device's free memory.

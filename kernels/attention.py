@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prong.kernels import fp8
 from prong.kernels.attention_twin import attend_in_torch
 from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.tables import (
@@ -61,22 +62,30 @@ def _fold(peak, weight, total, next_peak, next_weight, next_total):
 
 
 @triton.jit
+def _load_cached(
+    cache, scales, entries, present, columns, HEAD_DIM: tl.constexpr, dtype: tl.constexpr
+):
+    readable = present[:, None] & (columns < HEAD_DIM)
+    tile = tl.load(cache + entries[:, None] * HEAD_DIM + columns, readable, 0.0)
+    if scales is not None:
+        tile = fp8.decode(tile, dtype) * tl.load(scales + entries, present, 0.0).to(dtype)[:, None]
+    return tile
+
+
+@triton.jit
 def _absorb_keys(
-    peak, weight, total, queries, keys, values, slots, slot_stride, positions, start, end,
-    window, scale, HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
+    positions, start, end, window, scale,
+    HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, queries.shape[1])[None, :]
+    dtype: tl.constexpr = queries.dtype
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
-        if MASKED:
-            # Slots past the end may hold anything, NaN included: they are not read.
-            slot = tl.load(slots + at, at < end, 0)
-            readable = (at < end)[:, None] & (columns < HEAD_DIM)
-        else:
-            slot = tl.load(slots + at)
-            readable = columns < HEAD_DIM
-        cached = slot.to(tl.int64)[:, None] * slot_stride + columns
-        key_tile = tl.load(keys + cached, readable, 0.0)
+        # Slots past the end may hold anything, NaN included: they are not read.
+        present = at < end if MASKED else tl.full((KEYS,), True, tl.int1)
+        entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
+        key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
         if MASKED:
             behind = positions[:, None] - at[None, :]
@@ -85,7 +94,7 @@ def _absorb_keys(
         decay = tl.exp2(peak - joint)
         shares = tl.exp2(scores - joint[:, None])
         weight = tl.fma(weight, decay, tl.sum(shares, 1))
-        value_tile = tl.load(values + cached, readable, 0.0)
+        value_tile = _load_cached(values, value_scales, entries, present, columns, HEAD_DIM, dtype)
         total = tl.dot(
             shares.to(value_tile.dtype), value_tile, total * decay[:, None], input_precision="ieee"
         )
@@ -95,8 +104,8 @@ def _absorb_keys(
 
 @triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window"])
 def _attend(
-    out, qkv, keys, values, slot_table, table, partial_sums, partial_stats,
-    context, heads, kv_heads, window, segment, scale,
+    out, qkv, keys, values, key_scales, value_scales, slot_table, table,
+    partial_sums, partial_stats, context, heads, kv_heads, window, segment, scale,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -116,7 +125,6 @@ def _attend(
         queries = tl.load(qkv + query_at + columns, columns < HEAD_DIM, 0.0)
         row = tl.load(token_record(table, first_token) + ROW)
         slots = slot_table + row.to(tl.int64) * context
-        head_keys, head_values = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM
 
         earliest, latest = tl.min(positions), tl.max(positions)
         start = tl.maximum(tl.load(item + KEY_START), earliest - window + 1) // KEYS * KEYS
@@ -130,8 +138,8 @@ def _attend(
             own_peak, own_weight, own_total = _empty_state(ROWS, BLOCK)
             for masked in tl.static_range(2):
                 own_peak, own_weight, own_total = _absorb_keys(
-                    own_peak, own_weight, own_total, queries, head_keys, head_values, slots,
-                    kv_heads * HEAD_DIM, positions, clear if masked else low,
+                    own_peak, own_weight, own_total, queries, keys, values, key_scales,
+                    value_scales, slots, kv_heads, kv_head, positions, clear if masked else low,
                     high if masked else clear, window, scale, HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
@@ -186,6 +194,7 @@ def attend(
     partials: Partials,
     window: int,
     segment: int,
+    cache_scales: Tensor | None = None,
 ) -> None:
     """out: [tokens, heads, head_dim]. `window` is 0 for full attention; `segment` is a multiple
     of 64, and the one that the table's items were planned with."""
@@ -196,9 +205,9 @@ def attend(
     # The tile depends on the model alone, and fits the 99 KB cards. Slots are loaded before keys
     # are, so it takes five stages to have two tiles of keys in flight.
     launch(
-        _attend, (programs,), out, qkv, keys, values, slot_table, table, *partials,
-        slot_table.shape[1], heads, kv_heads, window or 2**30, segment,
-        math.log2(math.e) / math.sqrt(head_dim),
+        _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales),
+        slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window or 2**30,
+        segment, math.log2(math.e) / math.sqrt(head_dim),
         HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
         num_warps=4 if row_bytes <= 256 else 8,

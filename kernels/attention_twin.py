@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prong.kernels import fp8
 from prong.kernels.tables import STAMP, TOKEN, main_records
 
 # Bounds the mask, which has an element for each pair of a token and a key.
@@ -77,10 +78,18 @@ def attend_in_torch(
     partials: object,
     window: int,
     segment: int,
+    cache_scales: Tensor | None = None,
 ) -> None:
+    def cached(index: int, slots: Tensor) -> Tensor:
+        cache = (keys, values)[index]
+        if cache_scales is None:
+            return cache.index_select(0, slots)
+        codes = cache.view(torch.uint8).index_select(0, slots)
+        return (fp8.as_floats(codes) * cache_scales[index, slots, :, None]).to(out.dtype)
+
     heads = out.shape[1]
     for tokens, slots, bias in _cached_blocks(table, slot_table, window):
-        operands = qkv[tokens, :heads], keys.index_select(0, slots), values.index_select(0, slots)
+        operands = qkv[tokens, :heads], cached(0, slots), cached(1, slots)
         query, key, value = (operand.transpose(0, 1)[None] for operand in operands)
         attended = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, bias, enable_gqa=True

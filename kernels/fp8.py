@@ -1,5 +1,7 @@
 """FP8 (e4m3) kept as bytes. Before sm_89 Triton has no such type, so the bits are done by hand."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,9 @@ IN_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 LARGEST = tl.constexpr(448.0)
 # Keeps the scale of a row of zeros above zero.
 LEAST_PEAK = tl.constexpr(1e-12)
+# In the cache, a scale is a power of two that float16 holds, so that applying it rounds nothing.
+_LEAST_CACHED_PEAK = tl.constexpr(2.0**-17)
+_EXPONENT = tl.constexpr(0x7F800000)
 
 
 def round_rows(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,6 +24,19 @@ def round_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     return (values / scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
+def round_for_cache(values: Tensor) -> tuple[Tensor, Tensor]:
+    peaks = values.float().abs().amax(-1).clamp(min=_LEAST_CACHED_PEAK.value)
+    scales = (peaks.view(torch.int32) & _EXPONENT.value).view(torch.float32) / 128
+    return (values / scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def cache_arguments(keys: Tensor, values: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
+    """Keys, values, and the scales of each or None, as a kernel takes them."""
+    if scales is None:
+        return keys, values, None, None
+    return keys.view(torch.uint8), values.view(torch.uint8), *scales
+
+
 def as_floats(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
 
@@ -26,6 +44,12 @@ def as_floats(codes: Tensor) -> Tensor:
 @triton.jit
 def scale_for(peak):
     return tl.div_rn(tl.maximum(peak, LEAST_PEAK), LARGEST)
+
+
+@triton.jit
+def cache_scale_for(peak):
+    bits = tl.maximum(peak, _LEAST_CACHED_PEAK).to(tl.int32, bitcast=True)
+    return (bits & _EXPONENT).to(tl.float32, bitcast=True) * (1 / 128)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prong.kernels import fp8
 from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.norm import normalised
 from prong.kernels.tables import TOKEN, main_records, offsets, token_record
@@ -16,6 +17,7 @@ _HEADS_A_PROGRAM = 8
 @triton.jit(do_not_specialize=["heads", "kv_heads", "normed"])
 def _rotate_and_cache(
     qkv, keys, values, angles, query_scale, key_scale, table, heads, kv_heads, normed, epsilon,
+    key_scales, value_scales,
     HALF: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -40,11 +42,23 @@ def _rotate_and_cache(
         cos, sin = tl.load(angle, in_half), tl.load(angle + HALF, in_half)
         low, high = low * cos - high * sin, high * cos + low * sin
 
-        cached = (tl.load(record + SLOT).to(tl.int64) * kv_heads + head - heads) * (2 * HALF)
+        entry = tl.load(record + SLOT).to(tl.int64) * kv_heads + head - heads
+        cached = entry * (2 * HALF)
         key, value = keys + cached + column, values + cached - kv_heads * (2 * HALF) + column
         is_key = inside & ~is_query & ~is_value
         tl.store(source, low, inside & is_query)
         tl.store(source + HALF, high, inside & is_query)
+        if key_scales is not None:
+            low = tl.where(is_value, raw_low, low.to(raw_low.dtype)).to(tl.float32)
+            high = tl.where(is_value, raw_high, high.to(raw_low.dtype)).to(tl.float32)
+            peak = tl.max(tl.where(inside, tl.maximum(tl.abs(low), tl.abs(high)), 0.0), 1)
+            scale = fp8.cache_scale_for(peak)[:, None]
+            tl.store(key_scales + entry, scale, ~is_query & ~is_value)
+            tl.store(
+                value_scales + entry - kv_heads, scale, is_value & (head < heads + 2 * kv_heads)
+            )
+            low, high = fp8.encode(low, scale), fp8.encode(high, scale)
+            raw_low, raw_high = low, high
         tl.store(key, low, is_key)
         tl.store(key + HALF, high, is_key)
         tl.store(value, raw_low, inside & is_value)
@@ -66,6 +80,7 @@ def _twin(
     key_scale: Tensor | None,
     table: Tensor,
     epsilon: float,
+    cache_scales: Tensor | None = None,
 ) -> None:
     tokens = main_records(table, TOKEN)
     kv_heads = keys.shape[1]
@@ -78,8 +93,13 @@ def _twin(
     cos, sin = angles[positions, None].chunk(2, dim=2)
     low, high = turning.chunk(2, dim=2)
     live[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
-    keys.index_copy_(0, slots, live[:, -2 * kv_heads : -kv_heads])
-    values.index_copy_(0, slots, live[:, -kv_heads:])
+    fresh = live[:, -2 * kv_heads :].chunk(2, dim=1)
+    for index, cache in enumerate((keys, values)):
+        if cache_scales is None:
+            cache.index_copy_(0, slots, fresh[index])
+        else:
+            rounded = fp8.round_for_cache(fresh[index])
+            cache.view(torch.uint8)[slots], cache_scales[index, slots] = rounded
 
 
 @operation(_twin)
@@ -92,15 +112,18 @@ def rotate_and_cache(
     key_scale: Tensor | None,
     table: Tensor,
     epsilon: float,
+    cache_scales: Tensor | None = None,
 ) -> None:
     """qkv: [tokens, heads + 2 * kv_heads, head_dim]; keys, values: [slots, kv_heads, head_dim];
-    angles: [positions, head_dim], cosines and then sines."""
+    angles: [positions, head_dim], cosines and then sines; cache_scales: [2, slots, kv_heads], if
+    the cache is in FP8."""
     tokens, all_heads, head_dim = qkv.shape
     kv_heads, normed = keys.shape[1], query_scale is not None
+    keys, values, *scales = fp8.cache_arguments(keys, values, cache_scales)
     launch(
         _rotate_and_cache, (tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM)),
         qkv, keys, values, angles, query_scale if normed else qkv, key_scale if normed else qkv,
-        table, all_heads - 2 * kv_heads, kv_heads, int(normed), epsilon,
+        table, all_heads - 2 * kv_heads, kv_heads, int(normed), epsilon, *scales,
         HALF=head_dim // 2, BLOCK=triton.next_power_of_2(head_dim // 2), HEADS=_HEADS_A_PROGRAM,
         num_warps=2,
     )  # fmt: skip

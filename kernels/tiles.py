@@ -80,14 +80,16 @@ def _quantised_tiles(
     else:
         ladder = [Tile(64, 64, 128, swapped=True), Tile(32, 64, 256, swapped=True)]
         if rows > 64:
-            wide = Tile(128 // sides, 128, 128, warps=8, swapped=True)
-            ladder.insert(0, wide._replace(rows=64) if warp_wide else wide)
+            # Only Hopper has the registers, or the shared memory, for the largest.
+            columns = 128 if capability == 90 else 128 // sides
+            tall = 64 if form == "fp8_weights" else 128
+            ladder.insert(0, Tile(tall, columns, 128, warps=8, swapped=True))
 
     def fitted(tile: Tile) -> Tile:
         input_bytes, weight_bytes = 1 if form == "fp8" else 2, 1.05 if "fp8" in form else 0.65
         stage_bytes = tile.depth * (tile.rows * input_bytes + tile.columns * sides * weight_bytes)
-        # Half, so that two programs share a multiprocessor, unless that starves the pipeline.
-        stages = int(shared_memory // 2 // stage_bytes)
+        # Two small programs share a multiprocessor, so that one multiplies while the other waits.
+        stages = int(shared_memory * tile.warps / 8 / stage_bytes)
         if stages < 4 and tile.depth > 128:
             return fitted(tile._replace(depth=128))
         return tile._replace(stages=max(3, min(stages, _MOST_QUANTISED_STAGES)))

@@ -16,6 +16,7 @@ from prong.engine.sampling.lanes import most_entries
 from prong.engine.sampling.sampler import SamplingBuffers
 from prong.kernels.attention import Partials
 from prong.kernels.normaliser import CHUNK
+from prong.kernels.operands import Staging
 from prong.kernels.tables import ENTRY, OUTCOME, words
 
 
@@ -59,13 +60,20 @@ def allocate_buffers(
     tokens, slots, vocab = capacity.tokens, capacity.pages * PAGE_SIZE, model.vocab_size
     draws, chunks = min(capacity.draws, tokens), -(-vocab // CHUNK)
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
+    cached = (model.layers, 2, slots, model.kv_heads)
+    cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
+    staging = None
+    if model.quantisation.stages_inputs:
+        deepest = max(model.hidden_size, model.intermediate_size, model.heads * model.head_dim)
+        staging = Staging(empty(tokens * deepest * dtype.itemsize, of=torch.uint8), floats(tokens))
     return Buffers(
         table=integers(step_table.most_words(tokens, capacity.partials)),
         cache=Cache(
-            keys_and_values=empty(model.layers, 2, slots, model.kv_heads, model.head_dim),
+            keys_and_values=empty(*cached, model.head_dim, of=cache_dtype),
             slot_tokens=integers(slots),
             slot_table=integers(capacity.rows, whole_pages),
             next_tokens=integers(capacity.rows),
+            scales=floats(*cached) if model.fp8_cache else None,
         ),
         activations=Activations(
             hidden=empty(tokens, model.hidden_size),
@@ -77,6 +85,7 @@ def allocate_buffers(
                 floats(capacity.partials, model.heads, model.head_dim),
                 floats(capacity.partials, model.heads, 2),
             ),
+            staging=staging,
         ),
         sampling=SamplingBuffers(
             table=integers(draw_table.most_words(draws, vocab)),
@@ -91,6 +100,8 @@ def allocate_buffers(
 
 
 def total_bytes(value: Any) -> int:
+    if value is None:
+        return 0
     if isinstance(value, Tensor):
         return value.nbytes
     parts = vars(value).values() if dataclasses.is_dataclass(value) else value

@@ -8,9 +8,10 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import local
 
@@ -25,7 +26,11 @@ CHUNK_BYTES = 16 << 20
 READER_THREADS = 12
 PROGRESS_SECONDS = 5.0
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_FLOATS["F8_E8M0"] = torch.float8_e8m0fnu
+# These mean nothing without their scales, so they are never converted.
+_CODES = {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32}
+_DTYPES = _FLOATS | _CODES
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,56 @@ class StoredTensor:
     # Byte offsets in the file.
     start: int
     end: int
+
+    def expect(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> "StoredTensor":
+        """Any plain float will do for another."""
+        kinds = [name for name, code in _CODES.items() if code == dtype] or list(_FLOATS)
+        if self.dtype not in kinds:
+            raise StartupError(
+                f"{self.name} in {self.path} is {self.dtype}, "
+                f"but config.json implies {' or '.join(kinds[:3])}"
+            )
+        if self.shape != tuple(shape):
+            raise StartupError(
+                f"{self.name} in {self.path} has shape {list(self.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        if self.end - self.start != math.prod(shape) * _DTYPES[self.dtype].itemsize:
+            raise _damaged(self.path)
+        return self
+
+    def rows(self, span: slice) -> "StoredTensor":
+        row_bytes = (self.end - self.start) // self.shape[0]
+        start, end = (self.start + row * row_bytes for row in (span.start, span.stop))
+        return replace(self, shape=(span.stop - span.start, *self.shape[1:]), start=start, end=end)
+
+
+# Brings a tensor to the device as it is stored.
+Read = Callable[[StoredTensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Repack:
+    """Work that is more than a copy. `stored` is the largest tensor that it reads."""
+
+    stored: StoredTensor
+    target: Tensor
+    run: Callable[[Read], None]
+
+    @property
+    def path(self) -> Path:
+        return self.stored.path
+
+    @property
+    def start(self) -> int:
+        return self.stored.start
+
+    @property
+    def size(self) -> int:
+        return self.stored.end - self.stored.start
+
+
+Fill = tuple[StoredTensor, Tensor] | Repack
 
 
 @dataclass(frozen=True)
@@ -68,12 +123,15 @@ def same_contents(first: StoredTensor, second: StoredTensor) -> bool:
         return all(one.read(length) == other.read(length) for length in lengths)
 
 
-def copy_tensors(pairs: Sequence[tuple[StoredTensor, Tensor]]) -> None:
+def copy_tensors(fills: Sequence[Fill]) -> None:
     """Fills each contiguous target, converting to its dtype. All is on the device on return."""
-    chunks = [chunk for stored, target in pairs for chunk in _cut(stored, target)]
+    chunks: list[_Chunk | Repack] = []
+    for fill in fills:
+        chunks += [fill] if isinstance(fill, Repack) else _cut(*fill)
     # Disks and network volumes read ahead, so keep to the files' order.
     chunks.sort(key=lambda chunk: (chunk.path, chunk.start))
-    copier = _Copier(chunks[0].target.device, max(chunk.size for chunk in chunks))
+    device = chunks[0].target.device
+    copier = _Copier(device, min(CHUNK_BYTES, max(chunk.size for chunk in chunks)))
     total, done, logged_at = sum(chunk.size for chunk in chunks), 0, time.monotonic()
     with ThreadPoolExecutor(READER_THREADS, "prong-weights") as pool:
         for size in pool.map(copier.copy, chunks):
@@ -81,6 +139,9 @@ def copy_tensors(pairs: Sequence[tuple[StoredTensor, Tensor]]) -> None:
             if time.monotonic() - logged_at >= PROGRESS_SECONDS:
                 logger.info("Read %.1f of %.1f GB of weights", done / 1e9, total / 1e9)
                 logged_at = time.monotonic()
+    if device.type == "cuda" and any(isinstance(fill, Repack) for fill in fills):
+        # Each reader's stream would keep its scratch memory for ever.
+        torch.cuda.empty_cache()
 
 
 class _Copier:
@@ -96,22 +157,29 @@ class _Copier:
             torch.cuda.synchronize(device)
 
     @torch.inference_mode()
-    def copy(self, chunk: _Chunk) -> int:
+    def copy(self, chunk: _Chunk | Repack) -> int:
         own = self._thread
         if not hasattr(own, "staging"):
             own.staging = torch.empty(
                 self._staging_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu
             )
             own.stream = torch.cuda.Stream(self._device) if self._on_gpu else None
-        staged = own.staging[: chunk.size]
-        _read_into(staged, chunk.path, chunk.start)
+        with torch.cuda.stream(own.stream) if self._on_gpu else nullcontext():
+            if isinstance(chunk, Repack):
+                chunk.run(self._read)
+            else:
+                staged = own.staging[: chunk.size]
+                _read_into(staged, chunk.path, chunk.start)
+                chunk.target.copy_(staged.view(chunk.dtype), non_blocking=self._on_gpu)
         if self._on_gpu:
-            with torch.cuda.stream(own.stream):
-                chunk.target.copy_(staged.view(chunk.dtype), non_blocking=True)
             own.stream.synchronize()  # The next read overwrites the buffer.
-        else:
-            chunk.target.copy_(staged.view(chunk.dtype))
         return chunk.size
+
+    def _read(self, stored: StoredTensor) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=_DTYPES[stored.dtype], device=self._device)
+        for chunk in _cut(stored, tensor):
+            self.copy(chunk)
+        return tensor
 
 
 def _read_into(buffer: Tensor, path: Path, start: int) -> None:
@@ -126,19 +194,7 @@ def _read_into(buffer: Tensor, path: Path, start: int) -> None:
 
 
 def _cut(stored: StoredTensor, target: Tensor) -> Iterator[_Chunk]:
-    dtype = _DTYPES.get(stored.dtype)
-    if dtype is None:
-        raise StartupError(
-            f"{stored.name} in {stored.path} is {stored.dtype}, which is not supported: "
-            "use the model's unquantised version"
-        )
-    if stored.shape != target.shape:
-        raise StartupError(
-            f"{stored.name} in {stored.path} has shape {list(stored.shape)}, "
-            f"but config.json implies {list(target.shape)}"
-        )
-    if stored.end - stored.start != math.prod(stored.shape) * dtype.itemsize:
-        raise _damaged(stored.path)
+    dtype = _DTYPES[stored.expect(target.shape, target.dtype).dtype]
     for index, piece in enumerate(target.view(-1).split(CHUNK_BYTES // dtype.itemsize)):
         yield _Chunk(stored.path, stored.start + index * CHUNK_BYTES, dtype, piece)
 

@@ -1,6 +1,7 @@
 """One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from prong.kernels.embed import embed
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.norm import rms_norm
+from prong.kernels.operands import Staging
 from prong.kernels.rotary import rotate_and_cache
 
 
@@ -24,6 +26,7 @@ class Activations:
     attended: Tensor  # [tokens, heads, head_dim]
     gated: Tensor
     partials: Partials
+    staging: Staging | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Cache:
     slot_tokens: Tensor  # [slots]: the token id in each
     slot_table: Tensor  # [rows, positions]: the slot of each
     next_tokens: Tensor  # [rows]: the token last drawn
+    scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
 
 
 @dataclass(frozen=True)
@@ -63,24 +67,33 @@ class Decoder:
             hidden, self.weights.embedding, table,
             cache.slot_table, cache.slot_tokens, cache.next_tokens,
         )  # fmt: skip
-        for layer, window, (keys, values) in zip(
-            self.weights.layers, self.description.windows, cache.keys_and_values, strict=True
-        ):
+        project = partial(linear, table=table, staging=scratch.staging)
+        for index, layer in enumerate(self.weights.layers):
+            keys, values = cache.keys_and_values[index]
+            scales = None if cache.scales is None else cache.scales[index]
             rms_norm(normed, hidden, layer.attention_norm, table, epsilon)
-            linear(flat_qkv, normed, Matrix(layer.qkv), layer.qkv_bias, table)
+            project(flat_qkv, normed, layer.qkv, layer.qkv_bias)
             rotate_and_cache(
-                qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, epsilon
+                qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, epsilon, scales
             )
             attend(
                 attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
-                window, self.segment,
+                self.description.windows[index], self.segment, scales,
             )  # fmt: skip
-            linear(
-                hidden, flat_attended, Matrix(layer.output), layer.output_bias, table, residual=True
-            )
+            project(hidden, flat_attended, layer.output, layer.output_bias, residual=True)
             rms_norm(normed, hidden, layer.mlp_norm, table, epsilon)
-            linear(gated, normed, Matrix(layer.gate_up), layer.gate_up_bias, table, gated=True)
-            linear(hidden, gated, Matrix(layer.down), layer.down_bias, table, residual=True)
+            project(gated, normed, layer.gate_up, layer.gate_up_bias, gated=True)
+            project(hidden, gated, layer.down, layer.down_bias, residual=True)
+
+    def with_distinct_layers(self) -> "Decoder":
+        """For an empty table: launches the same kernel variants, with fewer layers."""
+        distinct = {
+            tuple(
+                (each.kind, each.group, each.order is None) for each in layer.matrices.values()
+            ): layer
+            for layer in self.weights.layers
+        }
+        return replace(self, weights=replace(self.weights, layers=list(distinct.values())))
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""

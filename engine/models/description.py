@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.models.families import COMMON_DEFAULTS, FAMILIES, Family
 from prong.engine.models.json_fields import JsonFields, read_fields
+from prong.engine.models.quantisation import Quantisation, read_quantisation
 from prong.engine.models.rope_settings import Rope, parse_rope, scaled_context
 
 MAX_HEAD_DIM = 256
@@ -37,10 +39,13 @@ class ModelDescription:
     checkpoint_dtype: str
     eos_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(hash=False)
+    quantisation: Quantisation
+    fp8_cache: bool
 
 
-def describe(folder: Path) -> ModelDescription:
+def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
+    settings = settings or EngineConfig(str(folder))
     stated = read_fields(folder / "config.json")
     family = _find_family(stated)
     config = JsonFields(
@@ -85,6 +90,8 @@ def describe(folder: Path) -> ModelDescription:
         sampling_defaults={
             name: generation.number(name) for name in SAMPLING_FIELDS if generation.has(name)
         },
+        quantisation=read_quantisation(config, settings.quantization),
+        fp8_cache=settings.kv_cache_dtype == "fp8",
     )
 
 
@@ -104,11 +111,6 @@ def _find_family(config: JsonFields) -> Family:
 
 
 def _refuse_unsupported(config: JsonFields) -> None:
-    if quantization := config.section("quantization_config"):
-        method = quantization.get("quant_method", "of an unnamed kind")
-        raise StartupError(
-            f"quantization_config ({method}) is not supported: use the model's unquantised version"
-        )
     activation = config.values["hidden_act"]
     if activation not in ("silu", "swish"):
         raise StartupError(f"hidden_act {activation!r} is not supported: use a model with silu")

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from prong.engine.errors import StartupError
-from prong.engine.models.checkpoint import StoredTensor, list_tensors, same_contents
+from prong.engine.models.checkpoint import Fill, StoredTensor, list_tensors, same_contents
 from prong.engine.models.description import ModelDescription
+from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills
+from prong.kernels.matrix import Matrix
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -17,20 +19,24 @@ _HEAD = "lm_head.weight"
 
 @dataclass
 class LayerWeights:
-    """Matrices are contiguous [out, in]. `qkv` and `gate_up` stack their parts' rows in order."""
+    """`qkv` and `gate_up` stack their parts' rows in order."""
 
     attention_norm: Tensor
-    qkv: Tensor
+    qkv: Matrix
     qkv_bias: Tensor | None
     q_norm: Tensor | None
     k_norm: Tensor | None
-    output: Tensor
+    output: Matrix
     output_bias: Tensor | None
     mlp_norm: Tensor
-    gate_up: Tensor
+    gate_up: Matrix
     gate_up_bias: Tensor | None
-    down: Tensor
+    down: Matrix
     down_bias: Tensor | None
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Matrix)}
 
 
 @dataclass
@@ -51,26 +57,30 @@ def allocate_weights(
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def layer() -> LayerWeights:
+    def layer(index: int) -> LayerWeights:
+        def matrix(name: str, depth: int) -> Matrix:
+            parts = _modules(description, index)[name]
+            return allocate_matrix(description.quantisation, parts, depth, dtype, device)
+
         return LayerWeights(
             attention_norm=empty(hidden),
-            qkv=empty(sum(qkv_rows), hidden),
+            qkv=matrix("qkv", hidden),
             qkv_bias=empty(sum(qkv_rows)) if description.qkv_bias else None,
             q_norm=empty(description.head_dim) if description.qk_norm else None,
             k_norm=empty(description.head_dim) if description.qk_norm else None,
-            output=empty(hidden, qkv_rows[0]),
+            output=matrix("output", qkv_rows[0]),
             output_bias=empty(hidden) if description.output_bias else None,
             mlp_norm=empty(hidden),
-            gate_up=empty(2 * inner, hidden),
+            gate_up=matrix("gate_up", hidden),
             gate_up_bias=empty(2 * inner) if description.mlp_bias else None,
-            down=empty(hidden, inner),
+            down=matrix("down", inner),
             down_bias=empty(hidden) if description.mlp_bias else None,
         )
 
     embedding = empty(description.vocab_size, hidden)
     return Weights(
         embedding=embedding,
-        layers=[layer() for _ in range(description.layers)],
+        layers=[layer(index) for index in range(description.layers)],
         norm=empty(hidden),
         head=embedding if description.tied_embeddings else empty(*embedding.shape),
     )
@@ -78,12 +88,15 @@ def allocate_weights(
 
 def weight_bytes(description: ModelDescription, dtype: torch.dtype) -> int:
     weights = allocate_weights(description, dtype, "meta")
-    return sum(tensor.nbytes for _, tensor in _named_parts(weights, description))
+    tensors = [tensor for _, tensor in _plain_parts(weights, description)]
+    for layer in weights.layers:
+        tensors += [tensor for matrix in layer.matrices.values() for tensor in matrix.tensors]
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def locate_weights(
     weights: Weights, description: ModelDescription, files: Sequence[Path]
-) -> list[tuple[StoredTensor, Tensor]]:
+) -> list[Fill]:
     """The copies that fill `weights`.
 
     As in transformers, a checkpoint that claims tied embeddings but stores a different head gets
@@ -96,12 +109,18 @@ def locate_weights(
         elif not same_contents(stored[_EMBEDDING], stored[_HEAD]):
             weights.head = torch.empty_like(weights.embedding)
 
-    def find(name: str) -> StoredTensor:
-        if name not in stored:
-            raise StartupError(f"the checkpoint has no tensor {name}, which config.json implies")
-        return stored[name]
+    def find(*names: str) -> StoredTensor:
+        for name in names:
+            if name in stored:
+                return stored[name]
+        raise StartupError(f"the checkpoint has no tensor {names[0]}, which config.json implies")
 
-    return [(find(name), part) for name, part in _named_parts(weights, description)]
+    fills: list[Fill] = [(find(name), part) for name, part in _plain_parts(weights, description)]
+    for index, layer in enumerate(weights.layers):
+        modules = _modules(description, index)
+        for name, matrix in layer.matrices.items():
+            fills += matrix_fills(description.quantisation, modules[name], matrix, find)
+    return fills
 
 
 def _qkv_rows(description: ModelDescription) -> list[int]:
@@ -109,28 +128,36 @@ def _qkv_rows(description: ModelDescription) -> list[int]:
     return [description.heads * description.head_dim, kv_rows, kv_rows]
 
 
-def _named_parts(weights: Weights, description: ModelDescription) -> Iterator[tuple[str, Tensor]]:
-    """Each checkpoint name, with the view that it fills."""
+def _modules(description: ModelDescription, index: int) -> dict[str, Parts]:
+    """The checkpoint's modules behind each of a layer's fields."""
+    q_rows, k_rows, v_rows = _qkv_rows(description)
+    hidden, inner = description.hidden_size, description.intermediate_size
+    fields = {
+        "attention_norm": {"input_layernorm": hidden},
+        "qkv": {"self_attn.q_proj": q_rows, "self_attn.k_proj": k_rows, "self_attn.v_proj": v_rows},
+        "q_norm": {"self_attn.q_norm": description.head_dim},
+        "k_norm": {"self_attn.k_norm": description.head_dim},
+        "output": {"self_attn.o_proj": hidden},
+        "mlp_norm": {"post_attention_layernorm": hidden},
+        "gate_up": {"mlp.gate_proj": inner, "mlp.up_proj": inner},
+        "down": {"mlp.down_proj": hidden},
+    }
+    return {
+        field: {f"model.layers.{index}.{module}": rows for module, rows in parts.items()}
+        for field, parts in fields.items()
+    }
+
+
+def _plain_parts(weights: Weights, description: ModelDescription) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's name for all that is never quantised, with the view that it fills."""
     yield _EMBEDDING, weights.embedding
     yield "model.norm.weight", weights.norm
     if weights.head is not weights.embedding:
         yield _HEAD, weights.head
 
-    q_rows, k_rows, v_rows = _qkv_rows(description)
-    hidden, inner = description.hidden_size, description.intermediate_size
-    qkv = {"self_attn.q_proj": q_rows, "self_attn.k_proj": k_rows, "self_attn.v_proj": v_rows}
     for index, layer in enumerate(weights.layers):
-        for rows_by_module, weight, bias in (
-            ({"input_layernorm": hidden}, layer.attention_norm, None),
-            (qkv, layer.qkv, layer.qkv_bias),
-            ({"self_attn.q_norm": description.head_dim}, layer.q_norm, None),
-            ({"self_attn.k_norm": description.head_dim}, layer.k_norm, None),
-            ({"self_attn.o_proj": hidden}, layer.output, layer.output_bias),
-            ({"post_attention_layernorm": hidden}, layer.mlp_norm, None),
-            ({"mlp.gate_proj": inner, "mlp.up_proj": inner}, layer.gate_up, layer.gate_up_bias),
-            ({"mlp.down_proj": hidden}, layer.down, layer.down_bias),
-        ):
-            for kind, fused in (("weight", weight), ("bias", bias)):
-                if fused is not None:
-                    names = [f"model.layers.{index}.{module}.{kind}" for module in rows_by_module]
-                    yield from zip(names, fused.split(list(rows_by_module.values())), strict=True)
+        for field, parts in _modules(description, index).items():
+            for kind, name in (("weight", field), ("bias", f"{field}_bias")):
+                if isinstance(fused := getattr(layer, name, None), Tensor):
+                    names = [f"{module}.{kind}" for module in parts]
+                    yield from zip(names, fused.split(list(parts.values())), strict=True)

@@ -159,7 +159,7 @@ def test_sampling_defaults_are_those_stated(tmp_path):
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

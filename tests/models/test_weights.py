@@ -59,8 +59,9 @@ def assert_holds(weights, model):
             "down": (mlp.down_proj,),
         }.items():
             expected |= {name: fuse("weight", *modules), f"{name}_bias": fuse("bias", *modules)}
-        assert_same(vars(ours), expected)
-        assert all(tensor is None or tensor.is_contiguous() for tensor in vars(ours).values())
+        found = vars(ours) | {name: matrix.values for name, matrix in ours.matrices.items()}
+        assert_same(found, expected)
+        assert all(tensor is None or tensor.is_contiguous() for tensor in found.values())
 
 
 def edit_checkpoint(folder, edit):

@@ -1,0 +1,126 @@
+"""Turns the quantisers' layouts into the kernels', on the device and a few rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prong.engine.errors import StartupError
+from prong.engine.models.checkpoint import Read, StoredTensor
+from prong.engine.models.quantisation import Scheme
+from prong.kernels import fp8
+from prong.kernels.matrix import RUN, Matrix, pack_int4, unpack_int4
+
+# Each reading thread holds a few bytes for each of this many weights.
+WEIGHTS_AT_ONCE = 1 << 22
+
+
+def _spans(count: int, weights_each: int, multiple: int = 1) -> Iterator[slice]:
+    step = max(1, WEIGHTS_AT_ONCE // weights_each // multiple) * multiple
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def round_to_fp8(weight: StoredTensor, target: Matrix, read: Read) -> None:
+    assert target.scales is not None
+    for rows in _spans(target.height, target.depth):
+        target.values[rows], target.scales[0, rows] = fp8.round_rows(read(weight.rows(rows)))
+
+
+def fp8_scales(stored: StoredTensor, scheme: Scheme, target: Matrix) -> Callable[[Read], None]:
+    scales = target.scales
+    assert scales is not None
+    shape = (-(-target.height // scheme.block_rows), len(scales))
+    # Writers differ in the dimensions of size 1 that they keep.
+    flexible = not scheme.group and math.prod(stored.shape) in (1, target.height)
+    stored.expect(stored.shape if flexible else shape)
+
+    def fill(read: Read) -> None:
+        blocks = read(stored).float().view(-1, shape[1]).expand(shape)
+        repeats = scheme.block_rows * scales.shape[1] // target.height
+        scales.copy_(blocks.repeat_interleave(repeats, 0)[: scales.shape[1]].T)
+
+    return fill
+
+
+class StoredInt4(NamedTuple):
+    codes: StoredTensor
+    scales: StoredTensor
+    zeros: StoredTensor | None
+    # The group of each column.
+    groups: StoredTensor | None
+
+
+def find_int4(
+    module: str, scheme: Scheme, target: Matrix, find: Callable[..., StoredTensor]
+) -> StoredInt4:
+    def words(name: str, *shape: int) -> StoredTensor:
+        return find(f"{module}.{name}").expect(shape, torch.int32)
+
+    height, depth = target.height, target.depth
+    groups, eighth = depth // target.group, -(-height // 8)
+    if scheme.layout == "pack-quantized":
+        return StoredInt4(
+            words("weight_packed", height, depth // 8),
+            find(f"{module}.weight_scale").expect((height, groups)),
+            words("weight_zero_point", eighth, groups) if scheme.has_zeros else None,
+            words("weight_g_idx", depth) if scheme.reordered else None,
+        )
+    return StoredInt4(
+        words("qweight", *((depth, eighth) if scheme.layout == "awq" else (depth // 8, height))),
+        find(f"{module}.scales").expect((groups, height)),
+        words("qzeros", groups, eighth),
+        words("g_idx", depth) if scheme.reordered else None,
+    )
+
+
+def _nibbles(words: Tensor, interleaved: bool = False) -> Tensor:
+    """Eight codes for each int32 along the last dimension, lowest bits first. AWQ interleaves:
+    its words hold the even places and then the odd ones."""
+    pairs = words.flatten().contiguous().view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], -1)
+    if interleaved:
+        codes = codes.view(-1, 2, 4).mT
+    return codes.reshape(len(words), -1)
+
+
+def int4(stored: StoredInt4, scheme: Scheme, target: Matrix, read: Read) -> None:
+    height, depth, awq = target.height, target.depth, scheme.layout == "awq"
+    assert target.scales is not None
+    scales, zeros = target.scales.unbind(2)
+    if scheme.layout == "pack-quantized":
+        for rows in _spans(height, depth):
+            target.values[rows] = pack_int4(_nibbles(read(stored.codes.rows(rows))))
+        scales.copy_(read(stored.scales).T)
+        zeros[:] = _nibbles(read(stored.zeros).T)[:, :height] if stored.zeros else 8
+    else:
+        for span in _spans(depth, height, RUN.value):
+            if awq:
+                codes = _nibbles(read(stored.codes.rows(span)), interleaved=True).T[:height]
+            else:
+                codes = _nibbles(read(stored.codes.rows(slice(span.start // 8, span.stop // 8))).T)
+            words = pack_int4(codes)
+            target.values.narrow(1, span.start // 4, words.shape[1]).copy_(words)
+        scales.copy_(read(stored.scales))
+        assert stored.zeros
+        # GPTQ's first format takes one from each zero, borrowing across the word.
+        words = read(stored.zeros) + (0x11111111 if scheme.layout == "gptq" else 0)
+        zeros.copy_(_nibbles(words, interleaved=awq)[:, :height])
+    if stored.groups:
+        _gather_groups(stored.groups, target, read)
+
+
+def _gather_groups(stored: StoredTensor, target: Matrix, read: Read) -> None:
+    """Sorts the columns by group. The inputs then follow the same order at every step."""
+    groups, order = read(stored).sort(stable=True)
+    regular = torch.arange(target.depth, device=groups.device) // target.group
+    if (groups != regular).any():
+        raise StartupError(
+            f"{stored.name} in {stored.path} does not make groups of {target.group}, "
+            "which config.json implies"
+        )
+    assert target.order is not None
+    target.order.copy_(order)
+    for rows in _spans(target.height, target.depth):
+        target.values[rows] = pack_int4(unpack_int4(target.values[rows])[:, order])
