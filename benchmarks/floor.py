@@ -1,4 +1,4 @@
-"""A lower bound on a workload's time in bfloat16, from bytes and operations alone.
+"""A lower bound on a workload's time, from bytes and operations alone.
 
 A prompt is prefilled once and read once a step for all its choices. Each part costs the larger of
 its memory time and its arithmetic time; launches, sampling and the host cost nothing. All
@@ -25,4 +25,7 @@ def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: flo
         attention += decoded * prompt * max(cache_bytes / bandwidth, rows * pair_flops / flops)
         attention += decoded * own_tokens * cache_bytes / bandwidth
         steps += (decoded + 1) / workload.concurrency
-    return attention + max(steps * 2 * weights / bandwidth, operations / flops)
+    weight_bytes = shape.body_weights * shape.bits / 8 + 2 * shape.head_weights
+    # FP8 tensor cores do twice the operations.
+    matmul_flops = flops * (2 if shape.bits == 8 else 1)
+    return attention + max(steps * weight_bytes / bandwidth, operations / matmul_flops)

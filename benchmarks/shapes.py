@@ -1,6 +1,6 @@
 """The sizes of the models that are timed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -22,6 +22,8 @@ class Shape:
     # With experts, `intermediate` is the width of each, and a token goes through `chosen` of them.
     experts: int = 0
     chosen: int = 1
+    # Of each weight in the layers: 8 is FP8.
+    bits: int = 16
 
     @property
     def query_width(self) -> int:
@@ -64,3 +66,5 @@ SHAPES = {
     # For trying the benchmark itself on a CPU.
     "tiny": Shape("qwen3", 40960, 2, 64, 128, 2, 1, 64, tied=True),
 }
+SHAPES["qwen3-8b-fp8"] = replace(SHAPES["qwen3-8b"], bits=8)
+SHAPES["qwen3-8b-int4"] = replace(SHAPES["qwen3-8b"], bits=4)

@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.quantised import quantised, quantization_config
 from benchmarks.shapes import SHAPES, Shape
 
 _EOS = "<|endoftext|>"
@@ -47,7 +48,11 @@ def write_model(shape: Shape, folder: Path) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = random_model(shape)
-    model.save_pretrained(folder, max_shard_size="4GB")
+    tensors = None
+    if shape.bits < 16:
+        tensors = quantised(model.state_dict(), shape.bits)
+        model.config.quantization_config = quantization_config(shape.bits)
+    model.save_pretrained(folder, state_dict=tensors, max_shard_size="4GB")
     _write_tokenizer(shape.vocab, folder)
 
 

@@ -64,7 +64,7 @@ def wanted_models(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]
     settings = Settings.read().engine_config(on_platform=False)
     for name in names:
         config = replace(settings, model=name)
-        model = describe(fetch_metadata(config))
+        model = describe(fetch_metadata(config), config)
         wanted.append((model, choose_dtype(config, model, torch.device("cuda"))))
     return wanted
 

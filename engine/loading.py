@@ -41,7 +41,7 @@ class Loading:
         self._began = time.perf_counter()
         self._seconds: dict[str, float] = {}
         with self.phase("config"):
-            self._model = describe(fetch_metadata(config))
+            self._model = describe(fetch_metadata(config), config)
             files = weights_on_disk(config)
         self._transformers = start_transformers()
         self._read_ahead = ReadAhead(files, spare_memory())

@@ -25,7 +25,8 @@ from prong.validation import describe
 
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_VLLM_DTYPES = {"half": "float16", "float": "float32"}
+_VLLM_DTYPES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
+_QUANTIZATIONS = ("fp8", "awq", "gptq", "compressed-tensors", "fbgemm-fp8", "marlin")
 # The rest are the option's name in capitals.
 _VARIABLES = {
     "model": "MODEL_NAME",
@@ -44,6 +45,16 @@ def _lower(value: Any) -> Any:
 def _dtype_name(value: Any) -> Any:
     name = _lower(str(value)).removeprefix("torch.")
     return _VLLM_DTYPES.get(name, name)
+
+
+def _quantization(value: Any) -> Any:
+    """vLLM's names for a checkpoint's format or kernel all leave the choice to the checkpoint."""
+    name = _lower(str(value)).replace("_", "-")
+    if name in ("none", "auto", "false", "0", "no", "off"):
+        return None
+    if name.removesuffix("-marlin") not in _QUANTIZATIONS:
+        raise ValueError(f"should be one of {', '.join(_QUANTIZATIONS)}")
+    return name
 
 
 def _comma_separated(value: Any) -> Any:
@@ -96,6 +107,8 @@ class EngineOptions(BaseModel):
     hf_token: str | None = Field(None, repr=False)
     device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] | None = None
     dtype: Annotated[DtypeName, BeforeValidator(_dtype_name)] | None = None
+    quantization: Annotated[str | None, BeforeValidator(_quantization)] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_dtype_name)] | None = None
     max_model_len: _Tokens = None
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     kv_cache_tokens: _Tokens = None

@@ -27,8 +27,6 @@ _ONE_ROLE = "replies always have the role assistant"
 
 # Ignoring one of these would change results. Each has why, and the values that change nothing.
 REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
-    "QUANTIZATION": ("Prong runs only 16-bit and 32-bit weights", _OFF),
-    "KV_CACHE_DTYPE": ("Prong's cache has the model's own type", ()),
     "TENSOR_PARALLEL_SIZE": (_ONE_GPU, ("1", "0")),
     "PIPELINE_PARALLEL_SIZE": (_ONE_GPU, ("1", "0")),
     "DATA_PARALLEL_SIZE": (_ONE_GPU, ("1", "0")),

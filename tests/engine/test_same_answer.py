@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from prong.engine.device.graphs import capture_cuda_graph
+from tests.quantisation.checkpoints import quantise_model
 from tests.support.models import reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
@@ -28,6 +29,11 @@ GPU_CASES = [
     ("qwen2", "bfloat16"),
     ("mistral", "float16"),
     ("qwen2", "float32"),
+    # With a checkpoint's format, and the cache's.
+    ("qwen3", "bfloat16", "fp8_block", "auto"),
+    ("qwen3", "bfloat16", "gptq", "auto"),
+    ("qwen2", "bfloat16", "compressed_channel", "fp8"),
+    ("qwen2", "float16", "gptq_reordered", "fp8"),
 ]
 GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 GPU_SIZES |= {"draws": 256, "partials": 8192}
@@ -48,7 +54,7 @@ PROBES = [
     ids=lambda case: "-".join(case or ["cpu"]),
 )
 def setup(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
+    plain = folder = tmp_path_factory.mktemp("model")
     if request.param is None:
         write_tiny_model(folder)
         rig, length, tolerance, dtype = partial(Rig, folder, pages=4096), 150, 1e-4, torch.float32
@@ -60,6 +66,9 @@ def setup(request, tmp_path_factory):
         rig = partial(
             Rig, folder, device="cuda", dtype=dtype, capture=capture_cuda_graph, **GPU_SIZES
         )
+        if request.param[2:]:
+            plain = quantise_model(folder, request.param[2])
+            rig = partial(rig, settings={"kv_cache_dtype": request.param[3]})
         length, tolerance = 1270, 0
     rig = partial(rig, rows=256)
     prompt = random.Random(0).choices(range(3, 512), k=length)
@@ -71,7 +80,7 @@ def setup(request, tmp_path_factory):
 
     jobs = [(prompt, probe) for probe in PROBES]
     return SimpleNamespace(
-        folder=folder, dtype=dtype, rig=rig, prompt=prompt, jobs=jobs, check=check
+        folder=folder, plain=plain, dtype=dtype, rig=rig, prompt=prompt, jobs=jobs, check=check
     )
 
 
@@ -145,10 +154,12 @@ def test_logits_are_as_close_to_float32_as_transformers_own(setup):
     rig, scored = setup.rig(prefill_tokens=len(setup.prompt) - 31, draws=32), 30
     rig.run(setup.prompt, max_tokens=0, prompt_logprobs=0)
     exact, theirs = (
-        reference_model(setup.folder, dtype)(torch.tensor([setup.prompt])).logits[
+        reference_model(setup.plain, dtype)(torch.tensor([setup.prompt])).logits[
             0, -scored - 1 : -1
         ]
         for dtype in (torch.float32, setup.dtype)
     )
     ours = rig.logits[:scored].cpu()
-    assert (ours - exact).norm() <= max(1.1 * (theirs - exact).norm(), 1e-4 * exact.norm())
+    # Inputs and cached values in FP8 keep four bits, which transformers does not copy.
+    share = 1e-4 if setup.plain == setup.folder else 0.15
+    assert (ours - exact).norm() <= max(1.1 * (theirs - exact).norm(), share * exact.norm())

@@ -35,10 +35,11 @@ class Rig:
         draft_tokens=0,
         capture=None,
         processors=(),
+        settings=None,
         **sizes,
     ):
-        config = EngineConfig(str(model))
-        self.model = describe(fetch_metadata(config))
+        config = EngineConfig(str(model), **(settings or {}))
+        self.model = describe(fetch_metadata(config), config)
         if model not in _tokenizers:
             _tokenizers[model] = Tokenizer(fetch_tokenizer(config), self.model.vocab_size)
         self.tokenizer = _tokenizers[model]
