@@ -214,7 +214,7 @@ def test_a_slow_grammar_fails_its_own_job(compiler, monkeypatch):
 
 
 def test_patterns_too_complex_to_prepare_are_refused(compiler, monkeypatch):
-    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(initial_lexer_fuel=20_000))
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(initial_lexer_fuel=2_000))
     pattern = "|".join(f".*{letter}.{{25}}{letter}" for letter in "abcdefghijklmnopqrstuvw")
     with pytest.raises(RequestError, match="too complex; simplify"):
         compiler.compile(Structure("regex", pattern))
