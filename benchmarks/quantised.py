@@ -26,7 +26,7 @@ def quantization_config(bits: int) -> dict[str, Any]:
 
 
 def quantised(tensors: dict[str, Tensor], bits: int) -> dict[str, Tensor]:
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         parts = _rounded(tensor, bits) if name.endswith("_proj.weight") else {"": tensor}
         stored |= {name + suffix: part for suffix, part in parts.items()}

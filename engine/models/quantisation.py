@@ -188,7 +188,8 @@ def _compressed(fields: JsonFields) -> Iterator[Rule]:
         raise _unsupported("compressed-tensors with transform_config")
     sparsity = JsonFields(fields.path, fields.section("sparsity_config"))
     _require(sparsity, "sparse compressed-tensors", "format", "dense")
-    groups, targets = JsonFields(fields.path, fields.section("config_groups")), {}
+    groups = JsonFields(fields.path, fields.section("config_groups"))
+    targets: dict[str, Scheme] = {}
     for name in groups.values:
         own: Mapping[str, Any] = groups.section(name)
         group = JsonFields(

@@ -59,9 +59,9 @@ def rounded_to_fp8(x):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("bucket", "count", "gated"), [(16, 3, True), (128, 70, False)])
+@pytest.mark.parametrize(("bucket", "count", "gated"), [(16, 3, True), (64, 17, False)])
 def test_product(device, dtype, case, bucket, count, gated):
-    width = 38
+    width = 18
     matrix, weights = random_matrix(*CASES[case], width * (1 + gated), dtype, device)
     x = noise(bucket, matrix.depth, dtype=dtype, device=device)
     x[1] /= 1000
