@@ -76,14 +76,13 @@ def _quantised_tiles(
         ladder = [Tile(rows, 64, 256, swapped=True)]
         # In FP8, the warp-wide instruction rounds differently from the 64-row one.
         if warp_wide or (capability == 90 and form.startswith("int4")):
-            ladder.append(Tile(rows, 32, 256))
+            ladder.append(Tile(16, 32, 256))
     else:
         ladder = [Tile(64, 64, 128, swapped=True), Tile(32, 64, 256, swapped=True)]
         if rows > 64:
-            # Only Hopper has the registers, or the shared memory, for the largest.
-            columns = 128 if capability == 90 else 128 // sides
-            tall = 64 if form == "fp8_weights" else 128
-            ladder.insert(0, Tile(tall, columns, 128, warps=8, swapped=True))
+            # Each warp takes 16 columns, or two would unpack the same weights.
+            roomy = capability == 90 or not (gated or form == "fp8_weights")
+            ladder.insert(0, Tile(128 if roomy else 64, 128, 128, warps=8, swapped=True))
 
     def fitted(tile: Tile) -> Tile:
         input_bytes, weight_bytes = 1 if form == "fp8" else 2, 1.05 if "fp8" in form else 0.65
