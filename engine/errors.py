@@ -1,5 +1,10 @@
 """The failures that Prong reports in words, with no traceback."""
 
+import logging
+import traceback
+
+log = logging.getLogger(__name__)
+
 
 class RequestError(Exception):
     """One job cannot be answered. The message goes to its caller, so it holds no prompt text."""
@@ -19,3 +24,10 @@ class EngineStoppedError(RequestError):
 
 class StartupError(Exception):
     """The engine cannot start. The message is one line that says what to change."""
+
+
+def internal_error(error: Exception) -> RequestError:
+    """Logs a fault of our own that one job met, without its message, which may quote the job."""
+    kind = type(error).__name__
+    log.error("A job failed with %s:\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
+    return RequestError("worker", f"an internal error ({kind}); the worker's log says where")

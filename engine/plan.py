@@ -99,6 +99,12 @@ class DrawPlan:
     hooks: dict[int, tuple[Hook, list[int]]] = field(default_factory=dict)
     beams: list[BeamDraw] = field(default_factory=list)
 
+    def drop_from(self, draw: int) -> None:
+        """Takes back what a job had added before it failed."""
+        del self.draws[5 * draw :], self.rules[draw:]
+        self.masks = {index: mask for index, mask in self.masks.items() if index < draw}
+        self.hooks = {index: hook for index, hook in self.hooks.items() if index < draw}
+
 
 class Candidate(NamedTuple):
     score: float

@@ -1,10 +1,12 @@
 """One step of the engine: schedule, run, record, with the device always a step ahead."""
 
+import logging
 from dataclasses import dataclass, field
 
-from prong.engine.errors import RequestError
+from prong.engine.device.memory import is_out_of_memory, release_spare_memory
+from prong.engine.errors import RequestError, internal_error
 from prong.engine.execution.runner import Runner
-from prong.engine.plan import DrawPlan
+from prong.engine.plan import BeamMove, DrawPlan
 from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
 from prong.engine.scheduling.scheduler import Scheduler
@@ -14,6 +16,11 @@ from prong.engine.search.drafts import SuffixDrafter
 from prong.engine.search.request import Request
 from prong.engine.search.sampling import Sampling
 from prong.engine.search.search import Search
+
+log = logging.getLogger(__name__)
+
+# Steps in a row that may run out of memory before a job is given up.
+_MOST_RETRIES = 3
 
 
 @dataclass(slots=True)
@@ -44,6 +51,8 @@ class Stepper:
         self._searches: dict[Reply, Search] = {}
         self._in_flight = _InFlight()
         self._waiters: list[Waiter | None] = []
+        self._moves: list[BeamMove] = []
+        self._retries = 0
 
     @property
     def busy(self) -> bool:
@@ -77,12 +86,33 @@ class Stepper:
         if self._in_flight.blocks_planning:
             self._record()
         step = self.scheduler.plan()
-        self.runner.forward(step.forward)
-        self._record()
-        self._draw(step)
+        try:
+            while self._moves:
+                self.runner.sampler.move_beams(self._moves.pop())
+            self.runner.forward(step.forward)
+            self._record()
+            self._draw(step)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._start_over()
         self._wake()
         self.totals.steps += bool(step.forward.token_ids)
         self.totals.drafted_tokens += step.drafted
+
+    def _start_over(self) -> None:
+        """Half a step has run, so the cache is void. Computing it again gives the same tokens."""
+        self._retries += 1
+        log.warning("a step ran out of memory; every running job is computed again")
+        self._in_flight, self._moves = _InFlight(), []
+        self.scheduler.start_over()
+        for search in self._replies:
+            search.forget_unread_draws()
+        release_spare_memory()
+        if self._retries >= _MOST_RETRIES and self._replies:
+            largest = max(self._replies, key=lambda search: search.size * len(search.prompt))
+            problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
+            self._end(largest, RequestError("worker", problem))
 
     def _draw(self, step: Step[Search]) -> None:
         plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
@@ -96,8 +126,9 @@ class Stepper:
             first_draw = len(plan.rules)
             try:
                 flight.drawing.append((search, search.plan_draws(ready, plan), first_draw))
-            except RequestError as error:
-                self._end(search, error)
+            except Exception as error:
+                plan.drop_from(first_draw)
+                self._fail(search, error)
             flight.blocks_planning |= search.selects_on_host
         if plan.rules:
             flight.draws = self.runner.sampler.launch(plan)
@@ -108,12 +139,13 @@ class Stepper:
         if flight.draws is None:
             return
         result = flight.draws.result()
+        self._retries = 0
         for search, positions, first_draw in flight.scored:
             try:
                 if not search.done:
                     search.record_scoring(positions, first_draw, result)
                     self._follow_up(search)
-            except RequestError as error:
+            except Exception as error:
                 self._fail(search, error)
         for search, ready, first_draw in flight.drawing:
             try:
@@ -123,7 +155,7 @@ class Stepper:
                     self.totals.accepted_tokens += max(kept - len(ready), 0)
                     if search.news or search.ended or search.move:
                         self._follow_up(search)
-            except RequestError as error:
+            except Exception as error:
                 self._fail(search, error)
 
     def _follow_up(self, search: Search) -> None:
@@ -133,13 +165,15 @@ class Stepper:
             self._end(search, None)
             return
         if search.move is not None:
-            self.runner.sampler.move_beams(search.move)
+            self._moves.append(search.move)
             search.move = None
         if search.news:
             self._waiters.append(self._replies[search].post(search.news, False))
             search.news = []
 
-    def _fail(self, search: Search, error: RequestError) -> None:
+    def _fail(self, search: Search, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            error = internal_error(error)
         if error.field == "model":
             self.scheduler.residency.distrust(search)
         self._end(search, error)

@@ -81,3 +81,7 @@ class PagePool:
         for page in pages:
             if (digest := self._digest_of.pop(page, None)) is not None:
                 del self._by_digest[digest]
+
+    def withdraw_all(self) -> None:
+        self._blank += self._idle
+        self._idle, self._by_digest, self._digest_of = OrderedDict(), {}, {}

@@ -51,6 +51,14 @@ class Scheduler(Generic[G]):
         self._drop_stem(group)
         del self.groups[group]
 
+    def start_over(self) -> None:
+        """Preempts everything, and empties the prefix cache."""
+        self.residency.side.begin_step()
+        while self._resident:
+            self._preempt(self._resident[-1])
+        self.residency.pool.withdraw_all()
+        self.residency.side.pool.withdraw_all()
+
     def plan(self) -> Step[G]:
         residency, preemptions = self.residency, self.preemptions
         residency.side.begin_step()

@@ -54,6 +54,12 @@ class Search(Group, ABC):
             self._prompt_logprobs.append(logprob)
         self.settle()
 
+    def forget_unread_draws(self) -> None:
+        for sequence in self.waiting:
+            sequence.drawn = len(sequence.output)
+        if self._prompt_logprobs is not None:
+            self.unscored = range(len(self._prompt_logprobs) - 1, len(self.prompt) - 1)
+
     @property
     def is_scored(self) -> bool:
         return self._prompt_logprobs is None or len(self._prompt_logprobs) == len(self.prompt)

@@ -1,0 +1,16 @@
+"""Running out of memory, on the host or the device."""
+
+import torch
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The driver's own failures, and the host allocator's, come as plain RuntimeErrors."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def release_spare_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,69 @@
+import logging
+import random
+
+import pytest
+import torch
+
+from prong.engine.search.transcript import Transcript
+from prong.kernels import launch
+from tests.support.rig import Rig, assert_same_choices
+
+PROMPT = list(range(3, 60))
+JOBS = [
+    (PROMPT, {"n": 3, "seed": 1, "max_tokens": 25, "prompt_logprobs": 1, "logprobs": 1}),
+    (PROMPT[:40], {"use_beam_search": True, "n": 3, "max_tokens": 12}),
+    (PROMPT[5:], {"use_beam_search": True, "n": 3, "max_tokens": 8, "force_words": (("ab",),)}),
+    ([*PROMPT, 9], {"temperature": 0, "allowed_token_ids": (7, 8), "max_tokens": 30}),
+]
+
+
+def fail_operations(monkeypatch, when):
+    perform = launch.perform
+
+    def unreliable(*call):
+        if when():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        perform(*call)
+
+    monkeypatch.setattr(launch, "perform", unreliable)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_running_out_of_memory_anywhere_in_a_step_changes_no_answer(tiny, monkeypatch, seed):
+    expected, rng = Rig(tiny).run_together(JOBS), random.Random(seed)
+    rig, since_last = Rig(tiny, prefill_tokens=50, draft_tokens=32), [0]
+
+    def now_and_then():
+        since_last[0] = 0 if since_last[0] > 200 and rng.random() < 0.03 else since_last[0] + 1
+        return not since_last[0]
+
+    fail_operations(monkeypatch, now_and_then)
+    for found, answer in zip(rig.run_together(JOBS), expected, strict=True):
+        assert_same_choices(found, answer)
+    assert rig.scheduler.preemptions > 5
+
+
+def test_a_job_that_always_runs_out_of_memory_is_given_up(tiny, monkeypatch):
+    small = (PROMPT[:5], {"seed": 0})
+    (expected,), rig = Rig(tiny).run_together([small]), Rig(tiny)
+    fail_operations(monkeypatch, lambda: len(rig.scheduler.groups) > 1)
+    large, found = rig.run_together([JOBS[0], small])
+    assert large.startswith("worker: it ran out of memory")
+    assert_same_choices(found, expected)
+
+
+def test_a_fault_in_one_jobs_bookkeeping_fails_that_job_alone(tiny, monkeypatch, caplog):
+    expected, append = Rig(tiny).run_together(JOBS[1:]), Transcript.append
+
+    def faulty(transcript, *token):
+        if transcript.request.params.seed == 1 and len(transcript.tokens) == 3:
+            raise ValueError("a private " + "prompt")
+        append(transcript, *token)
+
+    monkeypatch.setattr(Transcript, "append", faulty)
+    with caplog.at_level(logging.ERROR):
+        failed, *others = Rig(tiny).run_together(JOBS)
+    assert failed.startswith("worker: an internal error (ValueError)")
+    assert "in faulty" in caplog.text and "private prompt" not in caplog.text
+    for found, answer in zip(others, expected, strict=True):
+        assert_same_choices(found, answer)
