@@ -22,12 +22,23 @@ class EngineStoppedError(RequestError):
         super().__init__("engine", problem)
 
 
+class InternalError(RequestError):
+    """A fault in the worker: the job itself may be sound."""
+
+
 class StartupError(Exception):
     """The engine cannot start. The message is one line that says what to change."""
 
 
-def internal_error(error: Exception) -> RequestError:
-    """Logs a fault of our own that one job met, without its message, which may quote the job."""
-    kind = type(error).__name__
-    log.error("A job failed with %s:\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
-    return RequestError("worker", f"an internal error ({kind}); the worker's log says where")
+def as_request_error(error: Exception) -> RequestError:
+    """An error that is not the job's own goes to the log."""
+    if isinstance(error, RequestError):
+        return error
+    # Its message is left out, since it may quote the prompt.
+    name = type(error).__name__
+    log.error("A job failed with %s:\n%s", name, "".join(traceback.format_tb(error.__traceback__)))
+    return InternalError("worker", f"an internal error ({name}); the worker's log says where")
+
+
+def error_line(error: Exception) -> str:
+    return " ".join(str(as_request_error(error)).split()).encode(errors="replace").decode()

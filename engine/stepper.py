@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from prong.engine.device.memory import is_out_of_memory, release_spare_memory
-from prong.engine.errors import RequestError, internal_error
+from prong.engine.errors import InternalError, RequestError, as_request_error
 from prong.engine.execution.runner import Runner
 from prong.engine.plan import BeamMove, DrawPlan
 from prong.engine.reply import Reply, Waiter, wake
@@ -112,7 +112,7 @@ class Stepper:
         if self._retries >= _MOST_RETRIES and self._replies:
             largest = max(self._replies, key=lambda search: search.size * len(search.prompt))
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
-            self._end(largest, RequestError("worker", problem))
+            self._end(largest, InternalError("worker", problem))
 
     def _draw(self, step: Step[Search]) -> None:
         plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
@@ -172,8 +172,7 @@ class Stepper:
             search.news = []
 
     def _fail(self, search: Search, error: Exception) -> None:
-        if not isinstance(error, RequestError):
-            error = internal_error(error)
+        error = as_request_error(error)
         if error.field == "model":
             self.scheduler.residency.distrust(search)
         self._end(search, error)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from prong import payload
 from prong.answers import answer
-from prong.failures import error_line
+from prong.engine.errors import error_line
 from prong.job import Job, parse_job
 from prong.link import Link
 from prong.routed import RoutedCall, parse_routed, without_route

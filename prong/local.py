@@ -9,8 +9,7 @@ from typing import Any
 
 import orjson
 
-from prong.engine.errors import RequestError, StartupError
-from prong.failures import error_line
+from prong.engine.errors import RequestError, StartupError, error_line
 from prong.field_types import read_json
 from prong.handler import Handler, make_handler, read_job
 from prong.settings import Settings

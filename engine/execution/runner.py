@@ -1,7 +1,6 @@
 """The device's side of a step. Every call only queues work."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 
@@ -38,16 +37,9 @@ class Runner:
     def load_kernels(self) -> None:
         """Launches every variant on an empty table, so that no job waits for a compile."""
         self._table[:HEADER_WORDS] = 0
-        # Layers differ in nothing that a kernel is compiled for.
-        model, weights, cache = self.decoder.description, self.decoder.weights, self.decoder.cache
-        first_layer = replace(
-            self.decoder,
-            description=replace(model, windows=model.windows[:1]),
-            weights=replace(weights, layers=weights.layers[:1]),
-            cache=replace(cache, keys_and_values=cache.keys_and_values[:1]),
-        )
+        decoder = self.decoder.with_distinct_layers()
         for tokens in buckets(self.capacity.tokens):
-            first_layer.forward(self._table, tokens)
+            decoder.forward(self._table, tokens)
         self.sampler.load_kernels()
 
     def forward(self, plan: ForwardPlan) -> None:

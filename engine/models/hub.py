@@ -133,7 +133,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _download_metadata(source: _Source) -> Path:
-    return _download(source, [_CONFIG, "generation_config.json"])
+    return _download(source, [_CONFIG, "generation_config.json", "quantize_config.json"])
 
 
 def _download_tokenizer(source: _Source) -> Path:

@@ -4,8 +4,13 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from prong.engine.errors import EngineStoppedError, RequestError
-from prong.failures import InternalError, as_request_error, error_line
+from prong.engine.errors import (
+    EngineStoppedError,
+    InternalError,
+    RequestError,
+    as_request_error,
+    error_line,
+)
 
 # Agent libraries shorten their history when they see this code.
 _TOO_LONG = "context_length_exceeded"
