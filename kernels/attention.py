@@ -38,6 +38,7 @@ FIRST_TOKEN, TOKENS, KEY_START, KEY_END, PARTIAL = offsets(
 ITEM_WORDS = tl.constexpr(words(ITEM))
 # Finite, so that a state with no keys folds as an exact no-op and never as inf - inf.
 NO_PEAK = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Partials(NamedTuple):
@@ -59,6 +60,14 @@ def _fold(peak, weight, total, next_peak, next_weight, next_total):
     old, new = tl.exp2(peak - joint), tl.exp2(next_peak - joint)
     weight = tl.fma(weight, old, next_weight * new)
     return joint, weight, tl.fma(total, old[:, None], next_total * new[:, None])
+
+
+@triton.jit
+def _finish(peak, weight, total, sinks, head, wanted):
+    """A head's sink is one more score, with no value. It joins last, however the keys were cut."""
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head, wanted, 0.0).to(tl.float32) * LOG2_E - peak)
+    return total / weight[:, None]
 
 
 @triton.jit
@@ -104,7 +113,7 @@ def _absorb_keys(
 
 @triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window"])
 def _attend(
-    out, qkv, keys, values, key_scales, value_scales, slot_table, table,
+    out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
     partial_sums, partial_stats, context, heads, kv_heads, window, segment, scale,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -147,7 +156,8 @@ def _attend(
         live = lanes // group < count
         whole = tl.load(records + PARTIALS) == 1
         target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
-        tl.store(target, total / weight[:, None], (live & whole)[:, None] & (columns < HEAD_DIM))
+        attended = _finish(peak, weight, total, sinks, head, live)
+        tl.store(target, attended, (live & whole)[:, None] & (columns < HEAD_DIM))
         split = live & ~whole
         state = (tl.load(records + FIRST_PARTIAL) + tl.load(item + PARTIAL)) * heads + head
         tl.store(partial_stats + 2 * state, peak, split)
@@ -158,7 +168,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["heads"])
 def _merge(
-    out, table, partial_sums, partial_stats, heads,
+    out, sinks, table, partial_sums, partial_stats, heads,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -180,7 +190,7 @@ def _merge(
                 tl.load(partial_sums + state[:, None] * HEAD_DIM + columns, inside, 0.0),
             )  # fmt: skip
         target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
-        tl.store(target, total / weight[:, None], inside)
+        tl.store(target, _finish(peak, weight, total, sinks, head, head < heads), inside)
 
 
 @operation(attend_in_torch)
@@ -195,6 +205,7 @@ def attend(
     window: int,
     segment: int,
     cache_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """out: [tokens, heads, head_dim]. `window` is 0 for full attention; `segment` is a multiple
     of 64, and the one that the table's items were planned with."""
@@ -205,15 +216,15 @@ def attend(
     # The tile depends on the model alone, and fits the 99 KB cards. Slots are loaded before keys
     # are, so it takes five stages to have two tiles of keys in flight.
     launch(
-        _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales),
+        _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,
         slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window or 2**30,
-        segment, math.log2(math.e) / math.sqrt(head_dim),
+        segment, LOG2_E.value / math.sqrt(head_dim),
         HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
         num_warps=4 if row_bytes <= 256 else 8,
         num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
     )  # fmt: skip
     launch(
-        _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, table, *partials, heads,
+        _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, sinks, table, *partials, heads,
         HEAD_DIM=head_dim, BLOCK=block, HEADS=_HEADS_A_MERGE,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from weakref import ref
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from prong.kernels import fp8
 from prong.kernels.tables import STAMP, TOKEN, main_records
@@ -68,6 +69,15 @@ def _cached_blocks(table: Tensor, slot_table: Tensor, window: int) -> list[_Bloc
     return last[2][window]
 
 
+def _with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds a key with no value, and a dimension in which it alone meets each head's sink."""
+    keys, values = (pad(cached.float(), (0, 1, 0, 0, 0, 1)) for cached in (keys, values))
+    keys[-1, :, -1] = queries.shape[2] ** 0.5
+    return torch.cat([queries.float(), sinks[:, None].expand(len(queries), -1, 1)], 2), keys, values
+
+
 def attend_in_torch(
     out: Tensor,
     qkv: Tensor,
@@ -79,6 +89,7 @@ def attend_in_torch(
     window: int,
     segment: int,
     cache_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     def cached(index: int, slots: Tensor) -> Tensor:
         cache = (keys, values)[index]
@@ -87,11 +98,14 @@ def attend_in_torch(
         codes = cache.view(torch.uint8).index_select(0, slots)
         return (fp8.as_floats(codes) * cache_scales[index, slots, :, None]).to(out.dtype)
 
-    heads = out.shape[1]
+    _, heads, head_dim = out.shape
     for tokens, slots, bias in _cached_blocks(table, slot_table, window):
         operands = qkv[tokens, :heads], cached(0, slots), cached(1, slots)
+        if sinks is not None:
+            operands = _with_sinks(*operands, sinks)
+            bias = None if bias is None else pad(bias, (0, 1))
         query, key, value = (operand.transpose(0, 1)[None] for operand in operands)
         attended = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, bias, enable_gqa=True
+            query, key, value, bias, scale=head_dim**-0.5, enable_gqa=True
         )
-        out[tokens] = attended[0].transpose(0, 1)
+        out[tokens] = attended[0, ..., :head_dim].transpose(0, 1)

@@ -12,7 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, capability, launch, operation, shared_memory
+from prong.kernels.launch import (
+    SHARED_MEMORY,
+    await_inputs,
+    capability,
+    launch,
+    operation,
+    shared_memory,
+)
 from prong.kernels.matrix import Matrix, as_rows, tile_product
 from prong.kernels.operands import Staging, operands
 from prong.kernels.routing import Routes, expert_block
@@ -32,9 +39,9 @@ class Gate(NamedTuple):
     shift: float = 0.0
 
 
-@triton.jit(do_not_specialize=["group", "scale_rows", "experts", "room", "chosen", "biased"])
+@triton.jit(do_not_specialize=["group_bits", "scale_rows", "experts", "room", "chosen", "biased"])
 def _expert_linear(
-    out, x, x_scales, values, scales, height, depth, group, scale_rows,
+    out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
     bias, counts, pairs, width, experts, room, chosen, biased, slope, limit, shift,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EXPERTS: tl.constexpr,
@@ -57,7 +64,7 @@ def _expert_linear(
         live = turns < count
         pair = tl.load(pairs + expert * room + turns, live, 0)
         total, up = tile_product(
-            x, x_scales, values, scales, height, depth, group, scale_rows,
+            x, x_scales, values, scales, height, depth, group_bits, scale_rows,
             pair // chosen if GATED else pair, live, expert, columns,
             FORMAT, GATED, SWAPPED, DEPTH, STAGES,
         )  # fmt: skip
@@ -104,8 +111,10 @@ def _tile(out: Tensor, experts: int, gated: bool, form: str) -> Tile:
     rows = min(tokens, triton.cdiv(2 * tokens * chosen, experts))
     # The smallest launch may hold one token; the others are at least half full.
     busy = chosen if tokens <= 16 else min(experts, tokens * chosen // 4)
-    # Experts are shallow: two small tiles to a multiprocessor hide each other's start.
-    memory = shared_memory() // 2 if rows <= 64 and form == "plain" else shared_memory()
+    memory = shared_memory()
+    if rows <= 64 and form == "plain":
+        # Experts are shallow: where two tiles fit a multiprocessor, each hides the other's start.
+        memory = min(memory, max(SHARED_MEMORY.values()) // 2)
     return choose_tile(rows, busy * width, out.itemsize, gated, capability(), memory, form)
 
 

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels import fp8
+from prong.kernels import fp8, mxfp4
 from prong.kernels.fp8 import IN_PTX
 
-Kind = Literal["plain", "fp8", "int4"]
+Kind = Literal["plain", "fp8", "int4", "mxfp4"]
 
 # Quantised weights are multiplied this many columns at a time, whatever the tile.
 RUN = tl.constexpr(128)
@@ -31,6 +31,7 @@ class Matrix:
            n rows
     int4   values int16 [..., height, runs * QUARTER], from `pack_int4`; scales in the model's
            dtype [..., groups, height, 2], a scale and a zero
+    mxfp4  values as for int4; scales uint8 [..., runs, height, 4], an exponent for each QUARTER
     """
 
     values: Tensor
@@ -41,6 +42,8 @@ class Matrix:
     group: int = 0
     # int32 [depth]: the input that each stored column multiplies, if they were reordered.
     order: Tensor | None = None
+    # The zero columns that fill the last run of an MXFP4 matrix.
+    padding: int = 0
 
     @property
     def height(self) -> int:
@@ -50,6 +53,8 @@ class Matrix:
     def depth(self) -> int:
         if self.kind == "int4" and self.scales is not None:
             return self.scales.shape[-3] * self.group
+        if self.kind == "mxfp4":
+            return 4 * self.values.shape[-1] - self.padding
         return self.values.shape[-1]
 
     @property
@@ -67,6 +72,9 @@ class Matrix:
             scales = self.scales.mT.repeat_interleave(self.height // self.scales.shape[-1], -2)
             weights = fp8.as_floats(self.values)
             weights *= scales.repeat_interleave(self.group, -1)[..., : self.depth]
+        elif self.kind == "mxfp4":
+            exponents = self.scales.transpose(-2, -3).flatten(-2)
+            weights = mxfp4.as_floats(unpack_int4(self.values), exponents)[..., : self.depth]
         else:
             codes = unpack_int4(self.values)[..., : self.depth].unflatten(-1, (-1, self.group))
             scales, zeros = self.scales.transpose(-2, -3).chunk(2, -1)
@@ -163,6 +171,21 @@ def _add_int4_run(
 
 
 @triton.jit
+def _add_mxfp4_run(
+    total, inputs, values, scales, expert, lines, columns, start, height, depth,
+    SWAPPED: tl.constexpr,
+):  # fmt: skip
+    runs = tl.cdiv(depth, RUN)
+    words = _load_weights(values, lines, start // 4, runs * QUARTER, SWAPPED, QUARTER)
+    at = (expert * runs + start // RUN) * height + columns
+    exponents = tl.load(scales.to(tl.pointer_type(tl.int32)) + at, start < depth, 0)
+    for part in tl.static_range(4):
+        weights = mxfp4.decode(words, as_rows(exponents, not SWAPPED), part, inputs[0].dtype)
+        total = _dot(total, inputs[part], weights, SWAPPED)
+    return total
+
+
+@triton.jit
 def _add_run(
     total, inputs, values, scales, expert, columns, start, height, depth, group_bits, scale_rows,
     FORMAT: tl.constexpr, SWAPPED: tl.constexpr, STEP: tl.constexpr,
@@ -180,6 +203,10 @@ def _add_run(
         scale = as_rows(tl.load(scales + columns // scale_rows, start < depth, 0.0), not SWAPPED)
         # FP8 tensor cores keep few bits of a sum, so each run starts from zero.
         total = tl.fma(_dot(tl.zeros_like(total), inputs, weights, SWAPPED), scale, total)
+    elif FORMAT == "mxfp4":
+        total = _add_mxfp4_run(
+            total, inputs, values, scales, expert, lines, columns, start, height, depth, SWAPPED
+        )
     else:
         total = _add_int4_run(
             total, inputs, values, scales + first_group * height * 2, lines, columns, start,
@@ -207,7 +234,7 @@ def tile_product(
     for done in tl.range(0, depth, DEPTH, num_stages=STAGES):
         for run in tl.static_range(DEPTH // STEP):
             start = done + run * STEP
-            if FORMAT == "int4" or FORMAT == "int4_fine":
+            if FORMAT == "int4" or FORMAT == "int4_fine" or FORMAT == "mxfp4":
                 inputs = (
                     _load_inputs(sources, wanted, start, depth, SWAPPED, QUARTER),
                     _load_inputs(sources, wanted, start + QUARTER, depth, SWAPPED, QUARTER),

@@ -75,7 +75,7 @@ def _quantised_tiles(
         rows = 16 if rows <= 16 else 32
         ladder = [Tile(rows, 64, 256, swapped=True)]
         # In FP8, the warp-wide instruction rounds differently from the 64-row one.
-        if warp_wide or (capability == 90 and form.startswith("int4")):
+        if warp_wide or (capability == 90 and "fp8" not in form):
             ladder.append(Tile(16, 32, 256))
     else:
         ladder = [Tile(64, 64, 128, swapped=True), Tile(32, 64, 256, swapped=True)]

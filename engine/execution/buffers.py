@@ -10,6 +10,7 @@ from torch import Tensor
 from prong.engine.execution import step_table
 from prong.engine.models.decoder import Activations, Cache
 from prong.engine.models.description import ModelDescription
+from prong.engine.models.mixture import Mixture
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
 from prong.engine.sampling.lanes import most_entries
@@ -17,6 +18,7 @@ from prong.engine.sampling.sampler import SamplingBuffers
 from prong.kernels.attention import Partials
 from prong.kernels.normaliser import CHUNK
 from prong.kernels.operands import Staging
+from prong.kernels.routing import Routes
 from prong.kernels.tables import ENTRY, OUTCOME, words
 
 
@@ -62,10 +64,22 @@ def allocate_buffers(
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
     cached = (model.layers, 2, slots, model.kv_heads)
     cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
+    mixture, inner, chosen, expert_inner = None, model.intermediate_size, 1, 0
+    if experts := model.experts:
+        chosen, expert_inner = experts.chosen, experts.intermediate_size
+        inner = inner if len(experts.layers) < model.layers else 0
+        counts = integers(experts.count).zero_()
+        mixture = Mixture(
+            routes=Routes(counts, integers(experts.count, tokens), floats(tokens, chosen)),
+            logits=floats(tokens, experts.count),
+            gated=empty(tokens, chosen, expert_inner),
+            results=empty(tokens, chosen, model.hidden_size),
+        )
     staging = None
     if model.quantisation.stages_inputs:
-        deepest = max(model.hidden_size, model.intermediate_size, model.heads * model.head_dim)
-        staging = Staging(empty(tokens * deepest * dtype.itemsize, of=torch.uint8), floats(tokens))
+        deepest = max(model.hidden_size, inner, chosen * expert_inner, model.heads * model.head_dim)
+        room = tokens * deepest * dtype.itemsize
+        staging = Staging(empty(room, of=torch.uint8), floats(tokens * chosen))
     return Buffers(
         table=integers(step_table.most_words(tokens, capacity.partials)),
         cache=Cache(
@@ -80,12 +94,13 @@ def allocate_buffers(
             normed=empty(tokens, model.hidden_size),
             qkv=empty(tokens, model.heads + 2 * model.kv_heads, model.head_dim),
             attended=empty(tokens, model.heads, model.head_dim),
-            gated=empty(tokens, model.intermediate_size),
+            gated=empty(tokens, inner),
             partials=Partials(
                 floats(capacity.partials, model.heads, model.head_dim),
                 floats(capacity.partials, model.heads, 2),
             ),
             staging=staging,
+            mixture=mixture,
         ),
         sampling=SamplingBuffers(
             table=integers(draw_table.most_words(draws, vocab)),

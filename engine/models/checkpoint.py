@@ -29,7 +29,7 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _FLOATS["F8_E8M0"] = torch.float8_e8m0fnu
 # These mean nothing without their scales, so they are never converted.
-_CODES = {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32}
+_CODES = {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32, "U8": torch.uint8}
 _DTYPES = _FLOATS | _CODES
 
 
@@ -64,6 +64,20 @@ class StoredTensor:
         row_bytes = (self.end - self.start) // self.shape[0]
         start, end = (self.start + row * row_bytes for row in (span.start, span.stop))
         return replace(self, shape=(span.stop - span.start, *self.shape[1:]), start=start, end=end)
+
+    def split(self, count: int) -> list["StoredTensor"]:
+        """Equal runs of rows."""
+        size = self.shape[0] // count
+        return [self.rows(slice(index * size, (index + 1) * size)) for index in range(count)]
+
+    def unstack(self, count: int) -> list["StoredTensor"]:
+        """The entries of the first dimension, of which there must be `count`."""
+        if len(self.shape) < 2 or self.shape[0] != count or 0 in self.shape:
+            raise StartupError(
+                f"{self.name} in {self.path} has shape {list(self.shape)}, "
+                f"but config.json implies {count} matrices"
+            )
+        return [replace(each, shape=self.shape[1:]) for each in self.split(count)]
 
 
 # Brings a tensor to the device as it is stored.

@@ -1,12 +1,14 @@
 """One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
 
 from prong.engine.models.description import ModelDescription
-from prong.engine.models.weights import Weights
+from prong.engine.models.mixture import Mixture
+from prong.engine.models.weights import LayerWeights, Weights
 from prong.kernels.attention import Partials, attend
 from prong.kernels.embed import embed
 from prong.kernels.linear import linear
@@ -27,6 +29,7 @@ class Activations:
     gated: Tensor
     partials: Partials
     staging: Staging | None
+    mixture: Mixture | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Cache:
     slot_table: Tensor  # [rows, positions]: the slot of each
     next_tokens: Tensor  # [rows]: the token last drawn
     scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
+
+
+def _variants(layer: LayerWeights) -> Hashable:
+    """Equal for layers that launch the same compiled kernels."""
+    stacks = [layer.experts.gate_up, layer.experts.down] if layer.experts else []
+    matrices = [*layer.matrices.values(), *stacks]
+    return tuple(
+        (each.values.shape, each.kind, each.group, each.order is None) for each in matrices
+    )
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ class Decoder:
             hidden, self.weights.embedding, table,
             cache.slot_table, cache.slot_tokens, cache.next_tokens,
         )  # fmt: skip
+        experts = self.description.experts
         project = partial(linear, table=table, staging=scratch.staging)
         for index, layer in enumerate(self.weights.layers):
             keys, values = cache.keys_and_values[index]
@@ -78,21 +91,20 @@ class Decoder:
             )
             attend(
                 attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
-                self.description.windows[index], self.segment, scales,
+                self.description.windows[index], self.segment, scales, layer.sinks,
             )  # fmt: skip
             project(hidden, flat_attended, layer.output, layer.output_bias, residual=True)
             rms_norm(normed, hidden, layer.mlp_norm, table, epsilon)
-            project(gated, normed, layer.gate_up, layer.gate_up_bias, gated=True)
-            project(hidden, gated, layer.down, layer.down_bias, residual=True)
+            if layer.gate_up and layer.down:
+                project(gated, normed, layer.gate_up, layer.gate_up_bias, gated=True)
+                project(hidden, gated, layer.down, layer.down_bias, residual=True)
+            if layer.experts:
+                assert scratch.mixture and experts
+                scratch.mixture.add(hidden, normed, experts, layer.experts, table, scratch.staging)
 
     def with_distinct_layers(self) -> "Decoder":
         """For an empty table: launches the same kernel variants, with fewer layers."""
-        distinct = {
-            tuple(
-                (each.kind, each.group, each.order is None) for each in layer.matrices.values()
-            ): layer
-            for layer in self.weights.layers
-        }
+        distinct = {_variants(layer): layer for layer in self.weights.layers}
         return replace(self, weights=replace(self.weights, layers=list(distinct.values())))
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
+from prong.engine.models.expert_settings import Experts, parse_experts
 from prong.engine.models.families import COMMON_DEFAULTS, FAMILIES, Family
 from prong.engine.models.json_fields import JsonFields, read_fields
 from prong.engine.models.quantisation import Quantisation, read_quantisation
@@ -30,6 +31,9 @@ class ModelDescription:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    # Each head has a learnt score that takes a share of the softmax and adds no value.
+    attention_sinks: bool
+    experts: Experts | None
     tied_embeddings: bool
     # One a layer: how many positions a token sees, its own included; 0 is all of them.
     windows: tuple[int, ...]
@@ -74,6 +78,8 @@ def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescrip
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
         qk_norm=config.flag("qk_norm"),
+        attention_sinks=config.flag("attention_sinks"),
+        experts=parse_experts(config, family.expert_names),
         tied_embeddings=config.flag("tie_word_embeddings"),
         windows=_windows(config),
         max_context=scaled_context(rope, config.count("max_position_embeddings")),
@@ -136,8 +142,9 @@ def _windows(config: JsonFields) -> tuple[int, ...]:
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
     window = config.count("sliding_window") if slides else 0
     if not config.has("layer_types"):
-        first_sliding = config.count("max_window_layers", 0, least=0)
-        return tuple(window if layer >= first_sliding else 0 for layer in range(layers))
+        first = config.count("max_window_layers", 0, least=0)
+        sliding = range(first, layers, config.count("sliding_step", 1))
+        return tuple(window if layer in sliding else 0 for layer in range(layers))
 
     layer_types = config.listed("layer_types", str)
     if len(layer_types) != layers:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from prong.engine.models.expert_settings import ExpertNames
+
 
 @dataclass(frozen=True)
 class Family:
@@ -12,6 +14,7 @@ class Family:
     defaults: Mapping[str, Any]
     # Fields that the family's code never reads: these hold, whatever config.json says.
     fixed: Mapping[str, Any]
+    expert_names: ExpertNames | None = None
 
 
 COMMON_DEFAULTS = {
@@ -32,8 +35,31 @@ _QWEN_DEFAULTS = {
     "max_window_layers": 28,
 }
 
-# `qkv_bias` and `qk_norm` are our own fields; the others are transformers'.
-_PLAIN = {"qkv_bias": False, "qk_norm": False}
+_MISTRAL_DEFAULTS = {
+    "vocab_size": 32_000,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "eos_token_id": 2,
+}
+
+# These are our own fields; the others are transformers'.
+_PLAIN = {
+    "qkv_bias": False,
+    "qk_norm": False,
+    "attention_sinks": False,
+    "expert_bias": False,
+    "clamped_gate": False,
+    # Without `layer_types`, one layer in this many slides.
+    "sliding_step": 1,
+}
+_ANY_LAYER_SLIDES = {"mlp_bias": False, "use_sliding_window": True, "max_window_layers": 0}
+_EVERY_LAYER_ROUTES = {
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+    "moe_intermediate_size": None,
+    "norm_topk_prob": True,
+}
 
 FAMILIES = {
     "llama": Family(
@@ -48,20 +74,29 @@ FAMILIES = {
     ),
     "mistral": Family(
         "MistralForCausalLM",
+        defaults=_MISTRAL_DEFAULTS,
+        fixed=_PLAIN | _ANY_LAYER_SLIDES | {"attention_bias": False},
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
         defaults={
-            "vocab_size": 32_000,
-            "intermediate_size": 14_336,
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 131_072,
-            "eos_token_id": 2,
+            **_MISTRAL_DEFAULTS,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "sliding_window": None,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
         },
         fixed={
             **_PLAIN,
+            **_ANY_LAYER_SLIDES,
+            **_EVERY_LAYER_ROUTES,
             "attention_bias": False,
-            "mlp_bias": False,
-            "use_sliding_window": True,
-            "max_window_layers": 0,
+            "layer_types": None,
         },
+        expert_names=ExpertNames(
+            "block_sparse_moe.gate", "block_sparse_moe.experts", ("w1", "w3", "w2")
+        ),
     ),
     "qwen2": Family(
         "Qwen2ForCausalLM",
@@ -72,5 +107,63 @@ FAMILIES = {
         "Qwen3ForCausalLM",
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
         fixed=_PLAIN | {"qk_norm": True, "mlp_bias": False},
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        defaults={
+            **_QWEN_DEFAULTS,
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 24,
+            "num_key_value_heads": 4,
+            "moe_intermediate_size": 768,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 8,
+        },
+        fixed={
+            **_PLAIN,
+            "qk_norm": True,
+            "mlp_bias": False,
+            "max_window_layers": 0,
+            "layer_types": None,
+        },
+        expert_names=ExpertNames(),
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        defaults={
+            "vocab_size": 201_088,
+            "hidden_size": 2880,
+            "intermediate_size": 2880,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "attention_bias": True,
+            "sliding_window": 128,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 150_000.0,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "truncate": False,
+                "original_max_position_embeddings": 4096,
+            },
+            "num_local_experts": 128,
+            "num_experts_per_tok": 4,
+            "swiglu_alpha": 1.702,
+            "swiglu_limit": 7.0,
+        },
+        fixed={
+            **_PLAIN,
+            **_ANY_LAYER_SLIDES,
+            **_EVERY_LAYER_ROUTES,
+            "attention_sinks": True,
+            "expert_bias": True,
+            "clamped_gate": True,
+            "sliding_step": 2,
+        },
+        expert_names=ExpertNames(router="mlp.router", interleaved=True),
     ),
 }

@@ -12,6 +12,7 @@ from prong.engine.errors import StartupError
 from prong.engine.models import repacking
 from prong.engine.models.checkpoint import Fill, Repack, StoredTensor, same_contents
 from prong.engine.models.quantisation import Quantisation, Scheme
+from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
 
 # The checkpoint's modules whose rows one matrix stacks, and how many rows each has.
@@ -19,7 +20,7 @@ Parts = Mapping[str, int]
 Find = Callable[..., StoredTensor]
 
 
-def _scheme(quantisation: Quantisation, parts: Parts) -> Scheme | None:
+def scheme_of(quantisation: Quantisation, parts: Parts) -> Scheme | None:
     scheme, *others = {quantisation.scheme(module) for module in parts}
     if others:
         raise StartupError(
@@ -30,16 +31,17 @@ def _scheme(quantisation: Quantisation, parts: Parts) -> Scheme | None:
 
 
 def allocate_matrix(
-    quantisation: Quantisation,
+    scheme: Scheme | None,
     parts: Parts,
     depth: int,
     dtype: torch.dtype,
     device: torch.device | str,
+    stack: tuple[int, ...] = (),
 ) -> Matrix:
     def empty(*shape: int, of: torch.dtype = dtype) -> Tensor:
-        return torch.empty(shape, dtype=of, device=device)
+        return torch.empty(stack + shape, dtype=of, device=device)
 
-    scheme, height = _scheme(quantisation, parts), sum(parts.values())
+    height = sum(parts.values())
     if scheme is None:
         return Matrix(empty(height, depth))
     group = min(scheme.group or depth, depth)
@@ -53,6 +55,9 @@ def allocate_matrix(
             "do not divide: use another checkpoint"
         )
     values = empty(height, -(-depth // RUN.value) * QUARTER.value, of=torch.int16)
+    if scheme.layout == "mxfp4":
+        exponents = empty(-(-depth // RUN.value), height, RUN.value // mxfp4.GROUP, of=torch.uint8)
+        return Matrix(values, "mxfp4", exponents, group, padding=-depth % RUN.value)
     order = empty(depth, of=torch.int32) if scheme.reordered else None
     return Matrix(values, "int4", empty(depth // group, height, 2), group, order)
 
@@ -68,11 +73,9 @@ def _split(matrix: Matrix, parts: Parts) -> Iterator[Matrix]:
         yield replace(matrix, values=values, scales=scales)
 
 
-def matrix_fills(
-    quantisation: Quantisation, parts: Parts, matrix: Matrix, find: Find
-) -> Iterator[Fill]:
+def matrix_fills(scheme: Scheme | None, parts: Parts, matrix: Matrix, find: Find) -> Iterator[Fill]:
     """`find` takes a tensor's name, and other names that it may have."""
-    scheme, first_groups = _scheme(quantisation, parts), None
+    first_groups = None
     for module, part in zip(parts, _split(matrix, parts), strict=True):
         if scheme is None:
             yield find(f"{module}.weight"), part.values

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from prong.engine.errors import StartupError
 from prong.engine.models.json_fields import JsonFields, read_fields
 
-Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized"]
+Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized", "mxfp4"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def read_quantisation(config: JsonFields, wanted: str | None) -> Quantisation:
 def _unsupported(what: str) -> StartupError:
     return StartupError(
         f"{what} is not supported: use a checkpoint in FP8, in 4-bit AWQ, GPTQ or "
-        "compressed-tensors, or the model's unquantised version"
+        "compressed-tensors, gpt-oss in MXFP4, or the model's unquantised version"
     )
 
 
@@ -207,10 +207,16 @@ def _compressed(fields: JsonFields) -> Iterator[Rule]:
     yield from rules
 
 
+def _mxfp4(fields: JsonFields) -> Iterator[Rule]:
+    yield from _skipped(fields)
+    yield _pattern(r".*\.experts\."), Scheme("mxfp4", 32)
+
+
 _READERS = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed,
+    "mxfp4": _mxfp4,
 }

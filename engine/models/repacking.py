@@ -1,7 +1,7 @@
 """Turns the quantisers' layouts into the kernels', on the device and a few rows at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -124,3 +124,32 @@ def _gather_groups(stored: StoredTensor, target: Matrix, read: Read) -> None:
     target.order.copy_(order)
     for rows in _spans(target.height, target.depth):
         target.values[rows] = pack_int4(unpack_int4(target.values[rows])[:, order])
+
+
+def _parted(rows: Tensor, sides: int) -> Tensor:
+    """From alternating gate and up rows to all the gate rows, then all the up rows."""
+    return rows.unflatten(0, (-1, sides)).transpose(0, 1).flatten(0, 1)
+
+
+def interleaved_biases(stored: StoredTensor, sides: int, target: Tensor, read: Read) -> None:
+    target.copy_(_parted(read(stored).T, sides).T)
+
+
+def interleaved_expert(
+    stored: Sequence[StoredTensor], sides: int, target: Matrix, read: Read
+) -> None:
+    """`stored` is MXFP4 blocks and their scales, or else plain weights, inputs first."""
+    first = read(stored[0])
+    weights = _parted(first if target.kind == "mxfp4" else first.T, sides)
+    if target.scales is None:
+        target.values.copy_(weights)
+        return
+    for rows in _spans(target.height, target.depth):
+        if target.kind == "mxfp4":
+            target.values[rows] = pack_int4(_nibbles(weights[rows]))
+        else:
+            target.values[rows], target.scales[0, rows] = fp8.round_rows(weights[rows])
+    if target.kind == "mxfp4":
+        exponents = _parted(read(stored[1]), sides)
+        padded = torch.nn.functional.pad(exponents, (0, -exponents.shape[1] % 4))
+        target.scales.copy_(padded.unflatten(1, (-1, 4)).transpose(0, 1))

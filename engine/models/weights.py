@@ -10,7 +10,13 @@ from torch import Tensor
 from prong.engine.errors import StartupError
 from prong.engine.models.checkpoint import Fill, StoredTensor, list_tensors, same_contents
 from prong.engine.models.description import ModelDescription
-from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills
+from prong.engine.models.expert_weights import (
+    ExpertWeights,
+    allocate_experts,
+    expert_fills,
+    unstacked,
+)
+from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills, scheme_of
 from prong.kernels.matrix import Matrix
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -19,20 +25,23 @@ _HEAD = "lm_head.weight"
 
 @dataclass
 class LayerWeights:
-    """`qkv` and `gate_up` stack their parts' rows in order."""
+    """`qkv` and `gate_up` stack their parts' rows in order. A layer with `experts` has no
+    `gate_up` or `down` of its own."""
 
     attention_norm: Tensor
     qkv: Matrix
     qkv_bias: Tensor | None
     q_norm: Tensor | None
     k_norm: Tensor | None
+    sinks: Tensor | None
     output: Matrix
     output_bias: Tensor | None
     mlp_norm: Tensor
-    gate_up: Matrix
+    gate_up: Matrix | None
     gate_up_bias: Tensor | None
-    down: Matrix
+    down: Matrix | None
     down_bias: Tensor | None
+    experts: ExpertWeights | None
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -60,21 +69,25 @@ def allocate_weights(
     def layer(index: int) -> LayerWeights:
         def matrix(name: str, depth: int) -> Matrix:
             parts = _modules(description, index)[name]
-            return allocate_matrix(description.quantisation, parts, depth, dtype, device)
+            scheme = scheme_of(description.quantisation, parts)
+            return allocate_matrix(scheme, parts, depth, dtype, device)
 
+        routed = description.experts is not None and index in description.experts.layers
         return LayerWeights(
             attention_norm=empty(hidden),
             qkv=matrix("qkv", hidden),
             qkv_bias=empty(sum(qkv_rows)) if description.qkv_bias else None,
             q_norm=empty(description.head_dim) if description.qk_norm else None,
             k_norm=empty(description.head_dim) if description.qk_norm else None,
+            sinks=empty(description.heads) if description.attention_sinks else None,
             output=matrix("output", qkv_rows[0]),
             output_bias=empty(hidden) if description.output_bias else None,
             mlp_norm=empty(hidden),
-            gate_up=matrix("gate_up", hidden),
+            gate_up=None if routed else matrix("gate_up", hidden),
             gate_up_bias=empty(2 * inner) if description.mlp_bias else None,
-            down=matrix("down", inner),
+            down=None if routed else matrix("down", inner),
             down_bias=empty(hidden) if description.mlp_bias else None,
+            experts=allocate_experts(description, _layer(index), dtype, device) if routed else None,
         )
 
     embedding = empty(description.vocab_size, hidden)
@@ -91,6 +104,7 @@ def weight_bytes(description: ModelDescription, dtype: torch.dtype) -> int:
     tensors = [tensor for _, tensor in _plain_parts(weights, description)]
     for layer in weights.layers:
         tensors += [tensor for matrix in layer.matrices.values() for tensor in matrix.tensors]
+        tensors += layer.experts.tensors if layer.experts else []
     return sum(tensor.nbytes for tensor in tensors)
 
 
@@ -119,8 +133,16 @@ def locate_weights(
     for index, layer in enumerate(weights.layers):
         modules = _modules(description, index)
         for name, matrix in layer.matrices.items():
-            fills += matrix_fills(description.quantisation, modules[name], matrix, find)
+            scheme = scheme_of(description.quantisation, modules[name])
+            fills += matrix_fills(scheme, modules[name], matrix, find)
+        if layer.experts:
+            stored |= dict(unstacked(description, _layer(index), stored))
+            fills += expert_fills(description, _layer(index), layer.experts, find)
     return fills
+
+
+def _layer(index: int) -> str:
+    return f"model.layers.{index}"
 
 
 def _qkv_rows(description: ModelDescription) -> list[int]:
@@ -143,7 +165,7 @@ def _modules(description: ModelDescription, index: int) -> dict[str, Parts]:
         "down": {"mlp.down_proj": hidden},
     }
     return {
-        field: {f"model.layers.{index}.{module}": rows for module, rows in parts.items()}
+        field: {f"{_layer(index)}.{module}": rows for module, rows in parts.items()}
         for field, parts in fields.items()
     }
 
@@ -156,6 +178,8 @@ def _plain_parts(weights: Weights, description: ModelDescription) -> Iterator[tu
         yield _HEAD, weights.head
 
     for index, layer in enumerate(weights.layers):
+        if layer.sinks is not None:
+            yield f"{_layer(index)}.self_attn.sinks", layer.sinks
         for field, parts in _modules(description, index).items():
             for kind, name in (("weight", field), ("bias", f"{field}_bias")):
                 if isinstance(fused := getattr(layer, name, None), Tensor):

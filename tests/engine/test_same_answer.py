@@ -21,19 +21,26 @@ GPU_SHAPES = {
         ("qwen3", (4096, 32, 8, 128)),
         ("qwen2", (896, 14, 2, 64)),
         ("mistral", (1024, 4, 2, 256)),
+        ("qwen3_moe", (2048, 32, 4, 128)),
+        ("gpt_oss", (960, 16, 2, 64)),
     ]
 }
 GPU_SHAPES["mistral"]["sliding_window"] = 600
+GPU_SHAPES["qwen3_moe"] |= {"num_experts": 32, "norm_topk_prob": True}
+GPU_SHAPES["gpt_oss"] |= {"num_local_experts": 8, "max_position_embeddings": 131_072}
 GPU_CASES = [
     ("qwen3", "bfloat16"),
     ("qwen2", "bfloat16"),
     ("mistral", "float16"),
     ("qwen2", "float32"),
+    ("qwen3_moe", "bfloat16"),
     # With a checkpoint's format, and the cache's.
     ("qwen3", "bfloat16", "fp8_block", "auto"),
     ("qwen3", "bfloat16", "gptq", "auto"),
     ("qwen2", "bfloat16", "compressed_channel", "fp8"),
     ("qwen2", "float16", "gptq_reordered", "fp8"),
+    ("qwen3_moe", "bfloat16", "fp8_block", "auto"),
+    ("gpt_oss", "bfloat16", "mxfp4", "auto"),
 ]
 GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 GPU_SIZES |= {"draws": 256, "partials": 8192}
@@ -162,4 +169,8 @@ def test_logits_are_as_close_to_float32_as_transformers_own(setup):
     ours = rig.logits[:scored].cpu()
     # Inputs and cached values in FP8 keep four bits, which transformers does not copy.
     share = 1e-4 if setup.plain == setup.folder else 0.15
-    assert (ours - exact).norm() <= max(1.1 * (theirs - exact).norm(), share * exact.norm())
+    errors = [(each - exact).norm(dim=1) for each in (ours, theirs)]
+    # At a near tie, rounding sends a token to another expert and its logits far away.
+    own, their = (each.median() if rig.model.experts else each.norm() for each in errors)
+    size = exact.norm(dim=1).median() if rig.model.experts else exact.norm()
+    assert own <= max(1.1 * their, share * size)

@@ -27,7 +27,7 @@ def plan(spans, group, most_partials):
 class Scene:
     """Rows 0, 1 and 2 have their first 140 positions in common; row 3 has its own."""
 
-    def __init__(self, device, dtype, heads, kv_heads, head_dim):
+    def __init__(self, device, dtype, heads, kv_heads, head_dim, sinks=False):
         generator = torch.Generator().manual_seed(head_dim)
         slots = torch.randperm(4 * CONTEXT, generator=generator).view(4, CONTEXT).int()
         slots[1:3, :140] = slots[0, :140]
@@ -36,6 +36,7 @@ class Scene:
         self.cache, self.qkv = (
             torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes
         )
+        self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
 
     def run(self, spans, window=0, most_partials=256):
         tokens, items = plan(spans, self.group, most_partials)
@@ -52,7 +53,7 @@ class Scene:
             )
         )
         table = torch.from_numpy(pack(tokens, items, [], next(_stamps))).to(device)
-        attend(out, qkv, *cache, self.slots, table, partials, window, SEGMENT)
+        attend(out, qkv, *cache, self.slots, table, partials, window, SEGMENT, sinks=self.sinks)
         return out
 
     def exact(self, spans, window):
@@ -63,7 +64,10 @@ class Scene:
                 keys, values = self.cache[:, seen].double().repeat_interleave(self.group, 2)
                 query = self.qkv[seen[-1], : self.heads].double()
                 scores = torch.einsum("hd,khd->hk", query, keys) / query.shape[1] ** 0.5
-                outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), values))
+                if self.sinks is not None:
+                    scores = torch.cat([scores, self.sinks[:, None]], 1)
+                shares = scores.softmax(1)[:, : len(seen)]
+                outputs.append(torch.einsum("hk,khd->hd", shares, values))
         return torch.stack(outputs)
 
 
@@ -90,9 +94,14 @@ def test_prefill_decode_and_shared_prefix(
     torch.testing.assert_close(found, scene.exact(MIXED, window), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("window", [0, 90])
-def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(triton_device, window):
-    scene = Scene(triton_device, torch.float16, 2, 1, 64)
+def test_sinks_take_a_share_on_the_whole_and_the_split_path(device):
+    scene = Scene(device, torch.float16, 6, 2, 80, sinks=True)
+    torch.testing.assert_close(scene.run(MIXED).double(), scene.exact(MIXED, 0), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("window", "sinks"), [(0, False), (90, False), (90, True)])
+def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(triton_device, window, sinks):
+    scene = Scene(triton_device, torch.float16, 2, 1, 64, sinks)
     prefilled = scene.run([(1, 150, 70, 0)], window)[50]
     for spans, index, most_partials in [
         ([(1, 200, 1, 0)], 0, 256),

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from prong.engine.errors import StartupError
 from prong.engine.models.description import describe
 from tests.support.models import FAMILIES, write_tiny_model
 
-MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3"]
+MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss"]
 ABSENT = object()
 # Every field is offered to every family, since some must ignore it.
 FIELD_VALUES = {
@@ -19,6 +20,12 @@ FIELD_VALUES = {
     "num_attention_heads": [32, 64],
     "num_key_value_heads": [2, 8],
     "head_dim": [32, 256],
+    "num_experts": [16],
+    "num_experts_per_tok": [3],
+    "moe_intermediate_size": [48],
+    "norm_topk_prob": [True, False],
+    "decoder_sparse_step": [2],
+    "mlp_only_layers": [[1], [0, 2]],
     "rms_norm_eps": [1e-5],
     "attention_bias": [True, False],
     "mlp_bias": [True, False],
@@ -41,6 +48,18 @@ def write_config(folder, generation=None, **fields):
     return folder
 
 
+def experts_view(layers):
+    routed = {
+        index: layer.mlp for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")
+    }
+    for mlp in routed.values():
+        router = mlp.router if hasattr(mlp, "router") else mlp.gate
+        inner = mlp.experts.down_proj[0].numel() // router.hidden_dim
+        renormalise = getattr(router, "norm_topk_prob", True)
+        return len(router.weight), router.top_k, inner, set(routed), renormalise
+    return None
+
+
 def transformers_view(folder):
     """Read from the modules that transformers builds, since they ignore some config fields."""
     config = AutoConfig.from_pretrained(folder)
@@ -48,13 +67,14 @@ def transformers_view(folder):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     layers = model.model.layers
-    attention, mlp = layers[0].self_attn, layers[0].mlp
-    shared_window = config.sliding_window if config.model_type == "mistral" else None
+    attention = layers[0].self_attn
+    ups = [layer.mlp.up_proj for layer in layers if hasattr(layer.mlp, "up_proj")]
+    shared_window = config.sliding_window if config.model_type in ("mistral", "mixtral") else None
     eos = config.eos_token_id
     return {
         "vocab_size": model.lm_head.out_features,
         "hidden_size": model.lm_head.in_features,
-        "intermediate_size": mlp.up_proj.out_features,
+        "intermediate_size": ups[0].out_features if ups else config.intermediate_size,
         "layers": len(layers),
         "heads": attention.q_proj.out_features // attention.head_dim,
         "kv_heads": attention.k_proj.out_features // attention.head_dim,
@@ -62,7 +82,9 @@ def transformers_view(folder):
         "norm_eps": model.model.norm.variance_epsilon,
         "qkv_bias": attention.q_proj.bias is not None,
         "output_bias": attention.o_proj.bias is not None,
-        "mlp_bias": mlp.up_proj.bias is not None,
+        "mlp_bias": any(up.bias is not None for up in ups),
+        "experts": experts_view(layers),
+        "attention_sinks": hasattr(attention, "sinks"),
         "qk_norm": hasattr(attention, "q_norm"),
         "tied_embeddings": model.lm_head.weight is model.model.embed_tokens.weight,
         "windows": tuple(
@@ -78,7 +100,10 @@ def transformers_view(folder):
 def assert_matches_transformers(folder):
     description = describe(folder)
     ours = vars(description) | {"theta": description.rope.theta}
+    ours["experts"] = description.experts and astuple(description.experts)[:5]
     expected = transformers_view(folder)
+    if description.rope.kind == "yarn":
+        del expected["max_context"]
     assert {name: ours[name] for name in expected} == expected
 
 
@@ -156,7 +181,7 @@ def test_sampling_defaults_are_those_stated(tmp_path):
     ("fields", "named"),
     [
         ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mamba"}, "mamba"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),

@@ -45,8 +45,12 @@ def assert_holds(weights, model):
     tied = model.lm_head.weight is model.model.embed_tokens.weight
     assert (weights.head is weights.embedding) == tied
     for ours, layer in zip(weights.layers, model.model.layers, strict=True):
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+        gate, up, down = (
+            getattr(layer.mlp, f"{part}_proj", None) for part in ("gate", "up", "down")
+        )
         expected = {
+            "sinks": getattr(attention, "sinks", None),
             "attention_norm": layer.input_layernorm.weight,
             "q_norm": fuse("weight", getattr(attention, "q_norm", None)),
             "k_norm": fuse("weight", getattr(attention, "k_norm", None)),
@@ -55,11 +59,13 @@ def assert_holds(weights, model):
         for name, modules in {
             "qkv": (attention.q_proj, attention.k_proj, attention.v_proj),
             "output": (attention.o_proj,),
-            "gate_up": (mlp.gate_proj, mlp.up_proj),
-            "down": (mlp.down_proj,),
+            "gate_up": (gate, up),
+            "down": (down,),
         }.items():
             expected |= {name: fuse("weight", *modules), f"{name}_bias": fuse("bias", *modules)}
         found = vars(ours) | {name: matrix.values for name, matrix in ours.matrices.items()}
+        # test_mixtures.py holds experts to transformers' logits.
+        assert (found.pop("experts") is None) == (down is not None)
         assert_same(found, expected)
         assert all(tensor is None or tensor.is_contiguous() for tensor in found.values())
 

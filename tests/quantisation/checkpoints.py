@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 E4M3 = torch.float8_e4m3fn
 # Several scale blocks each way, and keys that fill one.
@@ -65,6 +66,16 @@ def fp8_blocks(weight, name):
     codes, scales = tensors["it.weight"], tensors["it.weight_scale_inv"]
     exact = codes.float() * torch.kron(scales.contiguous(), torch.ones(128, 128))
     return {"weight": codes, name: scales}, exact
+
+
+def mxfp4(stack):
+    """Random blocks of about the weights' size, and what transformers makes of them."""
+    generator, shape = torch.Generator().manual_seed(0), stack.mT[..., ::32].shape
+    blocks = torch.randint(256, (*shape, 16), generator=generator).byte()
+    scales = (torch.randint(123, 127, shape, generator=generator) + stack.std().log2()).byte()
+    return {"_blocks": blocks, "_scales": scales}, convert_moe_packed_tensors(
+        blocks, scales
+    ).float()
 
 
 def compressed(form, ignore=(), **weights):
@@ -149,14 +160,22 @@ FORMATS = {
 }
 
 
+# For gpt-oss alone.
+MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+}
+
+
 def quantise_model(folder, name):
     """In place. Returns the folder of the plain model with the same rounded weights."""
-    config, quantise, kept = FORMATS[name]
+    config, quantise, kept = (MXFP4, mxfp4, None) if name == "mxfp4" else FORMATS[name]
+    matrices = r"_proj$" if name == "mxfp4" else r"(_proj|\.w\d)\.weight$"
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}-plain"))
     stored = {key: value.clone() for key, value in load_file(plain / "model.safetensors").items()}
     exact = dict(stored)
     for key in exact:
-        if key.endswith("_proj.weight") and not (kept and re.search(kept, key)):
+        if re.search(matrices, key) and not (kept and re.search(kept, key)):
             tensors, exact[key] = quantise(stored.pop(key))
             module = key.removesuffix("weight")
             stored |= {module + part: value.contiguous() for part, value in tensors.items()}

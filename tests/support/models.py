@@ -67,6 +67,27 @@ FAMILIES = {
     },
     "qwen3": {"family": "qwen3", "head_dim": 32},
     "mistral": {"family": "mistral", "sliding_window": 24},
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    # Only the second layer has experts.
+    "qwen3_moe": {
+        "family": "qwen3_moe",
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "mlp_only_layers": [0],
+    },
+    "gpt_oss": {
+        "family": "gpt_oss",
+        "num_local_experts": 6,
+        "sliding_window": 20,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150_000.0,
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 64,
+        },
+    },
 }
 
 
@@ -133,10 +154,15 @@ def _randomise(model, seed):
             parameter.copy_(1 + 0.2 * noise)
         elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
+        elif name.endswith("sinks"):
+            parameter.copy_(2 + noise)
+        elif model.config.model_type == "gpt_oss" and name.endswith("experts.gate_up_proj"):
+            # Large enough to meet the clamps.
+            parameter.copy_(4 * noise / parameter.shape[1] ** 0.5)
         else:
             # A gain of 2 gives logits a standard deviation of about 2.
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
-            parameter.copy_(noise * gain / parameter.shape[1] ** 0.5)
+            parameter.copy_(noise * gain / parameter.shape[-1] ** 0.5)
     if model.config.tie_word_embeddings:
         # Otherwise each token would predict itself.
         model.model.norm.weight[::2] *= -1

@@ -1,0 +1,66 @@
+"""A model's mixture of experts as its config.json gives it, with no tensors."""
+
+import math
+from dataclasses import dataclass
+
+from prong.engine.models.json_fields import JsonFields
+
+MOST_EXPERTS = 1024
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """Where a family's checkpoints keep a layer's experts."""
+
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    # An expert's gate, up and down modules.
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # Instead, one tensor holds all experts, inputs first, with gate and up columns alternating.
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    # How many of them a token goes through.
+    chosen: int
+    intermediate_size: int
+    # The other layers are dense.
+    layers: frozenset[int]
+    # The chosen experts' shares add up to 1.
+    renormalise: bool
+    # The router's and the experts' alike.
+    biased: bool
+    # The activation's slope, limit and shift.
+    gate: tuple[float, float, float]
+    names: ExpertNames
+
+
+def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | None:
+    if names is None:
+        return None
+    # Qwen's checkpoints use the first name, and transformers writes the second.
+    field = "num_experts" if config.has("num_experts") else "num_local_experts"
+    count, chosen = config.count(field, least=0), config.count("num_experts_per_tok")
+    step, dense = config.count("decoder_sparse_step", 1), config.listed("mlp_only_layers", int)
+    layers = frozenset(range(step - 1, config.count("num_hidden_layers"), step)) - set(dense)
+    if not count or not layers:
+        return None
+    if count > MOST_EXPERTS:
+        raise config.invalid(field, f"at most {MOST_EXPERTS}")
+    if chosen > count:
+        raise config.invalid("num_experts_per_tok", f"at most the {count} experts")
+    gate = (1.0, math.inf, 0.0)
+    if config.flag("clamped_gate"):
+        gate = (float(config.number("swiglu_alpha")), float(config.positive("swiglu_limit")), 1.0)
+    return Experts(
+        count=count,
+        chosen=chosen,
+        intermediate_size=config.count("moe_intermediate_size", config.count("intermediate_size")),
+        layers=layers,
+        renormalise=config.flag("norm_topk_prob"),
+        biased=config.flag("expert_bias"),
+        gate=gate,
+        names=names,
+    )
