@@ -15,6 +15,7 @@ from prong.engine.models.weights import allocate_weights
 from prong.kernels import launch
 from prong.kernels.cache import use_checked_cache
 
+_TENSOR_MEMORY_COLUMNS = 512
 _PLENTY = 2**40
 
 
@@ -54,6 +55,10 @@ def compiled_kernels() -> Iterator[Any]:
 
 def check_shared_memory() -> None:
     for kernel in compiled_kernels():
+        if (kernel.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise RuntimeError(
+                f"{kernel.name} needs too much tensor memory: {kernel.src.constants}"
+            )
         if kernel.metadata.shared > launch.shared_memory():
             raise RuntimeError(
                 f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and "

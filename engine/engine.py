@@ -1,5 +1,6 @@
 """The engine as its callers see it: any thread submits, and one thread of its own steps."""
 
+import gc
 import logging
 import queue
 import threading
@@ -11,6 +12,7 @@ from typing import Self
 import torch
 
 from prong.engine.config import EngineConfig
+from prong.engine.device.memory import release_spare_memory
 from prong.engine.errors import EngineStoppedError
 from prong.engine.loading import Loading
 from prong.engine.preparation import Preparer
@@ -98,10 +100,13 @@ class Engine:
         return 0.0 if began is None else time.monotonic() - began
 
     def close(self) -> None:
-        """Fails the jobs that are still running."""
+        """Fails the jobs that are still running, and frees the model's memory."""
         self._inbox.put(None)
         self._thread.join()
         self.tokenizer.close()
+        self._stepper.release_runner()
+        gc.collect()
+        release_spare_memory()
 
     def __enter__(self) -> Self:
         return self

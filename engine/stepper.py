@@ -80,6 +80,10 @@ class Stepper:
         """Touches nothing but the replies, since the rest may be what broke."""
         wake([*self._waiters, *(reply.post([], True, error) for reply in self._searches)])
 
+    def release_runner(self) -> None:
+        """After this, it takes no more steps."""
+        vars(self).pop("runner", None)
+
     def step(self) -> None:
         """The step before is read while this one's forward pass runs, so that its tokens are
         known, to grammars and the like, by the time that this one's are drawn."""

@@ -26,14 +26,16 @@ def capture_cuda_graph(work: Work) -> Work:
     # A collection could free another graph, which CUDA forbids during a capture.
     collecting = gc.isenabled()
     gc.disable()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
-            if collecting:
-                gc.enable()
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
     return graph.replay
 
 

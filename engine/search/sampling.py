@@ -31,12 +31,16 @@ class Sampling(Search):
     def __init__(
         self, request: Request, stream: bool, make_drafter: Callable[[list[int]], Drafter] | None
     ) -> None:
-        self._ranked = request.width > request.params.n
-        # Where all choices must be equal, one sequence stands for them.
+        params = request.params
+        self._ranked = params.best_of is not None or params.use_beam_search
+        # Where all choices must be equal, one sequence stands for them. Beams come here only
+        # when they have no room to grow, and equal beams count once.
         alike = not request.max_tokens or not (request.rule.temperature or request.make_hook)
-        self._copies = request.params.n if alike else 1
+        self._copies = params.n if alike and not params.use_beam_search else 1
         sequences = [Sequence(index) for index in range(1 if alike else request.width)]
-        super().__init__(request, stream and not self._ranked, sequences, lockstep=False)
+        # The best of one is known from the start, and clients send that as a default.
+        waits_for_all = self._ranked and request.width > 1
+        super().__init__(request, stream and not waits_for_all, sequences, lockstep=False)
         self._unfinished = len(sequences)
         self._choices: dict[int, _Choice] = {}
         # A grammar and the operator's processors have state that a rejected draft would spoil.
@@ -109,7 +113,11 @@ class Sampling(Search):
         transcript = choice.transcript
         text = "".join(transcript.pieces[choice.pieces_sent :])
         for copy in range(index, index + self._copies):
-            self.announce(transcript.delta(copy, choice.tokens_sent, text))
+            delta = transcript.delta(copy, choice.tokens_sent, text)
+            if self._ranked and delta.finish_reason:
+                total = delta.cumulative_logprob = transcript.cumulative_logprob
+                delta.score = transcript.score(total)
+            self.announce(delta)
         choice.tokens_sent, choice.pieces_sent = len(transcript.tokens), len(transcript.pieces)
 
     def settle(self) -> None:

@@ -38,7 +38,9 @@ class ChoiceText:
         stops: tuple[str, ...],
         skip_special_tokens: bool,
         include_stop: bool,
+        afresh: bool = False,
     ) -> "ChoiceText":
+        """`afresh`: the choice will not finish a character that the prompt leaves open."""
         vocabulary = tokenizer.vocabulary
         skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
         tail = b""
@@ -55,7 +57,7 @@ class ChoiceText:
             shared_stops,
             include_stop,
             shared_stops.start if shared_stops else None,
-            tail[finished:],
+            b"" if afresh else tail[finished:],
             vocabulary.strips_first_space and not tail,
         )
 

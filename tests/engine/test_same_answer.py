@@ -87,7 +87,14 @@ def setup(request, tmp_path_factory):
 
     jobs = [(prompt, probe) for probe in PROBES]
     return SimpleNamespace(
-        folder=folder, plain=plain, dtype=dtype, rig=rig, prompt=prompt, jobs=jobs, check=check
+        case=request.param or (),
+        folder=folder,
+        plain=plain,
+        dtype=dtype,
+        rig=rig,
+        prompt=prompt,
+        jobs=jobs,
+        check=check,
     )
 
 
@@ -168,7 +175,9 @@ def test_logits_are_as_close_to_float32_as_transformers_own(setup):
     )
     ours = rig.logits[:scored].cpu()
     # Inputs and cached values in FP8 keep four bits, which transformers does not copy.
-    share = 1e-4 if setup.plain == setup.folder else 0.15
+    formats = setup.case[2:]
+    in_fp8 = formats and formats[0] in ("fp8_block", "compressed_channel")
+    share = 0.15 if in_fp8 else 0.04 if "fp8" in formats else 1e-4
     errors = [(each - exact).norm(dim=1) for each in (ours, theirs)]
     # At a near tie, rounding sends a token to another expert and its logits far away.
     own, their = (each.median() if rig.model.experts else each.norm() for each in errors)

@@ -1,11 +1,15 @@
 import itertools
 import math
+import weakref
 from collections import Counter
 
 import pytest
 import torch
 
+from prong.engine.config import EngineConfig
+from prong.engine.engine import Engine
 from prong.engine.errors import RequestError
+from prong.engine.request import SamplingParams, Structure
 from tests.support.models import reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
@@ -222,3 +226,35 @@ def test_nan_fails_its_own_job_and_leaves_the_prefix_cache_clean(tiny):
         rig.run([*common, 400, 61], **params)
     assert_same_choices(choices(neighbour), Rig(tiny).run(PROMPT, **params))
     assert_same_choices(rig.run(common, **params), Rig(tiny).run(common, **params))
+
+
+def test_best_of_ranks_even_when_all_are_returned(tiny):
+    ranked = Rig(tiny).run(PROMPT, n=4, best_of=4, max_tokens=4, seed=1, stream=True)
+    scores = [choice.score for choice in ranked]
+    assert len(set(scores)) == 4 and scores == sorted(scores, reverse=True)
+    one = {"best_of": 1, "max_tokens": 4, "seed": 1}
+    streamed = Rig(tiny).run(PROMPT, stream=True, **one)
+    assert streamed[0].score < 0
+    assert_same_choices(streamed, Rig(tiny).run(PROMPT, **one))
+
+
+def test_beams_with_no_room_give_one_empty_result(tiny):
+    rig, beams = Rig(tiny, context=64), {"use_beam_search": True, "n": 2}
+    assert [(c.text, c.score) for c in rig.run([7] * 64, **beams)] == [("", 0)]
+    with pytest.raises(RequestError, match=r"^force_words: the prompt fills the context"):
+        rig.submit([7] * 64, force_words=(("a",),), **beams)
+
+
+def test_a_structure_after_half_a_character_is_still_whole(tiny):
+    rig = Rig(tiny)
+    prompt = rig.tokenizer.encode("x \U0001f9ec")[:-1]
+    assert rig.tokenizer.decode(prompt).endswith("\ufffd")
+    (choice,) = rig.run(prompt, structure=Structure("choice", ("yes", "no")))
+    assert choice.text in ("yes", "no")
+
+
+def test_closing_an_engine_frees_its_cache(tiny):
+    with Engine(EngineConfig(str(tiny), kv_cache_tokens=256)) as engine:
+        cache = weakref.ref(engine._stepper.runner.decoder.cache)
+        list(engine.submit(engine.prepare(PROMPT, SamplingParams(max_tokens=3)), False))
+    assert cache() is None and engine.stats().generated_tokens > 0

@@ -2,26 +2,25 @@
 
 import math
 import random
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from builder.precompile import common_model
 from prong.engine.device.graphs import Graphs
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule
 from prong.engine.sampling.sampler import Sampler
 from prong.engine.token_mask import mask_of
 
-SHAPE = {"layers": 1, "heads": 1, "kv_heads": 1, "head_dim": 16, "hidden_size": 16}
-
 
 class Bench:
     """A sampler whose model is a given matrix of logits, and whose row 0 holds `history`."""
 
     def __init__(self, logits, device, history=()):
-        model = SimpleNamespace(vocab_size=logits.shape[1], intermediate_size=16, **SHAPE)
+        model = replace(common_model(64, 16), vocab_size=logits.shape[1])
         capacity = Capacity(pages=64, rows=8, context=1024, prefill_tokens=8, partials=1)
         buffers = allocate_buffers(model, capacity, torch.float32, device)
         self.buffers, self.cache, self._logits = buffers.sampling, buffers.cache, logits.to(device)
@@ -159,7 +158,7 @@ def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
     logits[1, 9] = 20
     bench = Bench(logits, device)
     before = bench.cache.slot_table.clone()
-    beams = BeamDraw(0, BeamRows(rows, 5, 90), totals, [mask_of(endings, vocab)] * 3, None)
+    beams = BeamDraw(0, BeamRows(rows, 5, 90), totals, [mask_of(endings, vocab)] * 3, 4, None, [])
     masks = dict.fromkeys(range(3), mask_of(allowed, vocab)) if allowed else {}
     result = bench.draw([Rule(temperature=1.0, beams=True)] * 3, beams=[beams], masks=masks)
 
@@ -170,7 +169,9 @@ def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
         for token in allowed or range(vocab)
     )
     for found, finishes in zip(result.candidates[0], (False, True), strict=True):
-        best = [(beam, token) for _, beam, token in ranked if (token in endings) == finishes][:4]
+        # One that finishes counts only if it ranks within the width.
+        among = ranked[:4] if finishes else ranked
+        best = [(beam, token) for _, beam, token in among if (token in endings) == finishes][:4]
         assert [(each.beam, each.token) for each in found] == sorted(best)
         for score, token, logprob, beam in found:
             np.testing.assert_allclose(
