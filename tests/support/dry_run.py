@@ -21,10 +21,12 @@ assert at_start > 20
 mask = mask_of([1], model.vocab_size)
 for count in (1, 7, 16, 17, 100, 300, 1280, 9000):
     pages = list(range(-(-count // 16)))
-    runner.forward(ForwardPlan([0, 0, count, 0, 0], [5] * count, pages, [RowFill([1, 2], pages, [])]))
+    runner.forward(
+        ForwardPlan([0, 0, count, 0, 0], [5] * count, pages, [RowFill([1, 2], pages, [])])
+    )
     plan = DrawPlan([0, 0, 1, FREE, 0] * count, [Rule(temperature=1, top_logprobs=1)] * count)
     width = min(count, 1024)
-    plan.beams = [BeamDraw(0, BeamRows(list(range(width)), 0, count), [0], [mask], None)]
+    plan.beams = [BeamDraw(0, BeamRows(list(range(width)), 0, count), [0], [mask], 1, None, [1])]
     runner.sampler.launch(plan)
 assert len(list(compiled_kernels())) == at_start
 
