@@ -11,8 +11,8 @@ from benchmarks.workloads import Workload
 
 def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: float) -> float:
     """The rates are bytes and operations a second."""
-    cache_bytes = 4 * shape.layers * shape.key_width
-    pair_flops = 4 * shape.layers * shape.query_width
+    cache_bytes = 4 * shape.attention_layers * shape.key_width
+    pair_flops = 4 * shape.attention_layers * shape.query_width
     weights = shape.body_weights + shape.head_weights
     rows = workload.width
     attention = operations = steps = 0.0
@@ -24,6 +24,9 @@ def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: flo
         attention += pair_flops * prompt**2 / 2 / flops
         attention += decoded * prompt * max(cache_bytes / bandwidth, rows * pair_flops / flops)
         attention += decoded * own_tokens * cache_bytes / bandwidth
+        # Each recurrent state is written every step, and read unless beams share a parent.
+        state_passes = 1 if workload.uses_beams else 2
+        attention += decoded * rows * state_passes * shape.state_bytes / bandwidth
         steps += (decoded + 1) / workload.concurrency
     weight_bytes = shape.body_weights * shape.bits / 8 + 2 * shape.head_weights
     # FP8 tensor cores do twice the operations.

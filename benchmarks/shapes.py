@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+RECURRENT_HEAD_SIZE = 128
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -24,6 +26,18 @@ class Shape:
     chosen: int = 1
     # Of each weight in the layers: 8 is FP8.
     bits: int = 16
+    # In a hybrid, three layers in four are Gated DeltaNet, with this many key and value heads.
+    recurrent_heads: tuple[int, int] | None = None
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers // 4 if self.recurrent_heads else self.layers
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent states, in float32."""
+        _, heads = self.recurrent_heads or (0, 0)
+        return 4 * (self.layers - self.attention_layers) * heads * RECURRENT_HEAD_SIZE**2
 
     @property
     def query_width(self) -> int:
@@ -37,8 +51,13 @@ class Shape:
     def body_weights(self) -> int:
         """In the layers' matrices that one token goes through."""
         feed_forward = self.experts + 3 * self.intermediate * self.chosen
-        outputs = 2 * self.query_width + 2 * self.key_width + feed_forward
-        return self.layers * self.hidden * outputs
+        # A hybrid's queries each have a gate.
+        attention = (3 if self.recurrent_heads else 2) * self.query_width + 2 * self.key_width
+        keys, values = self.recurrent_heads or (0, 0)
+        recurrent = (2 * keys + 3 * values) * RECURRENT_HEAD_SIZE + 2 * values
+        mixing = self.attention_layers * attention
+        mixing += (self.layers - self.attention_layers) * recurrent
+        return self.hidden * (mixing + self.layers * feed_forward)
 
     @property
     def head_weights(self) -> int:
@@ -58,6 +77,9 @@ SHAPES = {
     "qwen3-8b": Shape("qwen3", 151936, 36, 4096, 12288, 32, 8, 128, tied=False),
     "qwen3-30b-a3b": Shape(
         "qwen3_moe", 151936, 48, 2048, 768, 32, 4, 128, tied=False, experts=128, chosen=8
+    ),
+    "qwen3.5-9b": Shape(
+        "qwen3_5_text", 248320, 32, 4096, 12288, 16, 4, 256, tied=False, recurrent_heads=(16, 32)
     ),
     "qwen2.5-0.5b": Shape("qwen2", 151936, 24, 896, 4864, 14, 2, 64, tied=True),
     "llama-3.2-3b": Shape(

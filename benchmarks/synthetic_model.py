@@ -26,6 +26,7 @@ def random_model(shape: Shape) -> Any:
         "moe_intermediate_size": shape.intermediate,
         "norm_topk_prob": True,
     }
+    recurrent = ("linear_num_key_heads", "linear_num_value_heads")
     config = transformers.AutoConfig.for_model(
         shape.family,
         vocab_size=shape.vocab,
@@ -40,6 +41,7 @@ def random_model(shape: Shape) -> Any:
         rope_parameters=dict(shape.rope),
         eos_token_id=0,
         **(experts if shape.experts else {}),
+        **dict(zip(recurrent, shape.recurrent_heads or (), strict=False)),
     )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 

@@ -30,7 +30,8 @@ def test_a_seed_moves_sizes_and_an_attempt_only_the_tokens(workload):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("qwen3-8b", 8.19), ("qwen2.5-0.5b", 0.49), ("llama-3.2-3b", 3.21)]
+    ("name", "billions"),
+    [("qwen3-8b", 8.19), ("qwen2.5-0.5b", 0.49), ("llama-3.2-3b", 3.21), ("qwen3.5-9b", 8.95)],
 )
 def test_a_shape_has_its_models_size(name, billions):
     shape = SHAPES[name]
@@ -38,7 +39,7 @@ def test_a_shape_has_its_models_size(name, billions):
         model = random_model(shape)
     assert round(model.num_parameters() / 1e9, 2) == billions
     assert shape.body_weights == sum(
-        p.numel() for p in model.model.layers.parameters() if p.ndim > 1
+        p.numel() for p in model.model.layers.parameters() if p.ndim == 2
     )
     assert shape.head_weights == model.lm_head.weight.numel()
 
