@@ -7,15 +7,15 @@ import sys
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.models.description import describe
-from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from prong.engine.loading import read_model
+from prong.engine.models.hub import fetch_tokenizer, fetch_weights
 from prong.engine.text.tokenizer import Tokenizer
 from prong.settings import Settings
 
 
 def download(config: EngineConfig) -> None:
     # A model that the worker would refuse fails the build, before its weights download.
-    model = describe(fetch_metadata(config))
+    model, _ = read_model(config)
     Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
     files = fetch_weights(config)
     gigabytes = sum(file.stat().st_size for file in files) / 1e9

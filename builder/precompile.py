@@ -27,8 +27,8 @@ from triton.backends.nvidia import driver
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
 from prong.engine.errors import StartupError
 from prong.engine.execution.budget import choose_dtype
+from prong.engine.loading import read_model
 from prong.engine.models.description import ModelDescription, describe
-from prong.engine.models.hub import fetch_metadata
 from prong.kernels.launch import SHARED_MEMORY
 from prong.settings import Settings
 
@@ -64,7 +64,7 @@ def wanted_models(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]
     settings = Settings.read().engine_config(on_platform=False)
     for name in names:
         config = replace(settings, model=name)
-        model = describe(fetch_metadata(config), config)
+        model, _ = read_model(config)
         wanted.append((model, choose_dtype(config, model, torch.device("cuda"))))
     return wanted
 

@@ -30,6 +30,10 @@ class StartupError(Exception):
     """The engine cannot start. The message is one line that says what to change."""
 
 
+class UnknownFamilyError(StartupError):
+    """The decoder does not know this kind of model. The fallback may still run it."""
+
+
 def as_request_error(error: Exception) -> RequestError:
     """An error that is not the job's own goes to the log."""
     if isinstance(error, RequestError):

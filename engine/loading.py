@@ -13,13 +13,17 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from prong.engine.config import EngineConfig
+from prong.engine.errors import UnknownFamilyError
 from prong.engine.models.description import ModelDescription, describe
 from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
 from prong.engine.models.read_ahead import ReadAhead, spare_memory
 from prong.engine.text.tokenizer import Tokenizer, start_transformers
 
 if TYPE_CHECKING:
+    import torch
+
     from prong.engine.execution.runner import Runner
+    from prong.engine.fallback.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,19 @@ class Loaded(NamedTuple):
     model: ModelDescription
     tokenizer: Tokenizer
     runner: Runner
+
+
+def read_model(config: EngineConfig) -> tuple[ModelDescription, Survey | None]:
+    """With a survey, the model is one for the fallback. No weights are downloaded."""
+    folder = fetch_metadata(config)
+    try:
+        return describe(folder, config), None
+    except UnknownFamilyError:
+        pass
+    from prong.engine.fallback.survey import survey
+
+    found = survey(folder, config)
+    return found.description, found
 
 
 class Loading:
@@ -41,7 +58,7 @@ class Loading:
         self._began = time.perf_counter()
         self._seconds: dict[str, float] = {}
         with self.phase("config"):
-            self._model = describe(fetch_metadata(config), config)
+            self._model, self._survey = read_model(config)
             files = weights_on_disk(config)
         self._transformers = start_transformers()
         self._read_ahead = ReadAhead(files, spare_memory())
@@ -67,12 +84,11 @@ class Loading:
     def finish(self) -> Loaded:
         from prong.engine.plan import PAGE_SIZE
 
-        runner = self._load_runner()
+        runner, dtype = self._load_fallback(self._survey) if self._survey else self._load_runner()
         loaded = Loaded(self._model, self._tokenizer.result(), runner)
         log.info(
             "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
-            self._config.model, runner.device.type,
-            str(runner.decoder.weights.embedding.dtype).removeprefix("torch."),
+            self._config.model, runner.device.type, str(dtype).removeprefix("torch."),
             time.perf_counter() - self._began,
             ", ".join(f"{phase} {took:.1f}" for phase, took in self._seconds.items()),
             runner.capacity.context, runner.capacity.pages * PAGE_SIZE,
@@ -90,7 +106,7 @@ class Loading:
                 process=self._transformers,
             )
 
-    def _load_runner(self) -> Runner:
+    def _load_runner(self) -> tuple[Runner, torch.dtype]:
         from prong.engine.device.graphs import capture_cuda_graph
         from prong.engine.execution import budget
         from prong.engine.execution.runner import Runner
@@ -126,4 +142,39 @@ class Loading:
                 hashing.result()
                 runner.load_kernels()
         reading.result()
-        return runner
+        return runner, dtype
+
+    def _load_fallback(self, survey: Survey) -> tuple[Runner, torch.dtype]:
+        # transformers imports its parts lazily, which two threads cannot safely make it do.
+        self._tokenizer.result()
+        from prong.engine.execution import budget
+        from prong.engine.fallback.runner import FallbackRunner
+        from prong.engine.fallback.weights import check_model, load_model, working_bytes
+        from prong.kernels.cache import use_checked_cache
+
+        config, model = self._config, self._model
+        log.warning(
+            "%s runs in transformers' code: it is slower than Prong's own families, and outside "
+            "the bit-exact promise", survey.name,
+        )  # fmt: skip
+        with self.phase("device"):
+            device = budget.choose_device(config)
+            dtype, on_cpu = budget.choose_dtype(config, model, device), device.type == "cpu"
+            room = budget.usable_bytes(config, device) - survey.parameters * dtype.itemsize
+            room -= working_bytes(survey, budget.fit_capacity(config, model, dtype, on_cpu, room))
+            capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+        with self.phase("download"):
+            fetch_weights(config)
+        self._read_ahead.stop()
+        with self.phase("weights"):
+            module = load_model(survey, fetch_metadata(config), dtype, device)
+        with self.phase("check"):
+            if not on_cpu:
+                use_checked_cache()
+            check_model(module, survey, dtype)
+        with self.phase("cache"):
+            runner = FallbackRunner(module, survey.findings, model, capacity, dtype)
+        if not on_cpu:
+            with self.phase("kernels"):
+                runner.load_kernels()
+        return runner, dtype

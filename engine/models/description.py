@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError
+from prong.engine.errors import StartupError, UnknownFamilyError
 from prong.engine.models.expert_settings import Experts, parse_experts
 from prong.engine.models.families import COMMON_DEFAULTS, FAMILIES, Family
 from prong.engine.models.json_fields import JsonFields, read_fields
@@ -49,14 +49,17 @@ class ModelDescription:
 
 def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
-    settings = settings or EngineConfig(str(folder))
     stated = read_fields(folder / "config.json")
+    return describe_fields(stated, settings or EngineConfig(str(folder)))
+
+
+def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
     family = _find_family(stated)
     config = JsonFields(
         stated.path, {**COMMON_DEFAULTS, **family.defaults, **stated.values, **family.fixed}
     )
     _refuse_unsupported(config)
-    path = folder / "generation_config.json"
+    path = stated.path.with_name("generation_config.json")
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
 
     heads, kv_heads, head_dim = _head_shape(config)
@@ -109,7 +112,7 @@ def _find_family(config: JsonFields) -> Family:
     names = [name.lower() for name in architectures]
     if family is None or (names and family.architecture.lower() not in names):
         supported = ", ".join(known.architecture for known in FAMILIES.values())
-        raise StartupError(
+        raise (StartupError if family else UnknownFamilyError)(
             f"{', '.join(architectures) or 'this architecture'} (model_type {model_type}) "
             f"is not supported: use a model that is one of {supported}"
         )

@@ -56,7 +56,7 @@ def test_a_chat_with_a_cached_model_imports_nothing_heavy_but_torch(tiny, tmp_pa
 
 
 def test_an_unsupported_model_is_refused_before_torch_is_imported(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["Other"]}')
     answer, spawned, modules, _ = run_job({"prompt": "Hello"}, MODEL_NAME=tmp_path)
     assert "not supported" in answer["error"]
     assert not spawned and "torch" not in modules

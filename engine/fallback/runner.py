@@ -1,0 +1,53 @@
+"""The device's side of a step, for a transformers model. It captures no graphs."""
+
+import itertools
+from typing import cast
+
+import torch
+from torch import nn
+
+from prong.engine.device.graphs import Graphs
+from prong.engine.device.transfer import upload
+from prong.engine.execution.buffers import Capacity, allocate_buffers
+from prong.engine.execution.runner import Runner
+from prong.engine.execution.step_table import write_table
+from prong.engine.fallback.decoder import PackedDecoder
+from prong.engine.fallback.probe import Findings
+from prong.engine.models.decoder import Decoder
+from prong.engine.models.description import ModelDescription
+from prong.engine.plan import ForwardPlan
+from prong.engine.sampling.sampler import Sampler
+
+
+class FallbackRunner(Runner):
+    def __init__(
+        self,
+        model: nn.Module,
+        findings: Findings,
+        description: ModelDescription,
+        capacity: Capacity,
+        dtype: torch.dtype,
+    ) -> None:
+        self.capacity, self.device = capacity, next(model.parameters()).device
+        buffers = allocate_buffers(description, capacity, dtype, self.device)
+        self.packed = PackedDecoder(model, findings, buffers, capacity)
+        # Filling rows and sampling use only its `cache` and `score`.
+        self.decoder = cast(Decoder, self.packed)
+        self.sampler = Sampler(self.decoder, buffers.sampling, Graphs(None))
+        self._table = buffers.table
+        self._group = description.heads // description.kv_heads
+        self._stamps = itertools.count()
+
+    def load_kernels(self) -> None:
+        """No variant that a forward pass launches depends on the number of tokens."""
+        self.forward(ForwardPlan(spans=[0, 0, 1, 0, 0], token_ids=[0], pages=[0]))
+        self.sampler.load_kernels()
+
+    def forward(self, plan: ForwardPlan) -> None:
+        for fill in plan.fills:
+            self._fill(fill)
+        if plan.token_ids:
+            capacity, stamp = self.capacity, next(self._stamps)
+            table = write_table(plan, self._group, capacity.segment, capacity.partials, stamp)
+            upload(table, self._table)
+            self.packed.forward(len(plan.token_ids))

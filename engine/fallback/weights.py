@@ -1,0 +1,47 @@
+"""Loads a surveyed model's weights, and says how much memory it will use."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from prong.engine.errors import StartupError
+from prong.engine.execution.buffers import Capacity
+from prong.engine.fallback.self_check import TOLERANCES, disagreement
+from prong.engine.fallback.survey import Survey, failure, refusal
+
+# transformers allocates as it goes: about this many float32 copies of a result exist at once.
+_COPIES = 3
+
+
+def working_bytes(survey: Survey, capacity: Capacity) -> int:
+    layers = capacity.tokens * survey.widest
+    head = capacity.draws * survey.findings.vocab_size
+    return 4 * _COPIES * max(layers, head)
+
+
+def load_model(survey: Survey, folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    try:
+        model, report = survey.model_class.from_pretrained(
+            folder, config=survey.config, dtype=dtype, attn_implementation="eager",
+            use_safetensors=True, local_files_only=True, trust_remote_code=False,
+            output_loading_info=True,
+        )  # fmt: skip
+        model = model.to(device).eval().requires_grad_(False)
+    except Exception as error:
+        raise StartupError(f"loading the weights in {folder} {failure(error)}") from error
+    # transformers would fill these with random numbers.
+    if missing := report["missing_keys"]:
+        raise StartupError(f"the weights in {folder} lack {min(missing)}: check MODEL_NAME")
+    return model
+
+
+def check_model(model: nn.Module, survey: Survey, dtype: torch.dtype) -> None:
+    try:
+        found = disagreement(model, survey, dtype)
+    except Exception as error:
+        raise refusal(survey.name, f"{failure(error)} on the paged cache") from error
+    if not found <= TOLERANCES[dtype]:
+        hint = "" if dtype == torch.float32 else ", which DTYPE=float32 cures if it is rounding"
+        reason = f"differs on the paged cache from its own forward pass by {found:.1%}{hint}"
+        raise refusal(survey.name, reason)
