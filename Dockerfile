@@ -24,5 +24,7 @@ RUN --mount=type=secret,id=HF_TOKEN \
 ENV TRITON_CACHE_DIR=/opt/triton-cache
 RUN python -m builder.precompile ${MODEL_NAME:+"$MODEL_NAME"}
 
+# For `serve`: nothing outside a container can reach its loopback.
+ENV HOST=0.0.0.0
 ENV PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["python", "handler.py"]

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from prong.engine.constraints.catalogue import CatalogueConstraint
 from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import RequestError
@@ -42,6 +43,11 @@ class Preparer:
         self._check(prompt, params, width)
         room = self._capacity.context - len(prompt)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        constraint = self._compiler.compile(params.structure) if params.structure else None
+        if isinstance(constraint, CatalogueConstraint) and not _max_tokens_ranks(params):
+            max_tokens = min(max_tokens, constraint.most_tokens + 1)
+        if params.force_words and not max_tokens:
+            raise RequestError("force_words", "the prompt fills the context, so none can be said")
         if params.use_beam_search and max_tokens:
             max_tokens = self._fit_beams(len(prompt), width, max_tokens, params.max_tokens is None)
 
@@ -59,6 +65,7 @@ class Preparer:
             stops=params.stop,
             skip_special_tokens=params.skip_special_tokens,
             include_stop=params.include_stop_str_in_output,
+            afresh=constraint is not None,
         )
         if params.use_beam_search:
             # The first call indexes the vocabulary, which must not hold up a step.
@@ -72,7 +79,7 @@ class Preparer:
             rule=self._rule(len(prompt), params),
             filter=TokenFilter(params, prompt, self._eos_ids, spellings, vocab_size),
             text=text,
-            constraint=self._compiler.compile(params.structure) if params.structure else None,
+            constraint=constraint,
             phrases=PhraseProgress.start(tokenizer, phrases) if phrases else None,
             make_hook=self._processors.hook_factory(calls) if calls else None,
         )
@@ -149,3 +156,17 @@ class Preparer:
             top_logprobs=min(params.logprobs or 0, vocab_size),
             beams=params.use_beam_search,
         )
+
+
+def _max_tokens_ranks(params: SamplingParams) -> bool:
+    """Whether beams' results can depend on a max_tokens that no beam reaches.
+
+    early_stopping "never" bounds a beam's score by it. While scores only fall, any length that no
+    beam passes gives a true bound, and so the same results.
+    """
+    may_rise = (
+        max(params.logit_bias.values(), default=0) > 0
+        or min(params.presence_penalty, params.frequency_penalty) < 0
+        or bool(params.logits_processors)
+    )
+    return params.early_stopping == "never" and params.length_penalty > 0 and may_rise

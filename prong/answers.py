@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING
@@ -35,22 +36,25 @@ async def answer(
         certain = sum(payload.certain_bytes(job, len(r.prompt), r.max_tokens) for r in requests)
         payload.check_result(certain * least_share)
     writers = [ChoiceWriter(engine, job, request) for request in requests]
-    least_bytes = 0
+    # The engine streams such a job, so that it fails on passing the limit and not at its end.
+    watched = link.limited and payload.may_outgrow(job, sum(r.max_tokens for r in requests))
+    stream = job.stream or watched
     async with AsyncExitStack() as stack:
         replies = [
-            await stack.enter_async_context(submitted_async(engine, request, job.stream))
+            await stack.enter_async_context(submitted_async(engine, request, stream))
             for request in requests
         ]
         if job.stream:
             stack.enter_context(link.streaming())
-        read = _as_they_come if job.stream and len(replies) > 1 else _in_turn
-        async for news in await stack.enter_async_context(aclosing(read(replies))):
+        read = _as_they_come if stream and len(replies) > 1 else _in_turn
+        source: AsyncIterator[_News] = await stack.enter_async_context(aclosing(read(replies)))
+        if link.limited:
+            source = await stack.enter_async_context(aclosing(_checked(source, job, least_share)))
+        if stream and not job.stream:
+            source = await stack.enter_async_context(aclosing(_joined(source)))
+        async for news in source:
             choices: list[Choice] = []
             for position, deltas in news:
-                if link.limited:
-                    # Checked before it is written: an answer far past the limit takes gigabytes.
-                    least_bytes += payload.least_bytes(job, deltas)
-                    payload.check_result(least_bytes * least_share)
                 for choice in await writers[position].write_async(deltas):
                     choice["index"] += position * job.params.n
                     choices.append(choice)
@@ -61,6 +65,27 @@ async def answer(
                 # A chunk that ends a choice may be the last, and then nothing is left to gather.
                 if rest_s and not choices[-1]["finish_reason"]:
                     await asyncio.sleep(rest_s)
+
+
+async def _checked(
+    source: AsyncIterator[_News], job: Job, least_share: float
+) -> AsyncGenerator[_News, None]:
+    """Fails before the news is written: an answer far past the limit takes gigabytes."""
+    least_bytes = 0
+    async for news in source:
+        least_bytes += sum(payload.least_bytes(job, deltas) for _, deltas in news)
+        payload.check_result(least_bytes * least_share)
+        yield news
+
+
+async def _joined(source: AsyncIterator[_News]) -> AsyncGenerator[_News, None]:
+    whole: dict[int, dict[int, ChoiceDelta]] = defaultdict(dict)
+    async for news in source:
+        for position, deltas in news:
+            for delta in deltas:
+                if (earlier := whole[position].setdefault(delta.index, delta)) is not delta:
+                    earlier.absorb(delta)
+    yield [(at, [own[index] for index in sorted(own)]) for at, own in sorted(whole.items())]
 
 
 async def _in_turn(replies: list[Reply]) -> AsyncGenerator[_News, None]:

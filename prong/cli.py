@@ -10,7 +10,8 @@ from prong.engine.errors import StartupError
 _DESCRIPTION = """\
 An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
 one job, from --test_input or from test_input.json, and prints the answer as JSON.
-`serve` runs an OpenAI-compatible HTTP server instead."""
+`serve` runs an OpenAI-compatible HTTP server instead. `check` tries, on this device and model,
+the promise that a job's answer does not depend on how it is scheduled."""
 
 _EPILOG = """\
 Settings are environment variables: MODEL_NAME (a Hugging Face id or a folder), DEVICE, DTYPE,
@@ -41,6 +42,10 @@ def main() -> None:
             from prong.server.serve import run_server
 
             run_server(Settings.read(), on_platform="RUNPOD_ENDPOINT_ID" in os.environ)
+        elif arguments.command == "check":
+            from prong.check import run_check
+
+            sys.exit(run_check(Settings.read().engine_config(on_platform=False)))
         else:
             from prong.worker import run_worker
 
@@ -57,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("command", nargs="?", choices=["serve"], help="run the HTTP server")
+    mode.add_argument("command", nargs="?", choices=["serve", "check"], help="see above")
     mode.add_argument("--test_input", metavar="JOB", help="run this job, given as JSON")
     mode.add_argument("--rp_serve_api", action="store_true", help="start the SDK's test server")
     sdk = parser.add_argument_group("read by RunPod's SDK")

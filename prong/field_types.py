@@ -21,9 +21,13 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _refuse_bool_ids(value: Any) -> Any:
+def _screen_ids(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if len(value) > limits.MAX_TOKEN_IDS:
+        raise ValueError(f"should have at most {limits.MAX_TOKEN_IDS:,} entries")
     # One pass in C: a validator for each id would take ten times as long.
-    if isinstance(value, list | tuple) and bool in set(map(type, value)):
+    if bool in set(map(type, value)):
         raise ValueError("token ids should be integers, not true or false")
     return value
 
@@ -82,6 +86,6 @@ Text = Annotated[str, Field(min_length=0)]
 Count = Annotated[int, Field(ge=0), NOT_BOOL]
 TokenId = Annotated[int, Field(ge=0, le=MAX_INT32)]
 TokenIds = Annotated[
-    Many[TokenId], Field(max_length=limits.MAX_TOKEN_IDS), BeforeValidator(_refuse_bool_ids)
+    Many[TokenId], Field(max_length=limits.MAX_TOKEN_IDS), BeforeValidator(_screen_ids)
 ]
 JsonObject = Annotated[dict[Any, Any], AfterValidator(checked_json)]

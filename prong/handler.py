@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import cache
@@ -34,6 +35,7 @@ def make_handler(
     """
     serving = serving or Serving()
     link = Link.queue() if through_queue else Link()
+    making_api = asyncio.Lock()
 
     @cache
     def openai_api() -> Api:
@@ -41,6 +43,13 @@ def make_handler(
         from prong.openai.api import Api
 
         return Api(engine, serving, link)
+
+    async def openai_api_async() -> Api:
+        # Making it renders chats, to find the model's format.
+        if not openai_api.cache_info().currsize:
+            async with making_api:
+                await asyncio.to_thread(openai_api)
+        return openai_api()
 
     if serving.tool_parser or serving.reasoning_parser:
         openai_api()
@@ -51,7 +60,7 @@ def make_handler(
             if isinstance(job, RoutedCall):
                 from prong.openai.queued import queued_chunks
 
-                source = queued_chunks(openai_api(), job)
+                source = queued_chunks(await openai_api_async(), job)
             else:
                 source = _native_chunks(engine, job, serving, link)
             async with aclosing(source) as chunks:

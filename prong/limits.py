@@ -1,4 +1,4 @@
-"""How large a job and its answer may be. The engine's own limits are in its `request` module."""
+"""How large a job and its answer may be. The engine has limits of its own."""
 
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
@@ -7,8 +7,8 @@ MAX_FORCED_GROUPS = 64
 MAX_FORCED_ALTERNATIVES = 64
 MAX_PHRASE_CHARS = 1024
 MAX_PROCESSOR_CALLS = 16
-# In any one list: a prompt, the allowed ids, the stop ids.
-MAX_TOKEN_IDS = 4_000_000
+# In any one list: a prompt, the allowed ids, the stop ids. Checking so many takes 60 ms.
+MAX_TOKEN_IDS = 2**20
 # A text that is to be truncated is tokenised whole, so the context does not bound it.
 MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
 # The prompts of one OpenAI call, times n or best_of.
@@ -17,8 +17,6 @@ MAX_TOOLS = 1024
 
 MAX_OPTIONS = 1_000_000
 MAX_OPTION_CHARS = 16_384
-# A schema's JSON text, a pattern or a grammar.
-MAX_GRAMMAR_CHARS = 1_000_000
 
 # For each free-form value: a schema, a chat, template variables, a processor's arguments.
 MAX_JSON_DEPTH = 100
@@ -27,5 +25,9 @@ MAX_JSON_VALUES = 200_000
 # RunPod's. It drops a larger payload without a word.
 MAX_CHUNK_BYTES = 1_000_000
 MAX_RESULT_BYTES = 10_000_000
+# How long a chunk or a result is posted again and again.
+MAX_POST_S = 120
 # A call to the HTTP server, as RunPod's load balancer has it.
 MAX_BODY_BYTES = 30_000_000
+# Those that the HTTP server holds at once, running or waiting.
+MAX_OPEN_CALLS = 4096

@@ -10,6 +10,7 @@ from prong.engine.errors import RequestError
 from prong.job import Job, parse_job
 from prong.link import Link
 from prong.settings import checked_config
+from prong.startup import load_engine
 from prong.submission import prepare, prepare_async, submitted
 
 Prompt = str | Sequence[int] | None
@@ -23,10 +24,7 @@ class LLM:
     """
 
     def __init__(self, model: str, **engine_options: Any) -> None:
-        config = checked_config(str(model), **engine_options)
-        from prong.engine.engine import Engine
-
-        self.engine = Engine(config)
+        self.engine = load_engine(checked_config(str(model), **engine_options))
 
     def generate(self, prompt: Prompt = None, **fields: Any) -> list[Choice]:
         """The finished choices, in index order."""

@@ -14,6 +14,8 @@ from prong.job import Job
 _WRAPPER_BYTES = len('{"output": []}')
 _LEAST_ID_BYTES = len("0, ")
 _LEAST_LOGPROB_BYTES = len('{"token_id": 0, "token": "", "logprob": 0.0}, ')
+# For a token, on average.
+_AMPLE_TEXT_BYTES = 8
 CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
 
 
@@ -60,11 +62,17 @@ def certain_bytes(job: Job, prompt_tokens: int, max_tokens: int) -> int:
     return choices * _least_bytes(job, tokens, prompt_tokens - 1)
 
 
+def may_outgrow(job: Job, max_tokens: int) -> bool:
+    """Whether the job could pass the limit while it generates, with so many tokens a choice."""
+    tokens = job.params.n * max_tokens
+    return _least_bytes(job, tokens, 0) + tokens * _AMPLE_TEXT_BYTES > limits.MAX_RESULT_BYTES
+
+
 def least_bytes(job: Job, deltas: list[ChoiceDelta]) -> int:
     """A lower bound on what the deltas take once written."""
     tokens = sum(len(delta.token_ids) for delta in deltas)
     prompt_rows = sum(len(delta.prompt_logprobs) - 1 for delta in deltas if delta.prompt_logprobs)
-    return _least_bytes(job, tokens, prompt_rows)
+    return _least_bytes(job, tokens, prompt_rows) + sum(len(delta.text) for delta in deltas)
 
 
 def _least_bytes(job: Job, tokens: int, prompt_rows: int) -> int:

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import runpod
+from aiohttp import ClientError, ClientResponseError
 from runpod.http_client import AsyncClientSession, TooManyRequests
-from runpod.serverless.modules import rp_scale
-from runpod.serverless.modules.rp_http import send_result
+from runpod.serverless.modules import rp_http, rp_scale
 
+from prong import limits
 from prong.handler import Handler
 
 logger = logging.getLogger(__name__)
@@ -19,14 +21,43 @@ logger = logging.getLogger(__name__)
 _HEALTH_INTERVAL_S = 0.05
 # How long jobs get to post their own ends, once the engine is lost.
 _LAST_POSTS_S = 2.0
+# And how long the worker then tries to post the rest as failed.
+_FAILURE_POSTS_S = 15.0
 _RETRY_S = 1.0
 _THROTTLED_S = 5.0
+_LONGEST_PAUSE_S = 8.0
+# The refusals, short of a server's error, that may pass: a timeout and throttling.
+_PASSING_STATUSES = (408, 429)
 
 
 def run(handler: Handler, max_concurrency: int, find_fault: Callable[[], str | None]) -> None:
     """Returns once SIGTERM has let the running jobs finish, or a fault has failed them."""
     rp_scale.JobScaler = partial(_Dispatcher, max_concurrency, find_fault)
+    rp_http._transmit = partial(_keep_posting, rp_http._transmit)
     runpod.serverless.start({"handler": handler, "return_aggregate_stream": True})
+
+
+async def _keep_posting(
+    transmit: Callable[..., Awaitable[None]], session: Any, url: str, body: str
+) -> None:
+    """The SDK drops a post after three server errors, or one broken connection."""
+    job_id, pause_s = session.headers["X-Request-ID"], _RETRY_S / 4
+    try:
+        async with asyncio.timeout(limits.MAX_POST_S):
+            while True:
+                try:
+                    return await transmit(session, url, body)
+                except ClientError as error:
+                    status = error.status if isinstance(error, ClientResponseError) else 500
+                    if status < 500 and status not in _PASSING_STATUSES:
+                        raise
+                    logger.warning("Posting job %s again after %s", job_id, type(error).__name__)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                session.headers["X-Request-ID"] = job_id
+    except TimeoutError:
+        # The SDK logs this type, and goes on with the job.
+        raise ClientError(f"no post was accepted in {limits.MAX_POST_S} s") from None
 
 
 class _Dispatcher(rp_scale.JobScaler):
@@ -97,5 +128,7 @@ class _Dispatcher(rp_scale.JobScaler):
         await asyncio.wait(self.jobs_tasks.values(), timeout=_LAST_POSTS_S)
         stuck = [job_id for job_id, task in self.jobs_tasks.items() if task.cancel()]
         result = {"error": f"engine: {fault}"}
-        posts = [send_result(session, result, {"id": job_id}, is_stream=True) for job_id in stuck]
-        await asyncio.gather(*posts, return_exceptions=True)
+        posts = [rp_http.send_result(session, result, {"id": each}, True) for each in stuck]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAILURE_POSTS_S):
+                await asyncio.gather(*posts, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""Loading the engine in a process that is Prong's own."""
+"""Loading the engine."""
 
 from __future__ import annotations
 
@@ -20,18 +20,23 @@ logger = logging.getLogger(__name__)
 _SWITCH_INTERVAL_S = 0.0005
 
 
+def load_engine(config: EngineConfig) -> Engine:
+    """Reads the model's files while torch is imported. Raises StartupError."""
+    loading = Loading(config)
+    with loading.phase("imports"):
+        from prong.engine.engine import Engine
+    return Engine(config, loading)
+
+
 def start_engine(config: EngineConfig) -> Engine:
-    """Also tunes the whole interpreter for serving. Raises StartupError."""
+    """For a process that is Prong's own: it also tunes the whole interpreter for serving."""
     logger.info("Loading %s", config.model)
     # Set first, since the threads that load take turns too.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     # Loading makes a million objects that live for good: no collection need ever walk them.
     gc.disable()
     try:
-        loading = Loading(config)
-        with loading.phase("imports"):
-            from prong.engine.engine import Engine
-        engine = Engine(config, loading)
+        engine = load_engine(config)
         gc.freeze()
     finally:
         gc.enable()

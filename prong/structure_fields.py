@@ -7,6 +7,7 @@ import orjson
 from pydantic import Field, PlainValidator
 
 from prong import limits
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
 from prong.field_types import Many, Text, json_text
@@ -24,13 +25,13 @@ def _schema_text(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise ValueError("should be a JSON schema: an object, or its JSON text")
     text = json_text(schema).decode()
-    if len(text) > limits.MAX_GRAMMAR_CHARS:
-        raise ValueError(f"should have at most {limits.MAX_GRAMMAR_CHARS:,} characters")
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise ValueError(f"should have at most {MAX_GRAMMAR_CHARS:,} characters")
     return text
 
 
 _Schema = Annotated[str, PlainValidator(_schema_text)]
-_Source = Annotated[str, Field(min_length=1, max_length=limits.MAX_GRAMMAR_CHARS)]
+_Source = Annotated[str, Field(min_length=1, max_length=MAX_GRAMMAR_CHARS)]
 _Option = Annotated[str, Field(max_length=limits.MAX_OPTION_CHARS)]
 _Options = Annotated[Many[_Option], Field(min_length=1, max_length=limits.MAX_OPTIONS)]
 

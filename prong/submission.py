@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any
-
-import orjson
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prong import limits
 from prong.engine.errors import RequestError
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
 _QUICK_CHARS = 2048
 _QUICK_IDS = 8192
+# Apart from each other and from asyncio's own threads, which write replies: a chat may wait seconds
+# for its template, and a job for its grammar.
+_RENDERING = ThreadPoolExecutor(32, "prong-chat")
+_PREPARING = ThreadPoolExecutor(16, "prong-prepare")
+
+_Result = TypeVar("_Result")
 
 
 def prepare(engine: Engine, job: Job) -> Request:
@@ -29,15 +35,20 @@ def prepare(engine: Engine, job: Job) -> Request:
 
 
 async def prepare_async(engine: Engine, job: Job) -> Request:
+    if isinstance(job.prompt, Chat):
+        job = replace(job, prompt=await chat_ids(engine, job))
     if _is_quick(job):
         return prepare(engine, job)
-    return await asyncio.to_thread(prepare, engine, job)
+    return await off_loop(prepare, engine, job)
 
 
-async def prompt_ids_async(engine: Engine, job: Job) -> list[int]:
-    if _is_short(job.prompt):
-        return prompt_ids(engine, job)
-    return await asyncio.to_thread(prompt_ids, engine, job)
+async def chat_ids(engine: Engine, job: Job) -> list[int]:
+    return await asyncio.get_running_loop().run_in_executor(_RENDERING, prompt_ids, engine, job)
+
+
+async def off_loop(work: Callable[..., _Result], *args: Any) -> _Result:
+    """For the slow parts of preparing a job."""
+    return await asyncio.get_running_loop().run_in_executor(_PREPARING, work, *args)
 
 
 @contextmanager
@@ -80,12 +91,11 @@ def prompt_ids(engine: Engine, job: Job) -> list[int]:
         if _too_long(engine, job, len(prompt)):
             raise _refusal(engine, job, "prompt", len(prompt))
         return tokenizer.encode(prompt)
-    if _too_long(engine, job, _size(prompt)):
-        # A template may leave parts of a chat out, so only its rendering tells.
-        chars = len(tokenizer.render_chat(prompt.messages, **prompt.template_kwargs))
-        if _too_long(engine, job, chars):
-            raise _refusal(engine, job, "messages", chars)
-    return tokenizer.encode_chat(prompt.messages, **prompt.template_kwargs)
+    # A template may leave parts of a chat out, or repeat them, so only its rendering tells.
+    text = tokenizer.render_chat(prompt.messages, **prompt.template_kwargs)
+    if _too_long(engine, job, len(text)):
+        raise _refusal(engine, job, "messages", len(text))
+    return tokenizer.encode_plain(text, "messages")
 
 
 def _too_long(engine: Engine, job: Job, chars: int) -> bool:
@@ -111,10 +121,6 @@ def _refusal(engine: Engine, job: Job, field: str, chars: int) -> RequestError:
     return RequestError(field, f"has {chars} characters, and at most {most} can be truncated")
 
 
-def _size(prompt: str | list[int] | Chat) -> int:
-    return len(orjson.dumps(prompt)) if isinstance(prompt, Chat) else len(prompt)
-
-
 def _is_quick(job: Job) -> bool:
     params = job.params
     if params.structure or params.bad_words or params.force_words or params.logits_processors:
@@ -123,8 +129,6 @@ def _is_quick(job: Job) -> bool:
         return False
     if sum(map(len, params.stop)) > _QUICK_CHARS:
         return False
-    return _is_short(job.prompt)
-
-
-def _is_short(prompt: str | list[int] | Chat) -> bool:
-    return _size(prompt) <= (_QUICK_IDS if isinstance(prompt, list) else _QUICK_CHARS)
+    if isinstance(job.prompt, list):
+        return len(job.prompt) <= _QUICK_IDS
+    return isinstance(job.prompt, str) and len(job.prompt) <= _QUICK_CHARS

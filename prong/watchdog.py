@@ -33,6 +33,10 @@ class Watchdog:
 def abandon(fault: str) -> NoReturn:
     """An orderly exit would wait for the engine's thread and its device."""
     logger.error("The engine is lost (%s); exiting so that RunPod replaces this worker", fault)
+    exit_now(1)
+
+
+def exit_now(status: int) -> NoReturn:
     for heartbeat in multiprocessing.active_children():
         heartbeat.kill()
-    os._exit(1)
+    os._exit(status)

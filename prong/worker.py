@@ -2,17 +2,20 @@
 
 import importlib
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from prong.handler import make_handler
 from prong.settings import Settings
 from prong.startup import start_engine
-from prong.watchdog import Watchdog, abandon
+from prong.watchdog import Watchdog, abandon, exit_now
 
 
 def run_worker(settings: Settings, *, through_queue: bool) -> None:
     """Without `through_queue` it runs the SDK's test server, which reads its own flags."""
     config = settings.engine_config(on_platform=through_queue)
+    # Until jobs are taken there is nothing to finish. A container's first process needs a handler.
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
     # The SDK reads this on import, and by default logs every answer.
     os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")
     with ThreadPoolExecutor(max_workers=1) as background:

@@ -41,6 +41,7 @@ class Catalogue:
                     )
                 paths.append("".join(map(chr, ids)))
         self.paths = sorted(set(paths))
+        self.most_tokens = max(map(len, self.paths))
         self.next_tokens = partial(_next_tokens, self.paths, tokenizer.vocab_size)
         self.cached_next_tokens = lru_cache(_CACHED_MASKS)(self.next_tokens)
         self.estimated_bytes = (
@@ -59,6 +60,11 @@ class CatalogueConstraint:
     _taken: str
     _start: int
     _end: int
+
+    @property
+    def most_tokens(self) -> int:
+        """Of the longest option."""
+        return self._catalogue.most_tokens
 
     def fork(self) -> "CatalogueConstraint":
         return CatalogueConstraint(self._catalogue, self._taken, self._start, self._end)

@@ -11,14 +11,12 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from prong.engine.constraints.constraint import FIELD, structure_error
 from prong.engine.constraints.deep_stack import call_with_stack
+from prong.engine.constraints.limits import MAX_GBNF_RULES, MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PARTS
+from prong.engine.constraints.optional_parts import most_optional_parts
 from prong.engine.constraints.schema import prepare_schema
 from prong.engine.constraints.time_allowance import TimeAllowance
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of
-
-MAX_SPEC_CHARS = 500_000
-# Reading GBNF takes time that grows with the square of its rules.
-MAX_GBNF_RULES = 2000
 
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Otherwise, where the grammar fixes the text, the mask holds only the token that the tokenizer
@@ -66,9 +64,9 @@ class GrammarCompiler:
 
     def compile(self, kind: str, spec: str) -> "Grammar":
         name = _NAMES[kind]
-        if len(spec) > MAX_SPEC_CHARS:
+        if len(spec) > MAX_GRAMMAR_CHARS:
             raise structure_error(
-                f"the {name} has {len(spec)} characters; the limit is {MAX_SPEC_CHARS}"
+                f"the {name} has {len(spec)} characters; the limit is {MAX_GRAMMAR_CHARS}"
             )
         # A special token is allowed only where a grammar names its id, as in <[7]>.
         named = self._nameable_ids.intersection(map(int, _TOKEN_REFERENCE.findall(spec)))
@@ -87,6 +85,11 @@ class GrammarCompiler:
 
 class Grammar:
     def __init__(self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask) -> None:
+        if most_optional_parts(lark) > MAX_OPTIONAL_PARTS:
+            raise ValueError(
+                f"a pattern or terminal may have {MAX_OPTIONAL_PARTS} optional parts at most; "
+                "write a{0,9} for a run of a?"
+            )
         self._tokenizer = tokenizer
         self._lark = lark + _ALLOW_EVERY_SPELLING
         self.text_mask = text_mask

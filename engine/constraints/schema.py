@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from prong.engine.constraints.constraint import structure_error
+from prong.engine.constraints.limits import MAX_PROPERTIES
 
 MAX_WHITESPACE = 16
 
@@ -68,7 +69,10 @@ def _keep_numbers_exact(schema: dict[str, Any]) -> None:
 
 
 def _check_property_count(schema: dict[str, Any]) -> None:
-    """A grammar cannot stop a free key from repeating, and a repeat counts only once."""
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and len(properties) > MAX_PROPERTIES:
+        raise structure_error(f"an object may list {MAX_PROPERTIES} properties at most")
+    # A grammar cannot stop a free key from repeating, and a repeat counts only once.
     least, required = schema.get("minProperties"), schema.get("required")
     has_free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
     named = len(required) if isinstance(required, list) else 0

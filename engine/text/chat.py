@@ -20,7 +20,7 @@ class ChatTemplate:
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"} - {"tools", "documents"}
 
-    def apply(self, messages: Messages, variables: Mapping[str, Any], *, tokenize: bool) -> Any:
+    def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         if self.source is None:
             raise RequestError("messages", "this model has no chat template; send a prompt instead")
         if reserved := sorted(self._reserved & variables.keys()):
@@ -29,11 +29,7 @@ class ChatTemplate:
             )
         try:
             return self._pretrained.apply_chat_template(
-                messages,
-                add_generation_prompt=True,
-                tokenize=tokenize,
-                return_dict=False,
-                **variables,
+                messages, add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program: it can raise anything.
             # Words that the template spells out in full cannot be the user's.

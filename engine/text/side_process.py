@@ -26,6 +26,10 @@ class ProcessDiedError(Exception):
     """The call got no answer. The next call starts a new process."""
 
 
+class OverdueError(Exception):
+    """The call took too long, so the process was ended. The next call starts a new one."""
+
+
 class SideProcess:
     """Safe to share between threads. It ends with its parent, however that ends."""
 
@@ -36,19 +40,20 @@ class SideProcess:
         self._closed = False
         self._start()
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Returns or raises what `function` does."""
+    def call(self, function: Callable[..., T], *args: Any, limit_s: float | None = None) -> T:
+        """Returns or raises what `function` does. Past `limit_s`, all running calls fail."""
         question = pickle.dumps((function, args))
         process = self._running()
         try:
             with self._connect() as line:
+                line.settimeout(limit_s)
                 line.sendall(question)
                 value, failure = _receive(line)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             # Its sockets close a moment before it counts as ended.
             process.kill()
             process.wait()
-            raise ProcessDiedError from error
+            raise (OverdueError if isinstance(error, TimeoutError) else ProcessDiedError) from error
         if failure is not None:
             # Pickle would call the constructor, with arguments that it may not take.
             kind, arguments, attributes = failure

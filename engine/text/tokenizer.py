@@ -6,6 +6,7 @@ seconds to import, so a worker keeps it in a side process and holds only the fin
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -17,9 +18,13 @@ import tokenizers
 
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.text.chat import ChatTemplate, Messages
-from prong.engine.text.side_process import ProcessDiedError, SideProcess
+from prong.engine.text.side_process import OverdueError, ProcessDiedError, SideProcess
 from prong.engine.text.verbatim import verbatim_encoder
 from prong.engine.text.vocabulary import Vocabulary
+
+# A template is a program, and may never end. A new process's start counts towards this.
+MAX_RENDER_S = 20
+_RENDER_TRIES = 3
 
 # Unicode normalisation composes at most this many characters into one.
 _LONGEST_COMPOSITION = 4
@@ -53,11 +58,14 @@ class Tokenizer:
     ) -> None:
         source = (folder.absolute(), name, chat_template)
         self._process = process
-        self._ask: Callable[..., Any] = (
-            partial(process.call, _ask_kept, source) if process else _Pretrained(*source).ask
-        )
+        self._render: Callable[[Messages, dict[str, Any]], str]
         try:
-            parts: _Parts = self._ask("parts")
+            if process:
+                parts = process.call(_kept_parts, source)
+                self._render = partial(_render_beside, process, source)
+            else:
+                pretrained = _Pretrained(*source)
+                parts, self._render = pretrained.parts(), pretrained.chat.render
         except ProcessDiedError:
             raise StartupError(
                 f"transformers crashed on the tokenizer in {folder}: see the log above"
@@ -93,8 +101,8 @@ class Tokenizer:
         text_start = next((at for at, each in enumerate(ids) if each != self._bos_id), len(ids))
         return self._known_to_model(ids[max(text_start - 1, 0) :], "prompt")
 
-    def encode_plain(self, text: str) -> list[int]:
-        return self._known_to_model(_encode(self._backend, [text], "prompt")[0], "prompt")
+    def encode_plain(self, text: str, field: str = "prompt") -> list[int]:
+        return self._known_to_model(_encode(self._backend, [text], field)[0], field)
 
     def encode_verbatim(self, texts: Sequence[str], field: str) -> list[list[int]]:
         """Each text as the model would write it: no added space, and no special token.
@@ -104,11 +112,14 @@ class Tokenizer:
         return _encode(self._verbatim_encoder, texts, field)
 
     def encode_chat(self, messages: Messages, /, **template_kwargs: Any) -> list[int]:
-        ids = self._chat(messages, template_kwargs, tokenize=True)
-        return self._known_to_model(ids, "messages")
+        return self.encode_plain(self.render_chat(messages, **template_kwargs), "messages")
 
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
-        return self._chat(messages, template_kwargs, tokenize=False)
+        """Can block for seconds."""
+        try:
+            return self._render(messages, template_kwargs)
+        except RecursionError:
+            raise RequestError("messages", "are nested too deeply; flatten them") from None
 
     def spellings(self, word: str) -> list[tuple[int, ...]]:
         """The token sequences of a bad word, without and with a leading space."""
@@ -137,16 +148,6 @@ class Tokenizer:
         if self._process:
             self._process.close()
 
-    def _chat(self, messages: Messages, variables: dict[str, Any], *, tokenize: bool) -> Any:
-        try:
-            return self._ask("chat", messages, variables, tokenize)
-        except RecursionError:
-            raise RequestError("messages", "are nested too deeply; flatten them") from None
-        except ProcessDiedError:
-            raise RequestError(
-                "messages", "the chat template's process ended; send the job again"
-            ) from None
-
     @cached_property
     def _verbatim_encoder(self) -> Any:
         return verbatim_encoder(self._backend)
@@ -174,10 +175,7 @@ class _Pretrained:
 
     def __init__(self, folder: Path, name: str | None, chat_template: str | None) -> None:
         self._loaded = _load(folder, name)
-        self._chat = ChatTemplate(self._loaded, chat_template)
-
-    def ask(self, method: str, *args: Any) -> Any:
-        return getattr(self, method)(*args)
+        self.chat = ChatTemplate(self._loaded, chat_template)
 
     def parts(self) -> _Parts:
         loaded = self._loaded
@@ -186,18 +184,39 @@ class _Pretrained:
             loaded.backend_tokenizer.encode_special_tokens,
             loaded.bos_token_id,
             loaded.eos_token_id,
-            self._chat.source,
+            self.chat.source,
         )
 
-    def chat(self, messages: Messages, variables: dict[str, Any], tokenize: bool) -> Any:
-        return self._chat.apply(messages, variables, tokenize=tokenize)
 
-
+_Source = tuple[Path, str | None, str | None]
 _kept = cache(_Pretrained)
+# After a restart, the waiting chats arrive together: one of them loads the tokenizer.
+_loading = threading.Lock()
 
 
-def _ask_kept(source: tuple[Path, str | None, str | None], *question: Any) -> Any:
-    return _kept(*source).ask(*question)
+def _kept_parts(source: _Source) -> _Parts:
+    return _kept(*source).parts()
+
+
+def _kept_render(source: _Source, messages: Messages, variables: dict[str, Any]) -> str:
+    with _loading:
+        chat = _kept(*source).chat
+    return chat.render(messages, variables)
+
+
+def _render_beside(
+    process: SideProcess, source: _Source, messages: Messages, variables: dict[str, Any]
+) -> str:
+    # Another chat may be what ended the process.
+    for _ in range(_RENDER_TRIES):
+        try:
+            return process.call(_kept_render, source, messages, variables, limit_s=MAX_RENDER_S)
+        except ProcessDiedError:
+            continue
+        except OverdueError:
+            problem = f"the chat template took over {MAX_RENDER_S} s; send a smaller chat"
+            raise RequestError("messages", problem) from None
+    raise RequestError("worker", "the chat template's process ended; send the job again")
 
 
 def _warm_up() -> None:

@@ -74,8 +74,10 @@ def detect_format(
 def _render(tokenizer: "Tokenizer", messages: list[Message]) -> str:
     try:
         return tokenizer.render_chat(messages, tools=_TOOLS)
-    except RequestError:  # There is no template, or it refuses tools.
-        return ""
+    except RequestError as error:
+        if error.field == "worker":
+            raise
+        return ""  # There is no template, or it refuses tools.
 
 
 def _first_shown(options: Iterable[CallSyntax], evidence: str) -> CallSyntax | None:

@@ -10,9 +10,9 @@ from typing import Any
 
 import orjson
 
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.constraints.schema import MAX_WHITESPACE, prepare_schema
 from prong.engine.errors import RequestError
-from prong.limits import MAX_GRAMMAR_CHARS
 
 ANY_TEXT = "/(?s:.*)/"
 ANY_SPACE = r"/[ \t\r\n]*/"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from prong.chat_formats import CallStart, ChatFormat, Content, Event, Reasoning, ReplyReader
 from prong.choices import Choice
+from prong.engine.constraints.constraint import FIELD as STRUCTURE_FIELD
+from prong.engine.errors import RequestError
 from prong.job import Chat, Job, parse_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.translation import Translation, native_extras
-from prong.submission import prepare_async, prompt_ids_async
+from prong.submission import chat_ids, off_loop, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -31,22 +32,29 @@ async def translate_chat(
     assert isinstance(job.prompt, Chat)
     messages = chat_format.template_messages(job.prompt.messages, fields.tools)
     chat = replace(job.prompt, messages=messages)
-    prompt = await prompt_ids_async(engine, replace(job, prompt=chat))
+    prompt = await chat_ids(engine, replace(job, prompt=chat))
     tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
 
     params, tool_choice = job.params, fields.tool_choice
     asked = (tail, fields.tools, tool_choice, fields.parallel_tool_calls, params.structure)
-    if fields.tools or params.structure:
-        structure = await asyncio.to_thread(chat_format.structure, *asked)
-    else:
-        structure = chat_format.structure(*asked)
     callable_tools = None if tool_choice == "none" else fields.tools
-    skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
-    params = replace(params, structure=structure, skip_special_tokens=skip)
-    job = replace(job, prompt=prompt, params=params)
-
-    request = await prepare_async(engine, job)
     forced = tool_choice not in ("none", "auto")
+    skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
+    try:
+        if fields.tools or params.structure:
+            structure = await off_loop(chat_format.structure, *asked)
+        else:
+            structure = chat_format.structure(*asked)
+        enforced = replace(params, structure=structure, skip_special_tokens=skip)
+        job = replace(job, prompt=prompt, params=enforced)
+        request = await prepare_async(engine, job)
+    except RequestError as error:
+        if error.field != STRUCTURE_FIELD or not callable_tools:
+            raise
+        if params.structure and not forced:
+            # The response's own structure is in the same grammar. If it is at fault, this raises.
+            await prepare_async(engine, replace(job, prompt=prompt, params=params))
+        raise RequestError("tools", error.problem) from None
     new_reader = partial(chat_format.reader, tail, callable_tools, forced)
     return _ChatCompletion(job, request, fields, new_reader, engine.tokenizer.token_bytes)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import codecs
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +15,7 @@ from prong.field_types import Many
 from prong.job import Job, Prompt, parse_job
 from prong.openai.fields import CallFields, only
 from prong.openai.translation import Translation, native_extras
-from prong.submission import prepare, prepare_async
+from prong.submission import off_loop, prepare, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -60,7 +59,7 @@ async def translate_completion(
     if len(jobs) == 1:
         requests = [await prepare_async(engine, jobs[0])]
     else:
-        requests = await asyncio.to_thread(lambda: [prepare(engine, each) for each in jobs])
+        requests = await off_loop(lambda: [prepare(engine, each) for each in jobs])
     echoes = None
     if fields.echo:
         truncated = params.truncate_prompt_tokens is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import os
 import time
@@ -44,10 +45,12 @@ class Routes:
         self._key = None if api_key is None else os.fsencode(api_key)
         self._metrics = metrics.Metrics()
         self._api: Api | None = None
+        self._open_calls = 0
         self.is_lost = False
 
-    def ready(self, engine: Engine, serving: Serving) -> None:
-        self._api = Api(engine, serving, Link.http())
+    async def ready(self, engine: Engine, serving: Serving) -> None:
+        # Making it renders chats, to find the model's format.
+        self._api = await asyncio.to_thread(Api, engine, serving, Link.http())
         self._metrics.watch(engine)
 
     def health_app(self) -> web.Application:
@@ -79,10 +82,14 @@ class Routes:
     async def _call(self, request: web.Request) -> web.StreamResponse:
         began, status = time.monotonic(), _CLIENT_LEFT
         response: web.StreamResponse
+        self._open_calls += 1
         try:
             self._check_key(request)
             if self._api is None:
                 raise StatusError(503, "model", "is still loading; try again soon")
+            if self._open_calls > limits.MAX_OPEN_CALLS:
+                problem = f"already has {limits.MAX_OPEN_CALLS:,} calls open; try again soon"
+                raise StatusError(503, "worker", problem)
             call = RoutedCall(request.path, await _body(request), request.method)
             reply = await self._api.reply(call)
             if isinstance(reply, dict):
@@ -97,6 +104,7 @@ class Routes:
             response = _error_response(error)
             status = response.status
         finally:
+            self._open_calls -= 1
             route = find_route(request.path)[0] or "other"
             self._metrics.count_request(route, status, time.monotonic() - began)
         return response

@@ -43,7 +43,7 @@ async def _serve(settings: Settings, on_platform: bool) -> None:
     logger.info("Listening on %s", url)
 
     engine = await asyncio.to_thread(start_engine, config)
-    routes.ready(engine, settings.serving())
+    await routes.ready(engine, settings.serving())
     told_to_stop = _watch_signals()
     logger.info("Ready: OpenAI clients can use %s/v1", url)
 

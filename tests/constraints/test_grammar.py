@@ -33,6 +33,9 @@ LEAVES = [
 ]
 DEFS = {"list": {"type": "array", "items": {"$ref": "#/$defs/list"}, "maxItems": 2}}
 
+WIDE = {"properties": {str(index): {} for index in range(2001)}}
+DOUBLING = "start: T0\n" + "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(12)) + 'T12: ["a"]'
+
 
 def random_schema(rng, depth):
     if depth == 0 or rng.random() < 0.2:
@@ -159,7 +162,18 @@ def test_masks_allow_every_spelling_and_nothing_else(tmp_path, kind, spec, patte
         ("regex", "(SECRET", "unclosed group"),
         ("regex", r"SECRET\bc", "lookarounds"),
         ("regex", r"[^\s\S]", "matches no text"),
-        pytest.param("regex", "a" * (grammar.MAX_SPEC_CHARS + 1), "limit", id="long"),
+        pytest.param("regex", "a" * (grammar.MAX_GRAMMAR_CHARS + 1), "limit", id="long"),
+        pytest.param("regex", "b" * 99 + "a?" * 3001, "optional parts", id="optional"),
+        pytest.param("regex", "(a|)b*(?:|c)d{0,2}" * 751, "optional parts", id="spelled"),
+        pytest.param("json", json.dumps({"pattern": "a?" * 3001}), "optional parts", id="pattern"),
+        pytest.param("grammar", DOUBLING, "optional parts", id="doubling"),
+        pytest.param(
+            "grammar",
+            "root ::= a a\na ::= " + '"a"? ' * 1501 + "\nb ::= a a",
+            "optional parts",
+            id="gbnf",
+        ),
+        pytest.param("json", json.dumps(WIDE), "2000 properties", id="wide"),
         ("grammar", "start: SECRET", "unknown name"),
         ("grammar", 'root ::= "SECRET" (', "Expected ')'"),
         pytest.param("grammar", 'a ::= "a"\n' * 2001, "2000 rules", id="many-rules"),
@@ -177,6 +191,12 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(tokenizer, compi
     chain = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(5000)}
     schema = {"$ref": "#/$defs/0", "$defs": chain | {"5000": {"type": "null"}}}
     assert accepts(tokenizer, compiler.compile(Structure("json", json.dumps(schema))), "null")
+
+
+def test_optional_parts_count_for_each_pattern_alone(tokenizer, compiler):
+    fields = {str(n): {"description": "Why? " * 20, "pattern": "^a?b*$"} for n in range(200)}
+    structure = Structure("json", json.dumps({"properties": fields}))
+    assert accepts(tokenizer, compiler.compile(structure), '{"7":"ab"}')
 
 
 def test_a_token_outside_the_mask_fails_that_choice_alone(tokenizer, compiler):

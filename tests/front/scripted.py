@@ -9,7 +9,7 @@ import os
 import time
 from types import SimpleNamespace
 
-from prong import cli, startup
+from prong import cli, limits, startup
 from prong.engine.errors import EngineStoppedError
 from prong.engine.request import ChoiceDelta, TokenLogprob
 
@@ -30,6 +30,7 @@ class ScriptedEngine:
     )
 
     def __init__(self, _config=None):
+        print("loading", flush=True)
         # Loading lasts until this file exists.
         while not os.path.exists(os.environ.get("SCRIPTED_GATE", "/")):
             time.sleep(0.01)
@@ -100,4 +101,5 @@ class _Reply:
 
 if __name__ == "__main__":
     startup.start_engine = ScriptedEngine
+    limits.MAX_OPEN_CALLS = int(os.environ.get("SCRIPTED_OPEN_CALLS", limits.MAX_OPEN_CALLS))
     cli.main()

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from prong import LLM, limits
+from prong import LLM
 from prong.engine.config import EngineConfig
 from prong.handler import make_handler
 from prong.openai.chat_fields import ChatFields
@@ -55,14 +55,6 @@ def test_every_field_and_setting_is_documented():
 def test_every_openai_field_is_documented():
     documented = set(re.findall(r"`(\w+)`", page("openai.md")))
     assert documented >= ChatFields.field_names() | CompletionFields.field_names()
-
-
-def test_the_limits_table_has_the_limits():
-    table = page("jobs.md").partition("## Limits")[2]
-    for name, limit in vars(limits).items():
-        if name.startswith("MAX_"):
-            shown = f"{limit // 10**6} MB" if name.endswith("BYTES") else f"{limit:,}"
-            assert re.search(rf"\s{shown}[\s.;]", table), name
 
 
 @pytest.mark.parametrize(

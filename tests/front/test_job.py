@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from prong import limits
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.errors import RequestError
 from prong.engine.request import MAX_BIAS_ENTRIES, ProcessorCall, SamplingParams, Structure
 from prong.job import Chat, parse_job
@@ -207,7 +208,7 @@ def test_chats():
         ({"guided_json": {"maximum": math.inf}}, "guided_json: should hold only finite numbers"),
         ({"guided_json": nested(limits.MAX_JSON_DEPTH + 1)}, "guided_json: should nest at most"),
         ({"guided_json": {"enum": [0] * limits.MAX_JSON_VALUES}}, "guided_json: .* values"),
-        ({"guided_json": {"const": "a" * limits.MAX_GRAMMAR_CHARS}}, "guided_json: .* characters"),
+        ({"guided_json": {"const": "a" * MAX_GRAMMAR_CHARS}}, "guided_json: .* characters"),
         ({"response_format": {"type": "json_schema"}}, "response_format: json_schema and"),
         ({"logits_processors": [{}]}, r"logits_processors\[0\]\.name: is required"),
     ],

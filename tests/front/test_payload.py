@@ -59,8 +59,9 @@ def test_the_bounds_enclose_what_the_sdk_posts(answer):
     job, deltas = answer
     choices = write(job, deltas)
     certain = payload.certain_bytes(job, len(job.prompt), job.params.max_tokens)
-    assert certain == payload.least_bytes(job, deltas)
-    assert certain <= sdk_bytes(choices) <= payload.posted_bytes(choices)
+    least = payload.least_bytes(job, deltas)
+    assert least == certain + sum(len(delta.text) for delta in deltas)
+    assert least <= sdk_bytes(choices) <= payload.posted_bytes(choices)
 
 
 @seeded

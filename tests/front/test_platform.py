@@ -1,6 +1,7 @@
 """What the worker depends on in RunPod's SDK, through the real SDK and a scripted engine."""
 
 import json
+import re
 import signal
 import socket
 import urllib.request
@@ -99,6 +100,37 @@ def test_a_post_that_fails_is_tried_again(worker):
     assert job.failing_posts == {"job-stream": 0}
 
 
+def test_a_result_is_posted_again_after_the_sdk_gives_up(worker):
+    job = worker.queue.submit({"prompt": "fast", "max_tokens": 2}, failing_posts={"job-done": 3})
+    assert worker.choices(job)[0]["text"] == "xx"
+    assert job.failing_posts == {"job-done": 0}
+
+
+def test_posting_ends_on_a_refusal_or_in_time():
+    script = """
+import asyncio, types
+from aiohttp import ClientConnectionError, ClientError, ClientResponseError
+from prong import limits, sdk
+
+limits.MAX_POST_S, sdk._RETRY_S = 0.5, 0.01
+for error in ClientResponseError(None, (), status=400), ClientConnectionError():
+    tries = []
+
+    async def transmit(*_):
+        tries.append(1)
+        raise error
+
+    session = types.SimpleNamespace(headers={"X-Request-ID": "job"})
+    try:
+        asyncio.run(sdk._keep_posting(transmit, session, "url", "{}"))
+    except ClientError:
+        print("tries", min(len(tries), 2))
+"""
+    with Worker(("-c", script)) as process:
+        assert process.exit_status() == 0
+        assert re.findall(r"tries (\d)", process.log()) == ["1", "2"]
+
+
 def test_a_poll_that_fails_is_tried_again(worker):
     worker.queue.failing_polls = 1
     for _ in range(2):
@@ -141,6 +173,13 @@ def test_sigterm_finishes_running_jobs_and_takes_no_more():
         assert worker.exit_status() == 0
         assert late.worker is None
         assert "engine closed" in worker.log()
+
+
+def test_sigterm_while_loading_ends_the_worker(tmp_path):
+    with scripted_worker(SCRIPTED_GATE=tmp_path / "never") as worker:
+        worker.wait(lambda: "loading" in worker.log())
+        worker.process.send_signal(signal.SIGTERM)
+        assert worker.exit_status() == 0
 
 
 @pytest.mark.parametrize(("script", "fault"), [("die", "it died"), ("stall", "stalled for over")])

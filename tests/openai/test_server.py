@@ -111,6 +111,16 @@ def test_a_bug_is_a_500_that_quotes_nothing(scripted):
     assert "secret" not in text
 
 
+def test_a_full_server_turns_calls_away_until_one_ends():
+    with scripted_server(SCRIPTED_OPEN_CALLS=1) as server:
+        with closing(send(server.ready(), ROUTE, {"prompt": "slow", "max_tokens": ENDLESS})):
+            server.wait(lambda: "submitted slow" in server.log())
+            status, text = fetch(server, ROUTE, {"prompt": "fast"})
+            assert status == 503 and "calls open" in text
+            assert fetch(server, "/ping")[0] == 200
+        server.wait(lambda: fetch(server, ROUTE, {"prompt": "fast"})[0] == 200)
+
+
 def test_from_loading_to_sigterm(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

@@ -1,11 +1,15 @@
 """The tokenizer as a worker has it: with transformers in another process."""
 
 import json
+import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
@@ -56,6 +60,42 @@ def test_errors_cross_whole_and_templates_stay_sandboxed(tmp_path, process):
         nested = [nested]
     with pytest.raises(RequestError, match="nested too deeply"):
         ours.render_chat(CHAT, extra=nested)
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        "{{ messages.__class__.__base__.__subclasses__() }}",
+        "{{ cycler.__init__.__globals__.os.getcwd() }}",
+        "{{ '{0.__class__.__base__}'.format(messages) }}",
+        "{% include 'tokenizer.json' %}",
+        "{{ range(10**9) | list }}",
+    ],
+)
+def test_a_template_reaches_neither_python_nor_files(tmp_path, process, escape):
+    ours = Tokenizer(write_byte_level_tokenizer(tmp_path), 512, escape, process=process)
+    with pytest.raises(RequestError, match="chat template failed"):
+        ours.render_chat(CHAT)
+
+
+def test_an_endless_template_fails_its_own_chat_alone(tmp_path, process, monkeypatch):
+    # One operation that never lets go of the GIL, so that no other chat can be rendered.
+    template = "{{ 9 ** (power or 1) > 0 }}"
+    ours = Tokenizer(write_byte_level_tokenizer(tmp_path), 512, template, process=process)
+    child = psutil.Process(process.call(os.getpid))
+    idle_s, call = child.cpu_times().user, process.call
+
+    def hasty(*arguments, limit_s):
+        return call(*arguments, limit_s=1.5 if arguments[-1] else 60)
+
+    monkeypatch.setattr(process, "call", hasty)
+    with ThreadPoolExecutor(1) as pool:
+        endless = pool.submit(ours.render_chat, CHAT, power=10**8)
+        with suppress(psutil.NoSuchProcess):
+            while child.cpu_times().user < idle_s + 0.05:
+                time.sleep(0.01)
+        assert ours.render_chat(CHAT) == "True"
+        assert "took over" in str(endless.exception())
 
 
 def test_a_death_fails_one_call_and_the_next_starts_again(tmp_path, process):

@@ -1,0 +1,147 @@
+"""The ways in which `prong check` schedules its jobs. Each gets an engine on the same weights."""
+
+import gc
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from prong.engine.config import EngineConfig
+from prong.engine.device.graphs import capture_cuda_graph
+from prong.engine.engine import Engine, EngineStats
+from prong.engine.errors import StartupError
+from prong.engine.execution.runner import Runner
+from prong.engine.loading import Loaded, Loading
+from prong.engine.plan import PAGE_SIZE
+from prong.engine.request import ChoiceDelta, SamplingParams
+
+Answer = list[ChoiceDelta]
+# What was found, each beside what was expected; or why nothing was tried.
+Outcome = list[tuple[Answer, Answer]] | str
+_Job = tuple[list[int], SamplingParams]
+
+# Enough to outgrow the page that admission leaves spare, which provokes preemption.
+_OUTPUT = 36
+_REPETITIVE = 24
+_SAMPLED = SamplingParams(
+    max_tokens=_OUTPUT, temperature=0.9, top_k=0, top_p=1, seed=5, logprobs=3, ignore_eos=True
+)
+_WORDS = "the river old town and a of was in stone bridge people came to see north market"
+
+
+class _Ready(Loading):
+    """A loading that has already finished."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def finish(self) -> Loaded:
+        return self._loaded
+
+
+class Trials:
+    def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
+        """Keeps the weights of `loaded` and not its cache, whose room the trials use."""
+        self._config = replace(config, logits_processors=())
+        self._model, self._tokenizer, runner = loaded
+        if type(runner) is not Runner:
+            raise StartupError("this model runs in transformers' code, outside the promise")
+        self._weights, capacity = runner.decoder.weights, runner.capacity
+        self.on_cpu = runner.device.type == "cpu"
+        self.device_name = "the CPU" if self.on_cpu else torch.cuda.get_device_name()
+        self._graphed = not (self.on_cpu or config.enforce_eager)
+        # On a GPU, past two of attention's segments.
+        length = 70 if self.on_cpu else 2 * capacity.segment + 100
+        length = min(length, capacity.context - _REPETITIVE - _OUTPUT)
+        if length < 4 * PAGE_SIZE or capacity.pages < 32 or capacity.rows < 4:
+            raise StartupError(
+                "the check needs more room: unset MAX_MODEL_LEN, KV_CACHE_TOKENS and MAX_NUM_SEQS"
+            )
+        context = length + _REPETITIVE + _OUTPUT
+        self._capacity = replace(capacity, context=context, pages=min(capacity.pages, 2048))
+        self._random = random.Random(0)
+        self._prompt = prompt = self._text(length)
+        two = tuple(sorted(set(prompt))[-2:])
+        self._probes: list[_Job] = [
+            (prompt, replace(_SAMPLED, temperature=0)),
+            (prompt, replace(_SAMPLED, n=3, top_k=200, top_p=0.9, presence_penalty=0.5)),
+            # Two tokens soon repeat, which makes for drafts.
+            (
+                prompt + self._random.choices(two, k=_REPETITIVE),
+                replace(_SAMPLED, allowed_token_ids=two),
+            ),
+            (prompt, replace(_SAMPLED, use_beam_search=True, n=4, max_tokens=PAGE_SIZE)),
+        ]
+
+    def run(self) -> Iterator[tuple[str, Outcome]]:
+        probes, prompt = self._probes, self._prompt
+        solo = [[probe] for probe in probes]
+        alone, _ = self._answers(solo, graphed=False)
+
+        def beside_alone(answers: list[Answer]) -> Outcome:
+            return list(zip(answers[-len(alone) :], alone, strict=True))
+
+        if self._graphed:
+            yield "CUDA graphs", beside_alone(self._answers(solo)[0])
+        else:
+            yield "CUDA graphs", "there are none on a CPU or with ENFORCE_EAGER"
+
+        others = [self._other() for _ in range(6 if self.on_cpu else 200)]
+        yield "batching", beside_alone(self._answers([others + probes], caching=True)[0])
+
+        warming = (prompt[:-20] + self._text(3), replace(_SAMPLED, max_tokens=1))
+        answers, stats = self._answers([[warming], probes], caching=True)
+        yield "a cache hit", beside_alone(answers) if stats.cached_prompt_tokens else "none came"
+
+        chunk = len(prompt) // 6 | 1
+        yield "chunked prefill", beside_alone(self._answers([probes], prefill_tokens=chunk)[0])
+
+        pages = len(prompt) // PAGE_SIZE + 12
+        answers, stats = self._answers([probes], caching=True, pages=pages)
+        yield "preemption", beside_alone(answers) if stats.preemptions else "none came"
+
+        answers, stats = self._answers([solo[2]], speculation=True)
+        yield "speculation", [(answers[0], alone[2])] if stats.drafted_tokens else "no draft came"
+
+        wider = replace(probes[1][1], n=5 if self.on_cpu else 70)
+        [answer], _ = self._answers([[(prompt, wider)]])
+        yield "a larger n", [(answer[: len(alone[1])], alone[1])]
+
+    def _answers(
+        self,
+        rounds: list[list[_Job]],
+        *,
+        graphed: bool = True,
+        caching: bool = False,
+        speculation: bool = False,
+        **sizes: Any,
+    ) -> tuple[list[Answer], EngineStats]:
+        """A round's jobs run together, once the round before has ended."""
+        gc.collect()  # The last engine's cache makes way for this one's.
+        config = replace(self._config, enable_prefix_caching=caching, speculation=speculation)
+        capture = capture_cuda_graph if graphed and self._graphed else None
+        sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
+        runner = Runner(self._model, self._weights, replace(self._capacity, **sizes), capture)
+        answers: list[Answer] = []
+        with Engine(config, _Ready(Loaded(self._model, self._tokenizer, runner))) as engine:
+            for jobs in rounds:
+                requests = [engine.prepare(*job) for job in jobs]
+                replies = [engine.submit(request, False) for request in requests]
+                answers += [answer for reply in replies for answer in reply]
+            return answers, engine.stats()
+
+    def _other(self) -> _Job:
+        """Half of them share a part of the probes' prompt, and so its attention."""
+        rng, prompt = self._random, self._prompt
+        shared = prompt[: rng.choice([0, rng.randrange(len(prompt) // 2, len(prompt))])]
+        params = replace(_SAMPLED, max_tokens=rng.randint(2, _OUTPUT), logprobs=None)
+        return shared + self._text(rng.randint(1, _REPETITIVE)), params
+
+    def _text(self, tokens: int) -> list[int]:
+        words = self._random.choices(_WORDS.split(), k=tokens)
+        return self._tokenizer.encode(" ".join(words))[:tokens]
