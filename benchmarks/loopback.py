@@ -38,6 +38,8 @@ class QueuedJob:
     # The body of each job-done call. A sound worker makes one.
     results: list[Any] = field(default_factory=list)
     result_bytes: int = 0
+    is_cancelled: bool = False
+    requeues: int = 0
 
 
 class LoopbackQueue:
@@ -87,11 +89,24 @@ class LoopbackQueue:
 
     def cancel(self, job: QueuedJob) -> None:
         with self._changed:
+            job.is_cancelled = True
             if job.worker is None:
                 self._waiting.remove(job)
             else:
                 self._stops.append(job)
                 self._changed.notify_all()
+
+    def requeue(self, worker: str) -> list[QueuedJob]:
+        """As the platform does once a worker has gone: its open jobs start again elsewhere."""
+        with self._changed:
+            own = (job for job in self.jobs.values() if job.worker == worker)
+            jobs = [job for job in own if not (job.results or job.is_cancelled)]
+            for job in jobs:
+                job.worker, job.chunks, job.chunk_bytes = None, [], []
+                job.requeues += 1
+            self._waiting.extendleft(jobs)
+            self._changed.notify_all()
+        return jobs
 
     def wait(self, condition: _Check, timeout_s: float = TIMEOUT_S) -> Any:
         """Returns the first true value of `condition()`, which may also watch other things."""
@@ -141,11 +156,13 @@ class LoopbackQueue:
             self._stops = [job for job in self._stops if job.id not in job_ids]
             return job_ids
 
-    def _receive(self, kind: str, job_id: str, body: bytes) -> bool:
+    def _receive(self, kind: str, worker: str, job_id: str, body: bytes) -> bool:
         """Whether the post was accepted."""
         job = self.jobs[job_id]
         posted = json.loads(body.decode(), parse_constant=_refuse_constant)
         with self._changed:
+            if job.worker != worker:
+                return False
             if job.failing_posts.get(kind):
                 job.failing_posts = job.failing_posts | {kind: job.failing_posts[kind] - 1}
                 return False
@@ -203,11 +220,12 @@ class _Connection(BaseHTTPRequestHandler):
             self._send(204)
 
     def do_POST(self) -> None:
-        kind, _, job_id = urlsplit(self.path).path.split("/")[3:]
+        kind, worker, job_id = urlsplit(self.path).path.split("/")[3:]
         size = int(self.headers["Content-Length"])
         body = self.rfile.read(size)
         if len(body) == size:
-            self._send(200 if self.server.queue._receive(kind, job_id, body) else 500, {})
+            is_accepted = self.server.queue._receive(kind, worker, job_id, body)
+            self._send(200 if is_accepted else 500, {})
 
     def _is_connected(self) -> bool:
         poller = select.poll()
