@@ -49,6 +49,18 @@ def _linear(
         tl.store(target, total, inside)
 
 
+def _cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch sends float32 to MKL, which takes up to twice as long as oneDNN on AMD processors.
+    oneDNN costs more a call, so small products stay where they are."""
+    if (
+        x.dtype == torch.float32
+        and weight.numel() >= 2**17
+        and torch.backends.mkldnn.is_available()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
 def _twin(
     out: Tensor,
     x: Tensor,
@@ -60,7 +72,7 @@ def _twin(
     staging: Staging | None = None,
 ) -> None:
     count = table.numpy()[0]
-    product = torch.nn.functional.linear(x[:count], weight.dequantised(x.dtype), bias)
+    product = _cpu_product(x[:count], weight.dequantised(x.dtype), bias)
     if gated:
         gate, up = product.chunk(2, dim=1)
         torch.mul(torch.nn.functional.silu(gate), up, out=out[:count])
