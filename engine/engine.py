@@ -19,10 +19,9 @@ from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply, wake
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.search.request import Request
-from prong.engine.stepper import Stepper, Totals
+from prong.engine.stepper import Stepper, Totals, residency_for
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ class Engine:
         # Why the engine's thread died, if it has.
         self.failure: str | None = None
 
-        residency = Residency(capacity.pages, capacity.rows, config.enable_prefix_caching)
+        residency = residency_for(capacity, config.enable_prefix_caching)
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
         self._stepper = Stepper(Scheduler(residency, capacity.prefill_tokens, draft_tokens), runner)
         self._preparer = Preparer(

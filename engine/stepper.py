@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 from prong.engine.device.memory import is_out_of_memory, release_spare_memory
 from prong.engine.errors import InternalError, RequestError, as_request_error
+from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
 from prong.engine.plan import BeamMove, DrawPlan
 from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
+from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.scheduling.spans import Ready, Step
+from prong.engine.scheduling.states import States
 from prong.engine.search.beams import BeamSearch
 from prong.engine.search.drafts import SuffixDrafter
 from prong.engine.search.request import Request
@@ -41,6 +44,12 @@ class Totals:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+
+
+def residency_for(capacity: Capacity, prefix_caching: bool) -> Residency:
+    """The host's accounts of a runner's cache, with the side cache that it has."""
+    side = States(capacity.states) if capacity.states else None
+    return Residency(capacity.pages, capacity.rows, prefix_caching, side)
 
 
 class Stepper:

@@ -1,4 +1,4 @@
-"""The gates on a hybrid's heads: SiLU after a norm in recurrent layers, a sigmoid in attention."""
+"""Gates on the outputs of recurrent heads, of attention heads and of a shared expert."""
 
 import torch
 import triton
@@ -82,4 +82,36 @@ def gate_attended(attended: Tensor, gates: Tensor, table: Tensor) -> None:
     launch(
         _gate_attended, (tokens, triton.cdiv(heads * head_dim, 1024)), attended, gates, table,
         heads * head_dim, *gates.stride()[:2], HEAD_DIM=head_dim, BLOCK=1024,
+    )  # fmt: skip
+
+
+@triton.jit
+def _gate_by_input(
+    values, inputs, weight, table, width, depth, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    await_inputs(EARLY)
+    token = tl.program_id(0).to(tl.int64)
+    if token < tl.load(table):
+        columns, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, depth, BLOCK):
+            at = start + columns
+            own = tl.load(inputs + token * depth + at, at < depth, 0.0).to(tl.float32)
+            total = tl.fma(own, tl.load(weight + at, at < depth, 0.0).to(tl.float32), total)
+        gate = tl.sigmoid(tl.sum(total))
+        for start in range(0, width, BLOCK):
+            target, inside = values + token * width + start + columns, start + columns < width
+            tl.store(target, tl.load(target, inside).to(tl.float32) * gate, inside)
+
+
+def _gate_by_input_twin(values: Tensor, inputs: Tensor, weight: Tensor, table: Tensor) -> None:
+    count = table.numpy()[0]
+    values[:count] *= (inputs[:count].float() @ weight.float().T).sigmoid()
+
+
+@operation(_gate_by_input_twin)
+def gate_by_input(values: Tensor, inputs: Tensor, weight: Tensor, table: Tensor) -> None:
+    """values *= sigmoid(inputs @ weight.T), for a weight of one row."""
+    launch(
+        _gate_by_input, (len(values),), values, inputs, weight, table,
+        values.shape[1], inputs.shape[1], BLOCK=1024,
     )  # fmt: skip

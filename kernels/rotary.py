@@ -14,11 +14,11 @@ POSITION, SLOT = offsets(TOKEN, "position", "slot")
 _HEADS_A_PROGRAM = 8
 
 
-@triton.jit(do_not_specialize=["heads", "kv_heads", "normed"])
+@triton.jit(do_not_specialize=["heads", "kv_heads", "normed", "gates"])
 def _rotate_and_cache(
     qkv, keys, values, angles, query_scale, key_scale, table, heads, kv_heads, normed, epsilon,
-    key_scales, value_scales,
-    HALF: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
+    key_scales, value_scales, projected, gates, offset, HALF: tl.constexpr, TURNING: tl.constexpr,
+    BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
@@ -29,25 +29,34 @@ def _rotate_and_cache(
         in_half = column < HALF
         inside = in_half & (head < heads + 2 * kv_heads)
         is_query, is_value = head < heads, head >= heads + kv_heads
-        source = qkv + (token.to(tl.int64) * (heads + 2 * kv_heads) + head) * (2 * HALF) + column
-        raw_low, raw_high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+        # A head is taken as pairs of columns, of which the first TURNING turn.
+        turns = column < TURNING
+        if TURNING == HALF:
+            low_at, high_at = column, column + HALF
+        else:
+            low_at = column + tl.where(turns, 0, TURNING)
+            high_at = column + tl.where(turns, TURNING, HALF)
+        place = token.to(tl.int64) * (heads + 2 * kv_heads) + head
+        source = projected + (place + token * gates + tl.minimum(head, gates)) * (2 * HALF)
+        raw_low = tl.load(source + low_at, inside, 0.0)
+        raw_high = tl.load(source + high_at, inside, 0.0)
         low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
 
         if normed != 0:
             factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-            low *= factor * _scales(query_scale, key_scale, column, in_half, is_query)
-            high *= factor * _scales(query_scale, key_scale, column + HALF, in_half, is_query)
+            low *= factor * (_scales(query_scale, key_scale, low_at, in_half, is_query) + offset)
+            high *= factor * (_scales(query_scale, key_scale, high_at, in_half, is_query) + offset)
 
-        angle = angles + tl.load(record + POSITION).to(tl.int64) * (2 * HALF) + column
-        cos, sin = tl.load(angle, in_half), tl.load(angle + HALF, in_half)
+        angle = angles + tl.load(record + POSITION).to(tl.int64) * (2 * TURNING) + column
+        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + TURNING, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
         entry = tl.load(record + SLOT).to(tl.int64) * kv_heads + head - heads
         cached = entry * (2 * HALF)
-        key, value = keys + cached + column, values + cached - kv_heads * (2 * HALF) + column
+        key, value = keys + cached, values + cached - kv_heads * (2 * HALF)
         is_key = inside & ~is_query & ~is_value
-        tl.store(source, low, inside & is_query)
-        tl.store(source + HALF, high, inside & is_query)
+        tl.store(qkv + place * (2 * HALF) + low_at, low, inside & is_query)
+        tl.store(qkv + place * (2 * HALF) + high_at, high, inside & is_query)
         if key_scales is not None:
             low = tl.where(is_value, raw_low, low.to(raw_low.dtype)).to(tl.float32)
             high = tl.where(is_value, raw_high, high.to(raw_low.dtype)).to(tl.float32)
@@ -59,10 +68,10 @@ def _rotate_and_cache(
             )
             low, high = fp8.encode(low, scale), fp8.encode(high, scale)
             raw_low, raw_high = low, high
-        tl.store(key, low, is_key)
-        tl.store(key + HALF, high, is_key)
-        tl.store(value, raw_low, inside & is_value)
-        tl.store(value + HALF, raw_high, inside & is_value)
+        tl.store(key + low_at, low, is_key)
+        tl.store(key + high_at, high, is_key)
+        tl.store(value + low_at, raw_low, inside & is_value)
+        tl.store(value + high_at, raw_high, inside & is_value)
 
 
 @triton.jit
@@ -81,18 +90,25 @@ def _twin(
     table: Tensor,
     epsilon: float,
     cache_scales: Tensor | None = None,
+    projected: Tensor | None = None,
+    offset: float = 0.0,
 ) -> None:
     tokens = main_records(table, TOKEN)
     kv_heads = keys.shape[1]
     positions, slots = (torch.from_numpy(tokens[name].astype(int)) for name in ("position", "slot"))
     live = qkv[: len(tokens)]
+    if projected is not None:
+        given = projected[: len(tokens)]
+        torch.cat([given[:, : -2 * kv_heads : 2], given[:, -2 * kv_heads :]], 1, out=live)
     turning = live[:, :-kv_heads]
     if query_scale is not None and key_scale is not None:
-        queries = normalised(turning[:, :-kv_heads], query_scale, epsilon)
-        turning = torch.cat([queries, normalised(turning[:, -kv_heads:], key_scale, epsilon)], 1)
+        queries = normalised(turning[:, :-kv_heads], query_scale, epsilon, offset)
+        turning = torch.cat(
+            [queries, normalised(turning[:, -kv_heads:], key_scale, epsilon, offset)], 1
+        )
     cos, sin = angles[positions, None].chunk(2, dim=2)
-    low, high = turning.chunk(2, dim=2)
-    live[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
+    low, high, still = turning.tensor_split([cos.shape[2], angles.shape[1]], dim=2)
+    live[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin, still], 2)
     fresh = live[:, -2 * kv_heads :].chunk(2, dim=1)
     for index, cache in enumerate((keys, values)):
         if cache_scales is None:
@@ -113,17 +129,22 @@ def rotate_and_cache(
     table: Tensor,
     epsilon: float,
     cache_scales: Tensor | None = None,
+    projected: Tensor | None = None,
+    offset: float = 0.0,
 ) -> None:
     """qkv: [tokens, heads + 2 * kv_heads, head_dim]; keys, values: [slots, kv_heads, head_dim];
-    angles: [positions, head_dim], cosines and then sines; cache_scales: [2, slots, kv_heads], if
-    the cache is in FP8."""
+    angles: cosines and then sines, for each position and as many leading columns as turn;
+    cache_scales: [2, slots, kv_heads], if the cache is in FP8. `projected`, if given, is read in
+    place of qkv, and has a gate after each query head. `offset` is added to the norms' scales."""
     tokens, all_heads, head_dim = qkv.shape
     kv_heads, normed = keys.shape[1], query_scale is not None
+    projected = qkv if projected is None else projected
     keys, values, *scales = fp8.cache_arguments(keys, values, cache_scales)
     launch(
         _rotate_and_cache, (tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM)),
         qkv, keys, values, angles, query_scale if normed else qkv, key_scale if normed else qkv,
         table, all_heads - 2 * kv_heads, kv_heads, int(normed), epsilon, *scales,
-        HALF=head_dim // 2, BLOCK=triton.next_power_of_2(head_dim // 2), HEADS=_HEADS_A_PROGRAM,
-        num_warps=2,
+        projected, projected.shape[1] - all_heads, offset,
+        HALF=head_dim // 2, TURNING=angles.shape[1] // 2,
+        BLOCK=triton.next_power_of_2(head_dim // 2), HEADS=_HEADS_A_PROGRAM, num_warps=2,
     )  # fmt: skip

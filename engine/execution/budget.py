@@ -1,5 +1,7 @@
 """Chooses the device, the dtype, the context and the size of the cache, by formula."""
 
+import bisect
+from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
@@ -18,6 +20,10 @@ _MOST_CPU_CACHE = 4 * _GIB
 # Slots are numbered in 32 bits, and the host keeps a list of the pages.
 _MOST_PAGES = 2**20
 _SHORTEST_CONTEXT = 16 * PAGE_SIZE
+# A checkpoint, a stem, and one beam's two.
+_FEWEST_STATES = 4
+# A hybrid's memory is divided as if each state stood for this many tokens' keys and values.
+_TOKENS_A_STATE = 1024
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -51,6 +57,33 @@ def usable_bytes(config: EngineConfig, device: torch.device) -> int:
     return min(free, allowed) - _GPU_RESERVE
 
 
+def _with_states(
+    config: EngineConfig,
+    capacity: Capacity,
+    bytes_for: Callable[[Capacity], int],
+    on_cpu: bool,
+    room: int,
+) -> Capacity:
+    """The most states that leave room for their tokens, and for any that the operator asks for."""
+
+    def with_states(count: int) -> Capacity:
+        # No sequence runs without a state.
+        return replace(capacity, states=count, rows=min(capacity.rows, count))
+
+    def is_too_many(count: int) -> bool:
+        tokens = config.kv_cache_tokens or max(count * _TOKENS_A_STATE, config.max_model_len or 0)
+        pages, context = -(-tokens // PAGE_SIZE) + 1, min(tokens, capacity.context)
+        return bytes_for(replace(with_states(count), pages=pages, context=context)) > room
+
+    # A beam has two, and the rest are for stems and checkpoints.
+    most = 3 * capacity.rows
+    if on_cpu:
+        a_state = bytes_for(replace(capacity, states=1)) - bytes_for(capacity)
+        most = min(most, _MOST_CPU_CACHE // a_state)
+    more = range(_FEWEST_STATES + 1, most + 1)
+    return with_states(_FEWEST_STATES + bisect.bisect_left(more, True, key=is_too_many))
+
+
 def fit_capacity(
     config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
 ) -> Capacity:
@@ -67,10 +100,15 @@ def fit_capacity(
         prefill_tokens=config.max_num_batched_tokens or (1024 if on_cpu else 8192),
     )
 
-    def size(pages: int, context: int) -> int:
-        trial = replace(capacity, pages=pages, context=context)
-        angles = 4 * context * model.head_dim
+    def bytes_for(trial: Capacity) -> int:
+        angles = 4 * trial.context * model.rotary_dim
         return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
+
+    def size(pages: int, context: int) -> int:
+        return bytes_for(replace(capacity, pages=pages, context=context))
+
+    if model.recurrent:
+        capacity = _with_states(config, capacity, bytes_for, on_cpu, room)
 
     fixed = size(0, 0)
     a_page, a_page_of_context = size(1, 0) - fixed, size(0, PAGE_SIZE) - fixed

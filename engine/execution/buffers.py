@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from prong.engine.execution import step_table
-from prong.engine.models.decoder import Activations, Cache
+from prong.engine.models.decoder import Activations, Cache, RecurrentStates
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.mixture import Mixture
+from prong.engine.models.recurrence import Recurrence
+from prong.engine.models.recurrent_weights import places
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
 from prong.engine.sampling.lanes import most_entries
 from prong.engine.sampling.sampler import SamplingBuffers
 from prong.kernels.attention import Partials
+from prong.kernels.convolution import TAPS
 from prong.kernels.normaliser import CHUNK
 from prong.kernels.operands import Staging
 from prong.kernels.routing import Routes
@@ -33,6 +36,8 @@ class Capacity:
     partials: int = 8192
     # Attention folds its keys in segments of this length: changing it changes the bits.
     segment: int = 512
+    # Slots for the states of a model with recurrent layers.
+    states: int = 0
 
     @property
     def tokens(self) -> int:
@@ -62,12 +67,12 @@ def allocate_buffers(
     tokens, slots, vocab = capacity.tokens, capacity.pages * PAGE_SIZE, model.vocab_size
     draws, chunks = min(capacity.draws, tokens), -(-vocab // CHUNK)
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
-    cached = (model.layers, 2, slots, model.kv_heads)
+    cached = (model.attention_layers, 2, slots, model.kv_heads)
     cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
     mixture, inner, chosen, expert_inner = None, model.intermediate_size, 1, 0
     if experts := model.experts:
         chosen, expert_inner = experts.chosen, experts.intermediate_size
-        inner = inner if len(experts.layers) < model.layers else 0
+        inner = max(inner if len(experts.layers) < model.layers else 0, experts.shared_size)
         counts = integers(experts.count).zero_()
         mixture = Mixture(
             routes=Routes(counts, integers(experts.count, tokens), floats(tokens, chosen)),
@@ -75,9 +80,26 @@ def allocate_buffers(
             gated=empty(tokens, chosen, expert_inner),
             results=empty(tokens, chosen, model.hidden_size),
         )
+    mixed_width = model.heads * model.head_dim
+    projected_width = 2 * (model.heads + model.kv_heads) * model.head_dim * model.output_gate
+    recurrence = recurrent = None
+    if shape := model.recurrent:
+        heads, size, held = shape.value_heads, shape.head_dim, (len(shape.layers), capacity.states)
+        mixed_width = max(mixed_width, heads * size)
+        projected_width = max(projected_width, shape.projected_heads * size)
+        recurrence = Recurrence(
+            rates=empty(tokens, 2 * heads),
+            mixed=floats(tokens, shape.mixed_heads, size),
+            factors=floats(tokens, heads, 2),
+            out=empty(tokens, heads, size),
+            places=places(shape, device),
+        )
+        recurrent = RecurrentStates(
+            empty(*held, TAPS - 1, shape.mixed_heads * size), floats(*held, heads, size, size)
+        )
     staging = None
     if model.quantisation.stages_inputs:
-        deepest = max(model.hidden_size, inner, chosen * expert_inner, model.heads * model.head_dim)
+        deepest = max(model.hidden_size, inner, chosen * expert_inner, mixed_width)
         room = tokens * deepest * dtype.itemsize
         staging = Staging(empty(room, of=torch.uint8), floats(tokens * chosen))
     return Buffers(
@@ -88,6 +110,8 @@ def allocate_buffers(
             slot_table=integers(capacity.rows, whole_pages),
             next_tokens=integers(capacity.rows),
             scales=floats(*cached) if model.fp8_cache else None,
+            side_table=integers(capacity.rows, whole_pages) if recurrent else None,
+            recurrent=recurrent,
         ),
         activations=Activations(
             hidden=empty(tokens, model.hidden_size),
@@ -95,12 +119,14 @@ def allocate_buffers(
             qkv=empty(tokens, model.heads + 2 * model.kv_heads, model.head_dim),
             attended=empty(tokens, model.heads, model.head_dim),
             gated=empty(tokens, inner),
+            projected=empty(tokens, projected_width),
             partials=Partials(
                 floats(capacity.partials, model.heads, model.head_dim),
                 floats(capacity.partials, model.heads, 2),
             ),
             staging=staging,
             mixture=mixture,
+            recurrence=recurrence,
         ),
         sampling=SamplingBuffers(
             table=integers(draw_table.most_words(draws, vocab)),

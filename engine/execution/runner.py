@@ -48,7 +48,10 @@ class Runner:
         if not plan.token_ids:
             return
         capacity, stamp = self.capacity, next(self._stamps)
-        table = write_table(plan, self._group, capacity.segment, capacity.partials, stamp)
+        recurrent = self.decoder.cache.recurrent is not None
+        table = write_table(
+            plan, self._group, capacity.segment, capacity.partials, stamp, recurrent
+        )
         upload(table, self._table)
         tokens = bucket(len(plan.token_ids), capacity.tokens)
         self._graphs.run(("forward", tokens), lambda: self.decoder.forward(self._table, tokens))

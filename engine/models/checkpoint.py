@@ -43,6 +43,10 @@ class StoredTensor:
     start: int
     end: int
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOATS
+
     def expect(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> "StoredTensor":
         """Any plain float will do for another."""
         kinds = [name for name, code in _CODES.items() if code == dtype] or list(_FLOATS)

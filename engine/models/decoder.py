@@ -1,16 +1,20 @@
 """One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.mixture import Mixture
+from prong.engine.models.recurrence import Recurrence
 from prong.engine.models.weights import LayerWeights, Weights
 from prong.kernels.attention import Partials, attend
 from prong.kernels.embed import embed
+from prong.kernels.gates import gate_attended, gate_by_input
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.norm import rms_norm
@@ -26,28 +30,42 @@ class Activations:
     normed: Tensor
     qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
     attended: Tensor  # [tokens, heads, head_dim]
+    # As wide as any layer needs: its MLP's activations, and its heads together with their gates.
     gated: Tensor
+    projected: Tensor
     partials: Partials
     staging: Staging | None
     mixture: Mixture | None
+    recurrence: Recurrence | None
+
+
+class RecurrentStates(NamedTuple):
+    histories: Tensor  # [recurrent layers, states, taps - 1, channels]
+    matrices: Tensor  # float32 [recurrent layers, states, value_heads, head_dim, head_dim]
 
 
 @dataclass(frozen=True)
 class Cache:
     """All that lasts from one step to the next."""
 
-    keys_and_values: Tensor  # [layers, 2, slots, kv_heads, head_dim]
+    keys_and_values: Tensor  # [attention layers, 2, slots, kv_heads, head_dim]
     slot_tokens: Tensor  # [slots]: the token id in each
     slot_table: Tensor  # [rows, positions]: the slot of each
     next_tokens: Tensor  # [rows]: the token last drawn
     scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
+    side_table: Tensor | None = None  # [rows, positions]: the slot of each in the side cache
+    recurrent: RecurrentStates | None = None
+
+
+def _shaped(buffer: Tensor, tokens: int, width: int) -> Tensor:
+    return buffer.view(-1)[: tokens * width].view(tokens, width)
 
 
 def _variants(layer: LayerWeights) -> Hashable:
     """Equal for layers that launch the same compiled kernels."""
     stacks = [layer.experts.gate_up, layer.experts.down] if layer.experts else []
     matrices = [*layer.matrices.values(), *stacks]
-    return tuple(
+    return layer.recurrent is None, *(
         (each.values.shape, each.kind, each.group, each.order is None) for each in matrices
     )
 
@@ -63,44 +81,86 @@ class Decoder:
 
     def forward(self, table: Tensor, tokens: int) -> None:
         """Leaves hidden states in the activations. The table holds at most `tokens` tokens."""
-        cache, scratch, epsilon = self.cache, self.activations, self.description.norm_eps
-        hidden, normed, qkv, attended, gated = (
-            buffer[:tokens]
-            for buffer in (
-                scratch.hidden,
-                scratch.normed,
-                scratch.qkv,
-                scratch.attended,
-                scratch.gated,
-            )
-        )
-        flat_qkv, flat_attended = qkv.flatten(1), attended.flatten(1)
+        cache, scratch = self.cache, self.activations
+        hidden, normed = scratch.hidden[:tokens], scratch.normed[:tokens]
         embed(
             hidden, self.weights.embedding, table,
-            cache.slot_table, cache.slot_tokens, cache.next_tokens,
+            cache.slot_table, cache.slot_tokens, cache.next_tokens, cache.side_table,
         )  # fmt: skip
-        experts = self.description.experts
-        project = partial(linear, table=table, staging=scratch.staging)
-        for index, layer in enumerate(self.weights.layers):
-            keys, values = cache.keys_and_values[index]
-            scales = None if cache.scales is None else cache.scales[index]
-            rms_norm(normed, hidden, layer.attention_norm, table, epsilon)
-            project(flat_qkv, normed, layer.qkv, layer.qkv_bias)
-            rotate_and_cache(
-                qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, epsilon, scales
+        # Each kind of layer has its own part of the cache.
+        attention_places, recurrent_places = itertools.count(), itertools.count()
+        for layer, window in zip(self.weights.layers, self.description.windows, strict=False):
+            self._norm(normed, hidden, layer.attention_norm, table)
+            if layer.recurrent:
+                heads = self._recur(layer, next(recurrent_places), normed, table)
+            else:
+                heads = self._attend(layer, next(attention_places), window, normed, table)
+            self._project(
+                hidden, heads.flatten(1), layer.output, layer.output_bias, table, residual=True
             )
-            attend(
-                attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
-                self.description.windows[index], self.segment, scales, layer.sinks,
-            )  # fmt: skip
-            project(hidden, flat_attended, layer.output, layer.output_bias, residual=True)
-            rms_norm(normed, hidden, layer.mlp_norm, table, epsilon)
-            if layer.gate_up and layer.down:
-                project(gated, normed, layer.gate_up, layer.gate_up_bias, gated=True)
-                project(hidden, gated, layer.down, layer.down_bias, residual=True)
-            if layer.experts:
-                assert scratch.mixture and experts
-                scratch.mixture.add(hidden, normed, experts, layer.experts, table, scratch.staging)
+            self._norm(normed, hidden, layer.mlp_norm, table)
+            self._feed_forward(layer, hidden, normed, table)
+
+    def _norm(
+        self, out: Tensor, hidden: Tensor, scale: Tensor, table: Tensor, drawn: bool = False
+    ) -> None:
+        model = self.description
+        rms_norm(out, hidden, scale, table, model.norm_eps, drawn, model.norm_offset)
+
+    @property
+    def _project(self) -> Callable[..., None]:
+        return partial(linear, staging=self.activations.staging)
+
+    def _attend(
+        self, layer: LayerWeights, place: int, window: int, normed: Tensor, table: Tensor
+    ) -> Tensor:
+        model, cache, scratch = self.description, self.cache, self.activations
+        qkv, attended = scratch.qkv[: len(normed)], scratch.attended[: len(normed)]
+        keys, values = cache.keys_and_values[place]
+        scales = None if cache.scales is None else cache.scales[place]
+        with_gates = None
+        if model.output_gate:
+            with_gates = _shaped(scratch.projected, len(normed), layer.qkv.height)
+            with_gates = with_gates.unflatten(1, (-1, model.head_dim))
+        projected = qkv if with_gates is None else with_gates
+        self._project(projected.flatten(1), normed, layer.qkv, layer.qkv_bias, table)
+        rotate_and_cache(
+            qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, model.norm_eps,
+            scales, with_gates, model.norm_offset,
+        )  # fmt: skip
+        attend(
+            attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
+            window, self.segment, scales, layer.sinks,
+        )  # fmt: skip
+        if with_gates is not None:
+            gate_attended(attended, with_gates[:, 1 : 2 * model.heads : 2], table)
+        return attended
+
+    def _recur(self, layer: LayerWeights, place: int, normed: Tensor, table: Tensor) -> Tensor:
+        cache, scratch = self.cache, self.activations
+        assert layer.recurrent and scratch.recurrence and cache.recurrent
+        assert cache.side_table is not None
+        heads = _shaped(scratch.projected, len(normed), layer.qkv.height)
+        self._project(heads, normed, layer.qkv, None, table)
+        histories, states = (part[place] for part in cache.recurrent)
+        return scratch.recurrence.mix(
+            heads, normed, layer.recurrent, histories, states, cache.side_table, table,
+            self.description.norm_eps,
+        )  # fmt: skip
+
+    def _feed_forward(
+        self, layer: LayerWeights, hidden: Tensor, normed: Tensor, table: Tensor
+    ) -> None:
+        scratch, experts = self.activations, self.description.experts
+        if layer.gate_up and layer.down:
+            gated = _shaped(scratch.gated, len(normed), layer.gate_up.height // 2)
+            self._project(gated, normed, layer.gate_up, layer.gate_up_bias, table, gated=True)
+            if layer.shared_gate is not None:
+                gate_by_input(gated, normed, layer.shared_gate, table)
+            self._project(hidden, gated, layer.down, layer.down_bias, table, residual=True)
+        if layer.experts:
+            assert scratch.mixture and experts
+            scratch.mixture.add(hidden, normed, experts, layer.experts, table, scratch.staging)
 
     def with_distinct_layers(self) -> "Decoder":
         """For an empty table: launches the same kernel variants, with fewer layers."""
@@ -109,8 +169,6 @@ class Decoder:
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""
-        normed, epsilon = self.activations.normed[: len(logits)], self.description.norm_eps
-        rms_norm(
-            normed, self.activations.hidden, self.weights.norm, draw_table, epsilon, drawn=True
-        )
+        normed = self.activations.normed[: len(logits)]
+        self._norm(normed, self.activations.hidden, self.weights.norm, draw_table, drawn=True)
         linear(logits, normed, Matrix(self.weights.head), None, draw_table)

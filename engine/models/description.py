@@ -7,10 +7,12 @@ from pathlib import Path
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError, UnknownFamilyError
 from prong.engine.models.expert_settings import Experts, parse_experts
-from prong.engine.models.families import COMMON_DEFAULTS, FAMILIES, Family
+from prong.engine.models.families import COMMON_DEFAULTS, CONTAINERS, FAMILIES, Family
 from prong.engine.models.json_fields import JsonFields, read_fields
 from prong.engine.models.quantisation import Quantisation, read_quantisation
-from prong.engine.models.rope_settings import Rope, parse_rope, scaled_context
+from prong.engine.models.recurrent_settings import LAYER_TYPE, Recurrent, parse_recurrent
+from prong.engine.models.rope_settings import Rope, parse_rope, rotary_dim, scaled_context
+from prong.engine.models.text_model import text_fields
 
 MAX_HEAD_DIM = 256
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -26,14 +28,21 @@ class ModelDescription:
     heads: int
     kv_heads: int
     head_dim: int
+    # A head's leading columns, which rope turns.
+    rotary_dim: int
     norm_eps: float
+    # Added to the stored scales of the norms, except those inside recurrent layers.
+    norm_offset: float
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
     # Each head has a learnt score that takes a share of the softmax and adds no value.
     attention_sinks: bool
+    # Each query head is followed by a gate on its output.
+    output_gate: bool
     experts: Experts | None
+    recurrent: Recurrent | None
     tied_embeddings: bool
     # One a layer: how many positions a token sees, its own included; 0 is all of them.
     windows: tuple[int, ...]
@@ -46,6 +55,10 @@ class ModelDescription:
     quantisation: Quantisation
     fp8_cache: bool
 
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - (len(self.recurrent.layers) if self.recurrent else 0)
+
 
 def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
@@ -54,6 +67,11 @@ def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescrip
 
 
 def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
+    if container := CONTAINERS.get(str(stated.values.get("model_type"))):
+        _check_architecture(
+            stated, container.architecture, FAMILIES[container.text_type].architecture
+        )
+        stated = text_fields(stated, container.text_type)
     family = _find_family(stated)
     config = JsonFields(
         stated.path, {**COMMON_DEFAULTS, **family.defaults, **stated.values, **family.fixed}
@@ -76,13 +94,17 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        rotary_dim=rotary_dim(config, head_dim),
         norm_eps=config.number("rms_norm_eps"),
+        norm_offset=float(config.number("norm_offset")),
         qkv_bias=config.flag("qkv_bias") or config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
         qk_norm=config.flag("qk_norm"),
         attention_sinks=config.flag("attention_sinks"),
+        output_gate=config.flag("output_gate"),
         experts=parse_experts(config, family.expert_names),
+        recurrent=parse_recurrent(config),
         tied_embeddings=config.flag("tie_word_embeddings"),
         windows=_windows(config),
         max_context=scaled_context(rope, config.count("max_position_embeddings")),
@@ -104,18 +126,27 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
     )
 
 
-def _find_family(config: JsonFields) -> Family:
-    model_type = str(config.values.get("model_type"))
-    architectures = config.listed("architectures", str)
-    family = FAMILIES.get(model_type)
+def _unsupported(config: JsonFields) -> str:
+    architectures = ", ".join(config.listed("architectures", str)) or "this architecture"
+    supported = [each.architecture for known in (FAMILIES, CONTAINERS) for each in known.values()]
+    return (
+        f"{architectures} (model_type {config.values.get('model_type')}) "
+        f"is not supported: use a model that is one of {', '.join(supported)}"
+    )
+
+
+def _check_architecture(config: JsonFields, *allowed: str) -> None:
     # Early Llama checkpoints spell it LLaMAForCausalLM.
-    names = [name.lower() for name in architectures]
-    if family is None or (names and family.architecture.lower() not in names):
-        supported = ", ".join(known.architecture for known in FAMILIES.values())
-        raise (StartupError if family else UnknownFamilyError)(
-            f"{', '.join(architectures) or 'this architecture'} (model_type {model_type}) "
-            f"is not supported: use a model that is one of {supported}"
-        )
+    names = {name.lower() for name in config.listed("architectures", str)}
+    if names and names.isdisjoint(map(str.lower, allowed)):
+        raise StartupError(_unsupported(config))
+
+
+def _find_family(config: JsonFields) -> Family:
+    family = FAMILIES.get(str(config.values.get("model_type")))
+    if family is None:
+        raise UnknownFamilyError(_unsupported(config))
+    _check_architecture(config, family.architecture)
     return family
 
 
@@ -153,6 +184,8 @@ def _windows(config: JsonFields) -> tuple[int, ...]:
     if len(layer_types) != layers:
         raise config.invalid("layer_types", f"a list of {layers} names")
     by_type = {"full_attention": 0, "sliding_attention": window}
+    if config.flag("hybrid"):
+        by_type = {"full_attention": 0, LAYER_TYPE: 0}
     if unknown := set(layer_types) - by_type.keys():
         raise StartupError(
             f"layer type {min(unknown)!r} is not supported: use a model with {' or '.join(by_type)}"

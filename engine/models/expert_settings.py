@@ -35,6 +35,8 @@ class Experts:
     # The activation's slope, limit and shift.
     gate: tuple[float, float, float]
     names: ExpertNames
+    # The width of an expert that every token goes through, behind a gate of its own; 0 is none.
+    shared_size: int
 
 
 def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | None:
@@ -54,6 +56,7 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | No
     gate = (1.0, math.inf, 0.0)
     if config.flag("clamped_gate"):
         gate = (float(config.number("swiglu_alpha")), float(config.positive("swiglu_limit")), 1.0)
+    shared = "shared_expert_intermediate_size"
     return Experts(
         count=count,
         chosen=chosen,
@@ -63,4 +66,5 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | No
         biased=config.flag("expert_bias"),
         gate=gate,
         names=names,
+        shared_size=config.count(shared) if config.flag("shared_expert") else 0,
     )

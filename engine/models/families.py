@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from prong.engine.models.expert_settings import ExpertNames
 
@@ -15,6 +15,13 @@ class Family:
     # Fields that the family's code never reads: these hold, whatever config.json says.
     fixed: Mapping[str, Any]
     expert_names: ExpertNames | None = None
+
+
+class Container(NamedTuple):
+    """A model with a `text_config`, of which only that part is loaded."""
+
+    architecture: str
+    text_type: str
 
 
 COMMON_DEFAULTS = {
@@ -52,6 +59,12 @@ _PLAIN = {
     "clamped_gate": False,
     # Without `layer_types`, one layer in this many slides.
     "sliding_step": 1,
+    "hybrid": False,
+    "grouped_projections": False,
+    "output_gate": False,
+    "partial_rotary": False,
+    "norm_offset": 0,
+    "shared_expert": False,
 }
 _ANY_LAYER_SLIDES = {"mlp_bias": False, "use_sliding_window": True, "max_window_layers": 0}
 _EVERY_LAYER_ROUTES = {
@@ -59,6 +72,37 @@ _EVERY_LAYER_ROUTES = {
     "mlp_only_layers": None,
     "moe_intermediate_size": None,
     "norm_topk_prob": True,
+}
+
+_HYBRID_DEFAULTS = {
+    "vocab_size": 248_320,
+    "intermediate_size": 12_288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32_768,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_SPARSE_HYBRID_DEFAULTS = _HYBRID_DEFAULTS | {
+    "hidden_size": 2048,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_HYBRID = _PLAIN | {
+    "hybrid": True,
+    "output_gate": True,
+    "partial_rotary": True,
+    "norm_offset": 1,
+    "qk_norm": True,
+    "mlp_bias": False,
+    "use_sliding_window": False,
 }
 
 FAMILIES = {
@@ -129,6 +173,38 @@ FAMILIES = {
         },
         expert_names=ExpertNames(),
     ),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", defaults=_HYBRID_DEFAULTS, fixed=_HYBRID),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5MoeForCausalLM",
+        defaults={
+            **_SPARSE_HYBRID_DEFAULTS,
+            "num_hidden_layers": 40,
+            "num_experts": 256,
+            "num_experts_per_tok": 8,
+        },
+        fixed={
+            **_HYBRID,
+            "shared_expert": True,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": None,
+            "norm_topk_prob": True,
+        },
+        expert_names=ExpertNames(),
+    ),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        defaults={
+            **_SPARSE_HYBRID_DEFAULTS,
+            "vocab_size": 151_936,
+            "intermediate_size": 5632,
+            "num_hidden_layers": 48,
+            "num_experts": 512,
+            "num_experts_per_tok": 10,
+            "norm_topk_prob": True,
+        },
+        fixed=_HYBRID | {"shared_expert": True, "grouped_projections": True},
+        expert_names=ExpertNames(),
+    ),
     "gpt_oss": Family(
         "GptOssForCausalLM",
         defaults={
@@ -166,4 +242,9 @@ FAMILIES = {
         },
         expert_names=ExpertNames(router="mlp.router", interleaved=True),
     ),
+}
+
+CONTAINERS = {
+    "qwen3_5": Container("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Container("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prong.engine.errors import StartupError
 from prong.engine.models import repacking
-from prong.engine.models.checkpoint import Fill, Repack, StoredTensor, same_contents
+from prong.engine.models.checkpoint import Fill, Read, Repack, StoredTensor, same_contents
 from prong.engine.models.quantisation import Quantisation, Scheme
 from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
@@ -96,3 +96,23 @@ def matrix_fills(scheme: Scheme | None, parts: Parts, matrix: Matrix, find: Find
                     "supported: use another checkpoint"
                 )
             yield Repack(stored.codes, part.values, partial(repacking.int4, stored, scheme, part))
+
+
+def unquantised_fill(scheme: Scheme | None, module: str, target: Tensor, find: Find) -> Fill:
+    """For a small matrix that some quantisers round, and others skip without saying so."""
+    stored = find(*(f"{module}.{name}" for name in ("weight", "qweight", "weight_packed")))
+    if scheme is None or stored.is_float:
+        return stored, target
+    parts = {module: len(target)}
+    matrix = allocate_matrix(scheme, parts, target.shape[1], target.dtype, target.device)
+    fills = list(matrix_fills(scheme, parts, matrix, find))
+
+    def run(read: Read) -> None:
+        for fill in fills:
+            if isinstance(fill, Repack):
+                fill.run(read)
+            else:
+                fill[1].copy_(read(fill[0]))
+        target.copy_(matrix.dequantised(target.dtype))
+
+    return Repack(stored, target, run)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from prong.engine.errors import StartupError
 from prong.engine.models.json_fields import JsonFields, read_fields
+from prong.engine.models.text_model import spellings
 
 Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized", "mxfp4"]
 
@@ -39,7 +40,8 @@ class Quantisation:
     rules: tuple[Rule, ...] = ()
 
     def scheme(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+        names = spellings(module)
+        return next((each for pattern, each in self.rules if any(map(pattern.match, names))), None)
 
     @property
     def stages_inputs(self) -> bool:

@@ -10,10 +10,10 @@ from prong.engine.models.rope_settings import Rope
 
 
 def rope_table(description: ModelDescription, length: int) -> Tensor:
-    """float32 [length, head_dim] on the CPU: a position's cosines, then its sines."""
+    """float32 [length, rotary_dim] on the CPU: a position's cosines, then its sines."""
     # Angles are rounded to float32, as in training; float64 would differ at far positions.
     positions = torch.arange(length, dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(description.rope, description.head_dim))
+    angles = torch.outer(positions, _frequencies(description.rope, description.rotary_dim))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(description.rope.attention_factor)
 
 

@@ -1,7 +1,9 @@
 """A model's rotary embedding as its config.json gives it, with no tensors."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from prong.engine.errors import StartupError
 from prong.engine.models.json_fields import JsonFields
@@ -25,9 +27,25 @@ class Rope:
     attention_factor: float = 1.0
 
 
+def _section(config: JsonFields) -> Mapping[str, Any]:
+    return config.section("rope_scaling") or config.section("rope_parameters")
+
+
+def rotary_dim(config: JsonFields, head_dim: int) -> int:
+    """How many of a head's leading columns turn."""
+    fields = JsonFields(config.path, {**config.values, **_section(config)})
+    share = fields.number("partial_rotary_factor", 1)
+    if share != 1 and not config.flag("partial_rotary"):
+        raise StartupError("partial_rotary_factor is not supported: use a model without it")
+    columns = int(head_dim * share)
+    if not 0 < columns <= head_dim or columns % 2:
+        raise fields.invalid("partial_rotary_factor", f"an even number of the {head_dim} columns")
+    return columns
+
+
 def parse_rope(config: JsonFields) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
-    section = config.section("rope_scaling") or config.section("rope_parameters")
+    section = _section(config)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError("rope settings that differ by layer type are not supported")
     fields = JsonFields(config.path, {**config.values, **section})
@@ -36,9 +54,6 @@ def parse_rope(config: JsonFields) -> Rope:
         raise StartupError(
             f"rope type {kind!r} is not supported: use a model with one of {', '.join(ROPE_KINDS)}"
         )
-    if fields.number("partial_rotary_factor", 1) != 1:
-        raise StartupError("partial_rotary_factor is not supported: use a model without it")
-
     theta = fields.positive("rope_theta")
     if kind == "default":
         return Rope(kind, theta)

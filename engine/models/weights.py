@@ -17,6 +17,14 @@ from prong.engine.models.expert_weights import (
     unstacked,
 )
 from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills, scheme_of
+from prong.engine.models.recurrent_settings import Recurrent
+from prong.engine.models.recurrent_weights import (
+    RecurrentWeights,
+    allocate_recurrent,
+    recurrent_fills,
+    recurrent_modules,
+)
+from prong.engine.models.text_model import plain_name
 from prong.kernels.matrix import Matrix
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -25,8 +33,8 @@ _HEAD = "lm_head.weight"
 
 @dataclass
 class LayerWeights:
-    """`qkv` and `gate_up` stack their parts' rows in order. A layer with `experts` has no
-    `gate_up` or `down` of its own."""
+    """`qkv` and `gate_up` stack their parts' rows in order. In a `recurrent` layer, `qkv` and
+    `output` are its own. Beside `experts`, any `gate_up` and `down` are a shared expert's."""
 
     attention_norm: Tensor
     qkv: Matrix
@@ -34,6 +42,7 @@ class LayerWeights:
     q_norm: Tensor | None
     k_norm: Tensor | None
     sinks: Tensor | None
+    recurrent: RecurrentWeights | None
     output: Matrix
     output_bias: Tensor | None
     mlp_norm: Tensor
@@ -41,6 +50,7 @@ class LayerWeights:
     gate_up_bias: Tensor | None
     down: Matrix | None
     down_bias: Tensor | None
+    shared_gate: Tensor | None
     experts: ExpertWeights | None
 
     @property
@@ -60,33 +70,40 @@ class Weights:
 def allocate_weights(
     description: ModelDescription, dtype: torch.dtype, device: torch.device | str
 ) -> Weights:
-    hidden, inner = description.hidden_size, description.intermediate_size
-    qkv_rows = _qkv_rows(description)
+    hidden = description.hidden_size
 
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def layer(index: int) -> LayerWeights:
-        def matrix(name: str, depth: int) -> Matrix:
-            parts = _modules(description, index)[name]
-            scheme = scheme_of(description.quantisation, parts)
-            return allocate_matrix(scheme, parts, depth, dtype, device)
+        modules = _modules(description, index)
 
-        routed = description.experts is not None and index in description.experts.layers
+        def matrix(name: str, depth: int) -> Matrix:
+            scheme = scheme_of(description.quantisation, modules[name])
+            return allocate_matrix(scheme, modules[name], depth, dtype, device)
+
+        def vector(name: str, wanted: bool) -> Tensor | None:
+            return empty(sum(modules[name].values())) if wanted and name in modules else None
+
+        routed, inner = _is_routed(description, index), _inner_size(description, index)
+        shape = _recurrent(description, index)
+        heads = shape.value_heads if shape else description.heads
         return LayerWeights(
             attention_norm=empty(hidden),
             qkv=matrix("qkv", hidden),
-            qkv_bias=empty(sum(qkv_rows)) if description.qkv_bias else None,
-            q_norm=empty(description.head_dim) if description.qk_norm else None,
-            k_norm=empty(description.head_dim) if description.qk_norm else None,
+            qkv_bias=vector("qkv", description.qkv_bias and not shape),
+            q_norm=vector("q_norm", description.qk_norm),
+            k_norm=vector("k_norm", description.qk_norm),
             sinks=empty(description.heads) if description.attention_sinks else None,
-            output=matrix("output", qkv_rows[0]),
-            output_bias=empty(hidden) if description.output_bias else None,
+            recurrent=allocate_recurrent(shape, hidden, dtype, device) if shape else None,
+            output=matrix("output", heads * (shape or description).head_dim),
+            output_bias=vector("output", description.output_bias and not shape),
             mlp_norm=empty(hidden),
-            gate_up=None if routed else matrix("gate_up", hidden),
-            gate_up_bias=empty(2 * inner) if description.mlp_bias else None,
-            down=None if routed else matrix("down", inner),
-            down_bias=empty(hidden) if description.mlp_bias else None,
+            gate_up=matrix("gate_up", hidden) if inner else None,
+            gate_up_bias=vector("gate_up", description.mlp_bias),
+            down=matrix("down", inner) if inner else None,
+            down_bias=vector("down", description.mlp_bias),
+            shared_gate=empty(1, hidden) if routed and inner else None,
             experts=allocate_experts(description, _layer(index), dtype, device) if routed else None,
         )
 
@@ -105,6 +122,7 @@ def weight_bytes(description: ModelDescription, dtype: torch.dtype) -> int:
     for layer in weights.layers:
         tensors += [tensor for matrix in layer.matrices.values() for tensor in matrix.tensors]
         tensors += layer.experts.tensors if layer.experts else []
+        tensors += layer.recurrent.tensors if layer.recurrent else []
     return sum(tensor.nbytes for tensor in tensors)
 
 
@@ -116,7 +134,7 @@ def locate_weights(
     As in transformers, a checkpoint that claims tied embeddings but stores a different head gets
     that head: `weights.head` is then a new tensor, which `weight_bytes` did not count.
     """
-    stored = list_tensors(files)
+    stored = {plain_name(name): tensor for name, tensor in list_tensors(files).items()}
     if weights.head is weights.embedding and _HEAD in stored:
         if _EMBEDDING not in stored:
             stored[_EMBEDDING] = stored[_HEAD]
@@ -135,6 +153,8 @@ def locate_weights(
         for name, matrix in layer.matrices.items():
             scheme = scheme_of(description.quantisation, modules[name])
             fills += matrix_fills(scheme, modules[name], matrix, find)
+        if layer.recurrent:
+            fills += recurrent_fills(description, _layer(index), layer.recurrent, find)
         if layer.experts:
             stored |= dict(unstacked(description, _layer(index), stored))
             fills += expert_fills(description, _layer(index), layer.experts, find)
@@ -145,24 +165,46 @@ def _layer(index: int) -> str:
     return f"model.layers.{index}"
 
 
-def _qkv_rows(description: ModelDescription) -> list[int]:
-    kv_rows = description.kv_heads * description.head_dim
-    return [description.heads * description.head_dim, kv_rows, kv_rows]
+def _is_routed(description: ModelDescription, index: int) -> bool:
+    return description.experts is not None and index in description.experts.layers
+
+
+def _inner_size(description: ModelDescription, index: int) -> int:
+    """Of the MLP that all of a layer's tokens go through."""
+    if description.experts and _is_routed(description, index):
+        return description.experts.shared_size
+    return description.intermediate_size
+
+
+def _recurrent(description: ModelDescription, index: int) -> Recurrent | None:
+    shape = description.recurrent
+    return shape if shape and index in shape.layers else None
+
+
+def _attention_modules(description: ModelDescription) -> dict[str, Parts]:
+    size = description.head_dim
+    queries = description.heads * size * (1 + description.output_gate)
+    keys = description.kv_heads * size
+    return {
+        "qkv": {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys},
+        "q_norm": {"self_attn.q_norm": size},
+        "k_norm": {"self_attn.k_norm": size},
+        "output": {"self_attn.o_proj": description.hidden_size},
+    }
 
 
 def _modules(description: ModelDescription, index: int) -> dict[str, Parts]:
     """The checkpoint's modules behind each of a layer's fields."""
-    q_rows, k_rows, v_rows = _qkv_rows(description)
-    hidden, inner = description.hidden_size, description.intermediate_size
+    hidden, inner = description.hidden_size, _inner_size(description, index)
+    shape = _recurrent(description, index)
+    mlp = "mlp.shared_expert" if _is_routed(description, index) else "mlp"
     fields = {
         "attention_norm": {"input_layernorm": hidden},
-        "qkv": {"self_attn.q_proj": q_rows, "self_attn.k_proj": k_rows, "self_attn.v_proj": v_rows},
-        "q_norm": {"self_attn.q_norm": description.head_dim},
-        "k_norm": {"self_attn.k_norm": description.head_dim},
-        "output": {"self_attn.o_proj": hidden},
+        **(recurrent_modules(shape, hidden) if shape else _attention_modules(description)),
         "mlp_norm": {"post_attention_layernorm": hidden},
-        "gate_up": {"mlp.gate_proj": inner, "mlp.up_proj": inner},
-        "down": {"mlp.down_proj": hidden},
+        "gate_up": {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
+        "down": {f"{mlp}.down_proj": hidden},
+        "shared_gate": {"mlp.shared_expert_gate": 1},
     }
     return {
         field: {f"{_layer(index)}.{module}": rows for module, rows in parts.items()}

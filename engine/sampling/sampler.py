@@ -151,4 +151,4 @@ class Sampler:
 
     def _follow(self, entries: Tensor, table: Tensor, groups: int) -> None:
         cache = self._decoder.cache
-        follow_beams(cache.slot_table, cache.next_tokens, entries, table, groups)
+        follow_beams(cache.slot_table, cache.next_tokens, entries, table, groups, cache.side_table)

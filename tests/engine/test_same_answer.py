@@ -10,7 +10,7 @@ import torch
 
 from prong.engine.device.graphs import capture_cuda_graph
 from tests.quantisation.checkpoints import quantise_model
-from tests.support.models import reference_model, write_tiny_model
+from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
 # Wide enough to take the tiles, and long enough to cross the segments, that real models do.
@@ -23,17 +23,23 @@ GPU_SHAPES = {
         ("mistral", (1024, 4, 2, 256)),
         ("qwen3_moe", (2048, 32, 4, 128)),
         ("gpt_oss", (960, 16, 2, 64)),
+        ("qwen3_5_text", (4096, 16, 4, 256)),
+        ("qwen3_next", (2048, 16, 2, 256)),
     ]
 }
 GPU_SHAPES["mistral"]["sliding_window"] = 600
 GPU_SHAPES["qwen3_moe"] |= {"num_experts": 32, "norm_topk_prob": True}
 GPU_SHAPES["gpt_oss"] |= {"num_local_experts": 8, "max_position_embeddings": 131_072}
+GPU_SHAPES["qwen3_5_text"]["full_attention_interval"] = 2
+GPU_SHAPES["qwen3_next"] |= {"full_attention_interval": 2, "num_experts": 32}
 GPU_CASES = [
     ("qwen3", "bfloat16"),
     ("qwen2", "bfloat16"),
     ("mistral", "float16"),
     ("qwen2", "float32"),
     ("qwen3_moe", "bfloat16"),
+    ("qwen3_5_text", "bfloat16"),
+    ("qwen3_next", "bfloat16"),
     # With a checkpoint's format, and the cache's.
     ("qwen3", "bfloat16", "fp8_block", "auto"),
     ("qwen3", "bfloat16", "gptq", "auto"),
@@ -42,6 +48,7 @@ GPU_CASES = [
     ("qwen3_moe", "bfloat16", "fp8_block", "auto"),
     ("gpt_oss", "bfloat16", "mxfp4", "auto"),
 ]
+CPU_CASES = [("llama", "cpu"), ("qwen3_5", "cpu")]
 GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 GPU_SIZES |= {"draws": 256, "partials": 8192}
 
@@ -57,13 +64,13 @@ PROBES = [
 
 @pytest.fixture(
     scope="module",
-    params=[None, *(pytest.param(case, marks=pytest.mark.gpu) for case in GPU_CASES)],
-    ids=lambda case: "-".join(case or ["cpu"]),
+    params=[*CPU_CASES, *(pytest.param(case, marks=pytest.mark.gpu) for case in GPU_CASES)],
+    ids="-".join,
 )
 def setup(request, tmp_path_factory):
     plain = folder = tmp_path_factory.mktemp("model")
-    if request.param is None:
-        write_tiny_model(folder)
+    if request.param in CPU_CASES:
+        write_tiny_model(folder, **FAMILIES[request.param[0]])
         rig, length, tolerance, dtype = partial(Rig, folder, pages=4096), 150, 1e-4, torch.float32
     else:
         family, dtype = request.param[0], getattr(torch, request.param[1])
@@ -87,7 +94,7 @@ def setup(request, tmp_path_factory):
 
     jobs = [(prompt, probe) for probe in PROBES]
     return SimpleNamespace(
-        case=request.param or (),
+        case=request.param,
         folder=folder,
         plain=plain,
         dtype=dtype,
@@ -159,6 +166,8 @@ def test_with_attention_folded_in_one_program(setup):
 
 def test_with_speculation(setup):
     rig = setup.rig(draft_tokens=32)
+    if rig.model.recurrent:
+        pytest.skip("a recurrent state cannot take a draft back")
     setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
     assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
 

@@ -9,7 +9,9 @@ import random
 import pytest
 
 from prong.engine.errors import RequestError
+from prong.engine.models.description import describe
 from prong.engine.request import Structure
+from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 
 JOBS = 40
@@ -38,16 +40,21 @@ def random_job(rng, prefixes):
         "structure": Structure("regex", "[a-h ]{3,25}"),
     }
     params |= {name: value for name, value in options.items() if rng.random() < 0.25}
-    if params.get("use_beam_search") and rng.random() < 0.3:
+    if params.get("use_beam_search") and rng.random() < 0.3 and params["max_tokens"]:
         params["force_words"] = (("ab",),)
     return prompt, params
 
 
+@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+def model(request, tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 6))))
-def test_every_job_equals_its_solo_run_and_nothing_is_held(tiny, seed):
+def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
     rng = random.Random(seed)
     rig = Rig(
-        tiny,
+        model,
         pages=rng.choice([28, 40]),
         rows=rng.choice([5, 9, 30]),
         context=200,
@@ -55,8 +62,9 @@ def test_every_job_equals_its_solo_run_and_nothing_is_held(tiny, seed):
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
+        **({"states": rng.choice([4, 6, 8, 13])} if describe(model).recurrent else {}),
     )
-    solo = Rig(tiny, context=200, prefix_caching=False)
+    solo = Rig(model, context=200, prefix_caching=False)
     prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]
     jobs, cancelled = [], set()
     while len(jobs) < JOBS:

@@ -128,6 +128,28 @@ def test_rotary_and_cache_write(device, dtype, head_dim, normed):
     assert (cache != UNTOUCHED).any(-1).sum() == 2 * 3 * kv_heads
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("head_dim", "turning"), [(256, 64), (80, 20)])
+def test_partial_rotary_of_gated_queries_with_an_offset_norm(device, dtype, head_dim, turning):
+    projected = noise(3, 2 * 7 + 2, head_dim, dtype=dtype, device=device)
+    qkv = torch.full_like(projected[:, :9], UNTOUCHED).contiguous()
+    cache, scales = qkv.new_zeros(2, 4, 1, head_dim), noise(2, head_dim, dtype=dtype, device=device)
+    turns = noise(5, turning // 2, dtype=torch.float32, device=device)
+    table = table_of(TOKEN, 2, device, position=[4, 1], slot=[3, 0])
+    angles = torch.cat([turns.cos(), turns.sin()], 1)
+    rotate_and_cache(qkv, *cache, angles, *scales, table, 1e-5, None, projected, 1.0)
+
+    def rotated(values, scale):
+        values = rms(values, scale.double() + 1)
+        pairs = torch.complex(*values[..., :turning].chunk(2, -1))
+        pairs *= (1j * turns[[4, 1], None].double()).exp()
+        return torch.cat([pairs.real, pairs.imag, values[..., turning:]], -1)
+
+    assert_close(qkv[:2, :7], rotated(projected[:2, :14:2], scales[0]))
+    assert_close(cache[0, [3, 0]], rotated(projected[:2, 14:15], scales[1]))
+    assert torch.equal(cache[1, [3, 0]], projected[:2, 15:]) and (qkv[2] == UNTOUCHED).all()
+
+
 def test_embed_takes_unknown_tokens_from_the_device(device):
     embedding = noise(10, 5000, dtype=torch.float16, device=device)
     hidden = torch.zeros_like(embedding[:3])

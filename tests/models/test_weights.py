@@ -13,7 +13,7 @@ from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.description import describe
 from prong.engine.models.hub import fetch_weights
 from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
-from tests.support.models import FAMILIES, reference_model, write_tiny_model
+from tests.support.models import FAMILIES, HYBRIDS, reference_model, write_tiny_model
 
 DEVICES = [
     "cpu",
@@ -50,6 +50,8 @@ def assert_holds(weights, model):
             getattr(layer.mlp, f"{part}_proj", None) for part in ("gate", "up", "down")
         )
         expected = {
+            "recurrent": None,
+            "shared_gate": None,
             "sinks": getattr(attention, "sinks", None),
             "attention_norm": layer.input_layernorm.weight,
             "q_norm": fuse("weight", getattr(attention, "q_norm", None)),
@@ -77,7 +79,7 @@ def edit_checkpoint(folder, edit):
     save_file(tensors, path, metadata={"format": "pt"})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in HYBRIDS])
 def test_every_family_loads_as_in_transformers(tmp_path, family):
     model = reference_model(write_tiny_model(tmp_path, **FAMILIES[family]))
     assert_holds(load(tmp_path), model)

@@ -170,7 +170,7 @@ MXFP4 = {
 def quantise_model(folder, name):
     """In place. Returns the folder of the plain model with the same rounded weights."""
     config, quantise, kept = (MXFP4, mxfp4, None) if name == "mxfp4" else FORMATS[name]
-    matrices = r"_proj$" if name == "mxfp4" else r"(_proj|\.w\d)\.weight$"
+    matrices = r"_proj$" if name == "mxfp4" else r"(_proj\w*|\.w\d)\.weight$"
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}-plain"))
     stored = {key: value.clone() for key, value in load_file(plain / "model.safetensors").items()}
     exact = dict(stored)

@@ -29,6 +29,24 @@ TINY_CONFIG = {
     "tie_word_embeddings": False,
 }
 
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_SPARSE_HYBRID = _HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+
 # The original contexts are short, so that the scaling shows within a few dozen positions.
 FAMILIES = {
     "llama": {"family": "llama"},
@@ -76,6 +94,14 @@ FAMILIES = {
         "moe_intermediate_size": 48,
         "mlp_only_layers": [0],
     },
+    "qwen3_5": {"family": "qwen3_5_text", **_HYBRID},
+    "qwen3_5_moe": {"family": "qwen3_5_moe_text", **_SPARSE_HYBRID},
+    "qwen3_next": {
+        "family": "qwen3_next",
+        **_SPARSE_HYBRID,
+        "mlp_only_layers": [0],
+        "attention_bias": True,
+    },
     "gpt_oss": {
         "family": "gpt_oss",
         "num_local_experts": 6,
@@ -89,6 +115,7 @@ FAMILIES = {
         },
     },
 }
+HYBRIDS = [name for name, fields in FAMILIES.items() if "linear_num_key_heads" in fields]
 
 
 def write_tiny_model(
@@ -151,7 +178,11 @@ def _randomise(model, seed):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            parameter.copy_(1 + 0.2 * noise)
+            # Some families store a scale less one, and start it at zero.
+            parameter.copy_(parameter.mean().round() + 0.2 * noise)
+        elif name.endswith("A_log"):
+            # From heads that forget in a few tokens to ones that remember hundreds.
+            parameter.copy_(torch.linspace(-6, -1, len(noise)))
         elif name.endswith("bias"):
             parameter.copy_(0.2 * noise)
         elif name.endswith("sinks"):

@@ -16,9 +16,8 @@ from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.stepper import Stepper
+from prong.engine.stepper import Stepper, residency_for
 from prong.engine.text.tokenizer import Tokenizer
 
 _tokenizers = {}
@@ -46,11 +45,15 @@ class Rig:
         weights = allocate_weights(self.model, dtype, device)
         copy_tensors(locate_weights(weights, self.model, fetch_weights(config)))
         small = {"pages": 512, "rows": 64, "context": 512, "prefill_tokens": 256, "segment": 64}
+        if self.model.recurrent:
+            small["states"] = 3 * sizes.get("rows", small["rows"])
         self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
         self.runner = Runner(self.model, weights, capacity, capture)
         # Nothing may depend on what a free page holds.
-        self.runner.decoder.cache.keys_and_values.fill_(torch.nan)
-        self.residency = Residency(capacity.pages, capacity.rows, prefix_caching)
+        cache = self.runner.decoder.cache
+        for tensor in (cache.keys_and_values, *(cache.recurrent or ())):
+            tensor.fill_(torch.nan)
+        self.residency = residency_for(capacity, prefix_caching)
         self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
         self.stepper = Stepper(self.scheduler, self.runner)
         self.preparer = Preparer(

@@ -1,0 +1,54 @@
+"""A hybrid's Gated DeltaNet layers as its config.json gives them, with no tensors."""
+
+from dataclasses import dataclass
+
+from prong.engine.models.json_fields import JsonFields
+
+LAYER_TYPE = "linear_attention"
+_HEAD_DIMS = (16, 32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    # The other layers have attention.
+    layers: frozenset[int]
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    # The projections' rows go key head by key head, and not kind by kind.
+    grouped: bool
+
+    @property
+    def mixed_heads(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_heads + self.value_heads
+
+    @property
+    def projected_heads(self) -> int:
+        """With the gates."""
+        return self.mixed_heads + self.value_heads
+
+
+def parse_recurrent(config: JsonFields) -> Recurrent | None:
+    if not config.flag("hybrid"):
+        return None
+    if config.has("layer_types"):
+        types = config.listed("layer_types", str)
+        layers = {index for index, name in enumerate(types) if name == LAYER_TYPE}
+    else:
+        step, count = config.count("full_attention_interval"), config.count("num_hidden_layers")
+        layers = {index for index in range(count) if (index + 1) % step}
+    if not layers:
+        return None
+    key_heads, head_dim = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+    value_heads = config.count("linear_num_value_heads")
+    if value_heads % key_heads:
+        raise config.invalid("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
+    if head_dim not in _HEAD_DIMS:
+        raise config.invalid("linear_key_head_dim", f"one of {_HEAD_DIMS}")
+    if config.count("linear_value_head_dim") != head_dim:
+        raise config.invalid("linear_value_head_dim", f"{head_dim}, as the keys' is")
+    if config.count("linear_conv_kernel_dim") != 4:
+        raise config.invalid("linear_conv_kernel_dim", "4")
+    grouped = config.flag("grouped_projections")
+    return Recurrent(frozenset(layers), key_heads, value_heads, head_dim, grouped)

@@ -1,0 +1,33 @@
+"""Finds the text model in a checkpoint that also holds others, such as a vision tower."""
+
+from prong.engine.models.json_fields import JsonFields
+
+# What stands before the text model's names there, as transformers 5 and 4 wrote it.
+_NEWER, _OLDER = "model.language_model.", "language_model."
+# These speak for the whole checkpoint.
+_OUTER_FIELDS = ("quantization_config", "compression_config", "eos_token_id")
+
+
+def text_fields(whole: JsonFields, model_type: str) -> JsonFields:
+    """`model_type` is the text model's, if its section does not say."""
+    text = JsonFields(whole.path, whole.section("text_config"))
+    dtypes = (each.values.get(name) for each in (text, whole) for name in ("dtype", "torch_dtype"))
+    values = {"model_type": model_type, **text.values, "architectures": None}
+    values |= {name: whole.values[name] for name in _OUTER_FIELDS if whole.has(name)}
+    values["dtype"] = next(filter(None, dtypes), None)
+    # Either may tie them. A stored head that differs is used all the same.
+    if stating := [each for each in (text, whole) if each.has("tie_word_embeddings")]:
+        values["tie_word_embeddings"] = any(each.flag("tie_word_embeddings") for each in stating)
+    return JsonFields(whole.path, values)
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name in a checkpoint of the text model alone."""
+    if name.startswith(_NEWER):
+        return "model." + name.removeprefix(_NEWER)
+    return name.removeprefix(_OLDER)
+
+
+def spellings(module: str) -> tuple[str, ...]:
+    """All that a config may call a module with that plain name."""
+    return module, module.replace("model.", _NEWER, 1), _OLDER + module
