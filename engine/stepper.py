@@ -12,8 +12,10 @@ from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
 from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.scheduling.side_cache import SideCache
 from prong.engine.scheduling.spans import Ready, Step
 from prong.engine.scheduling.states import States
+from prong.engine.scheduling.window_pages import WindowPages
 from prong.engine.search.beams import BeamSearch
 from prong.engine.search.drafts import SuffixDrafter
 from prong.engine.search.request import Request
@@ -48,7 +50,9 @@ class Totals:
 
 def residency_for(capacity: Capacity, prefix_caching: bool) -> Residency:
     """The host's accounts of a runner's cache, with the side cache that it has."""
-    side = States(capacity.states) if capacity.states else None
+    side: SideCache | None = States(capacity.states) if capacity.states else None
+    if capacity.window_pages:
+        side = WindowPages(capacity.window_pages, capacity.window, capacity.prefill_tokens)
     return Residency(capacity.pages, capacity.rows, prefix_caching, side)
 
 

@@ -48,6 +48,11 @@ class Partials(NamedTuple):
     stats: Tensor  # [partials, heads, 2]: the peak score, and the total weight under it
 
 
+def tile_rows(head_dim: int) -> int:
+    """Wider heads would not leave the sums of a whole tile room in registers."""
+    return TILE_ROWS if head_dim <= 256 else TILE_ROWS // 2
+
+
 @triton.jit
 def _empty_state(ROWS: tl.constexpr, BLOCK: tl.constexpr):
     peak = tl.full((ROWS,), NO_PEAK, tl.float32)
@@ -84,15 +89,15 @@ def _load_cached(
 @triton.jit
 def _absorb_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
-    positions, start, end, window, scale,
+    positions, oldest, start, end, window, scale,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, queries.shape[1])[None, :]
     dtype: tl.constexpr = queries.dtype
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
-        # Slots past the end may hold anything, NaN included: they are not read.
-        present = at < end if MASKED else tl.full((KEYS,), True, tl.int1)
+        # Slots past the end or before the window may hold anything, NaN included: none is read.
+        present = (at >= oldest) & (at < end) if MASKED else tl.full((KEYS,), True, tl.int1)
         entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
         key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
@@ -111,19 +116,22 @@ def _absorb_keys(
     return peak, weight, total
 
 
-@triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window"])
+@triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window", "window_items"])
 def _attend(
     out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
-    partial_sums, partial_stats, context, heads, kv_heads, window, segment, scale,
+    partial_sums, partial_stats, context, heads, kv_heads, window, window_items, segment, scale,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     group = heads // kv_heads
     lanes, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
-    items = table + tl.load(table + SECOND_AT)
-    all_work = tl.load(table + SECOND_COUNT) * kv_heads
-    for work in range(tl.program_id(0), all_work, tl.num_programs(0)):
+    items, item_count = table + tl.load(table + SECOND_AT), tl.load(table + SECOND_COUNT)
+    if window_items != 0:
+        tokens = tl.load(table)
+        items = token_record(table, tokens) + 1
+        item_count = tl.load(items - 1, tokens > 0, 0)
+    for work in range(tl.program_id(0), item_count * kv_heads, tl.num_programs(0)):
         item, kv_head = items + work // kv_heads * ITEM_WORDS, work % kv_heads
         first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
         token = first_token + tl.minimum(lanes // group, count - 1)
@@ -132,11 +140,13 @@ def _attend(
         positions = tl.load(records + POSITION)
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
         queries = tl.load(qkv + query_at + columns, columns < HEAD_DIM, 0.0)
-        row = tl.load(token_record(table, first_token) + ROW)
+        earliest, latest = tl.min(positions), tl.max(positions)
+        # Rows that are further on may have given up the slots that the earliest token still sees.
+        row = tl.max(tl.where(positions == earliest, tl.load(records + ROW), 0))
         slots = slot_table + row.to(tl.int64) * context
 
-        earliest, latest = tl.min(positions), tl.max(positions)
-        start = tl.maximum(tl.load(item + KEY_START), earliest - window + 1) // KEYS * KEYS
+        oldest = earliest - window + 1
+        start = tl.maximum(tl.load(item + KEY_START), oldest) // KEYS * KEYS
         end = tl.minimum(tl.load(item + KEY_END), latest + 1)
         peak, weight, total = _empty_state(ROWS, BLOCK)
         for boundary in range(start // segment * segment, end, segment):
@@ -148,8 +158,9 @@ def _attend(
             for masked in tl.static_range(2):
                 own_peak, own_weight, own_total = _absorb_keys(
                     own_peak, own_weight, own_total, queries, keys, values, key_scales,
-                    value_scales, slots, kv_heads, kv_head, positions, clear if masked else low,
-                    high if masked else clear, window, scale, HEAD_DIM, KEYS, masked,
+                    value_scales, slots, kv_heads, kv_head, positions, oldest,
+                    clear if masked else low, high if masked else clear, window, scale,
+                    HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
 
@@ -166,9 +177,9 @@ def _attend(
         tl.store(sums, total, split[:, None] & (columns < HEAD_DIM))
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit(do_not_specialize=["heads", "window"])
 def _merge(
-    out, sinks, table, partial_sums, partial_stats, heads,
+    out, sinks, table, partial_sums, partial_stats, heads, window, segment,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -179,9 +190,12 @@ def _merge(
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
         columns = tl.arange(0, BLOCK)[None, :]
         inside = (head < heads)[:, None] & (columns < HEAD_DIM)
-        first = tl.load(record + FIRST_PARTIAL)
+        end, position = tl.load(record + FIRST_PARTIAL) + partials, tl.load(record + POSITION)
+        # The last partial is the token's own segment. Those before its window are empty, or were
+        # never written.
+        seen = position // segment - tl.maximum(position - window + 1, 0) // segment + 1
         peak, weight, total = _empty_state(HEADS, BLOCK)
-        for partial in tl.range(first, first + partials, num_stages=4):
+        for partial in tl.range(end - tl.minimum(seen, partials), end, num_stages=4):
             state = partial * heads + head
             peak, weight, total = _fold(
                 peak, weight, total,
@@ -206,25 +220,29 @@ def attend(
     segment: int,
     cache_scales: Tensor | None = None,
     sinks: Tensor | None = None,
+    scale: float | None = None,
+    window_items: bool = False,
 ) -> None:
     """out: [tokens, heads, head_dim]. `window` is 0 for full attention; `segment` is a multiple
-    of 64, and the one that the table's items were planned with."""
+    of 64, and the one that the table's items were planned with. `scale` multiplies the scores,
+    in place of 1 / sqrt(head_dim). `window_items`: take the items of `window_section`."""
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     row_bytes = block * out.itemsize
+    window, scale = window or 2**30, scale or head_dim**-0.5
     programs = min(max(2 * tokens, 32) * kv_heads, _MOST_PROGRAMS)
     # The tile depends on the model alone, and fits the 99 KB cards. Slots are loaded before keys
     # are, so it takes five stages to have two tiles of keys in flight.
     launch(
         _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,
-        slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window or 2**30,
-        segment, LOG2_E.value / math.sqrt(head_dim),
-        HEAD_DIM=head_dim, BLOCK=block, ROWS=TILE_ROWS,
+        slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window,
+        int(window_items), segment, LOG2_E.value * scale,
+        HEAD_DIM=head_dim, BLOCK=block, ROWS=tile_rows(head_dim),
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
         num_warps=4 if row_bytes <= 256 else 8,
         num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
     )  # fmt: skip
     launch(
         _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, sinks, table, *partials, heads,
-        HEAD_DIM=head_dim, BLOCK=block, HEADS=_HEADS_A_MERGE,
+        window, segment, HEAD_DIM=head_dim, BLOCK=block, HEADS=_HEADS_A_MERGE,
     )  # fmt: skip

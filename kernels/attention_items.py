@@ -5,7 +5,6 @@ import bisect
 import numpy as np
 from numpy.typing import NDArray
 
-from prong.kernels.attention import TILE_ROWS
 from prong.kernels.tables import ITEM, Records
 
 Integers = NDArray[np.integer]
@@ -19,14 +18,16 @@ def plan_items(
     tokens: Records,
     span_sizes: Integers,
     span_shared: Integers,
-    group: int,
+    tile_tokens: int,
     segment: int,
     most_partials: int,
+    window: int = 0,
 ) -> Records:
     """Returns the items, and fills in the tokens' partials.
 
     A span is a run of one row's tokens. `span_shared` counts the leading positions whose keys
-    are those of the span before it. `group` is the number of query heads on one kv head.
+    are those of the span before it. An item has at most `tile_tokens` tokens. With a `window`,
+    a token has no item for the segments before it.
     """
     split = np.repeat(span_sizes <= LONGEST_SPLIT_SPAN, span_sizes)
     segments = np.where(split, tokens["position"] // segment + 1, 1)
@@ -46,13 +47,16 @@ def plan_items(
     token = np.repeat(np.arange(len(tokens)), partials)
     partial = np.arange(len(token)) - np.repeat(np.cumsum(partials) - partials, partials)
     order = np.argsort(partial.astype(np.uint16), kind="stable")
+    if window:
+        oldest = np.where(split, tokens["position"] - window + 1, 0)
+        order = order[((lead + partial) * segment > oldest[token])[order]]
     token, partial = token[order], partial[order]
     continues = np.zeros(len(token), np.bool_)
     continues[1:] = (token[1:] == token[:-1] + 1) & (partial[1:] == partial[:-1])
     continues &= shared[token] >= lead + partial
     index = np.arange(len(token))
     in_run = index - np.maximum.accumulate(np.where(continues, 0, index))
-    starts = np.flatnonzero(in_run % (TILE_ROWS // group) == 0)
+    starts = np.flatnonzero(in_run % tile_tokens == 0)
 
     first, partial = token[starts], partial[starts]
     items = np.empty(len(starts), ITEM)
@@ -64,6 +68,11 @@ def plan_items(
     # The longest first, so that no long item starts last.
     keys = np.minimum(items["key_end"], tokens["position"][first]) - items["key_start"]
     return items[np.argsort(-keys)]
+
+
+def window_section(items: Records) -> list[Records]:
+    """Sliding-window layers' own items, which follow the tokens in the table."""
+    return [np.array([len(items)], np.int32), items]
 
 
 def _leading_segments(segments: Integers, most_partials: int) -> int:

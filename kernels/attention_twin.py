@@ -70,11 +70,11 @@ def _cached_blocks(table: Tensor, slot_table: Tensor, window: int) -> list[_Bloc
 
 
 def _with_sinks(
-    queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Adds a key with no value, and a dimension in which it alone meets each head's sink."""
     keys, values = (pad(cached.float(), (0, 1, 0, 0, 0, 1)) for cached in (keys, values))
-    keys[-1, :, -1] = queries.shape[2] ** 0.5
+    keys[-1, :, -1] = 1 / scale
     return torch.cat([queries.float(), sinks[:, None].expand(len(queries), -1, 1)], 2), keys, values
 
 
@@ -90,6 +90,8 @@ def attend_in_torch(
     segment: int,
     cache_scales: Tensor | None = None,
     sinks: Tensor | None = None,
+    scale: float | None = None,
+    window_items: bool = False,
 ) -> None:
     def cached(index: int, slots: Tensor) -> Tensor:
         cache = (keys, values)[index]
@@ -99,13 +101,14 @@ def attend_in_torch(
         return (fp8.as_floats(codes) * cache_scales[index, slots, :, None]).to(out.dtype)
 
     _, heads, head_dim = out.shape
+    scale = scale or head_dim**-0.5
     for tokens, slots, bias in _cached_blocks(table, slot_table, window):
         operands = qkv[tokens, :heads], cached(0, slots), cached(1, slots)
         if sinks is not None:
-            operands = _with_sinks(*operands, sinks)
+            operands = _with_sinks(*operands, sinks, scale)
             bias = None if bias is None else pad(bias, (0, 1))
         query, key, value = (operand.transpose(0, 1)[None] for operand in operands)
         attended = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, bias, scale=head_dim**-0.5, enable_gqa=True
+            query, key, value, bias, scale=scale, enable_gqa=True
         )
         out[tokens] = attended[0, ..., :head_dim].transpose(0, 1)

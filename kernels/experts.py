@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prong.kernels.activation import Curve, activate, activate_in_torch
 from prong.kernels.launch import (
     SHARED_MEMORY,
     await_inputs,
@@ -31,18 +32,19 @@ _PROGRAMS = 512
 
 
 class Gate(NamedTuple):
-    """g * sigmoid(slope * g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
+    """Curve(slope, bend)(g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
     The defaults make it silu(g) * u."""
 
     slope: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
+    bend: float = 0.0
 
 
 @triton.jit(do_not_specialize=["group_bits", "scale_rows", "experts", "room", "chosen", "biased"])
 def _expert_linear(
     out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
-    bias, counts, pairs, width, experts, room, chosen, biased, slope, limit, shift,
+    bias, counts, pairs, width, experts, room, chosen, biased, slope, limit, shift, bend,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EXPERTS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -76,7 +78,7 @@ def _expert_linear(
             up += tl.load(biases + width, with_bias, 0.0).to(tl.float32)
             total = tl.minimum(total, limit, tl.PropagateNan.ALL)
             up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
-            total = total * tl.sigmoid(slope * total) * (up + shift)
+            total = activate(total, slope, bend) * (up + shift)
         target = out + as_rows(pair, SWAPPED).to(tl.int64) * width + columns
         tl.store(target, total, as_rows(live, SWAPPED) & (columns < width))
 
@@ -101,7 +103,8 @@ def _twin(
         if gate:
             opening, up = product.float().chunk(2, dim=1)
             opening, up = opening.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-            product = (opening * (gate.slope * opening).sigmoid() * (up + gate.shift)).to(x.dtype)
+            opening = activate_in_torch(opening, Curve(gate.slope, gate.bend))
+            product = (opening * (up + gate.shift)).to(x.dtype)
         out.flatten(0, 1)[pairs] = product
 
 

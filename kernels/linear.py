@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prong.kernels.activation import SILU, Curve, activate, activate_in_torch
 from prong.kernels.launch import await_inputs, capability, launch, operation, shared_memory
 from prong.kernels.matrix import Matrix, as_rows, tile_product
 from prong.kernels.operands import Staging, operands
@@ -17,7 +18,7 @@ BAND = tl.constexpr(8)
 @triton.jit(do_not_specialize=["group_bits", "scale_rows", "biased", "residual"])
 def _linear(
     out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
-    bias, table, width, biased, residual,
+    bias, table, width, biased, residual, slope, bend,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -43,7 +44,7 @@ def _linear(
         inside = (rows < count) & (columns < width)
         if GATED:
             up += tl.load(bias + width + columns, with_bias, 0.0).to(tl.float32)
-            total = total * tl.sigmoid(total) * up
+            total = activate(total, slope, bend) * up
         elif residual != 0:
             total += tl.load(target, inside).to(tl.float32)
         tl.store(target, total, inside)
@@ -70,12 +71,13 @@ def _twin(
     gated: bool = False,
     residual: bool = False,
     staging: Staging | None = None,
+    curve: Curve = SILU,
 ) -> None:
     count = table.numpy()[0]
     product = _cpu_product(x[:count], weight.dequantised(x.dtype), bias)
     if gated:
         gate, up = product.chunk(2, dim=1)
-        torch.mul(torch.nn.functional.silu(gate), up, out=out[:count])
+        torch.mul(activate_in_torch(gate, curve), up, out=out[:count])
     elif residual:
         out[:count].add_(product)
     else:
@@ -92,15 +94,17 @@ def linear(
     gated: bool = False,
     residual: bool = False,
     staging: Staging | None = None,
+    curve: Curve = SILU,
 ) -> None:
-    """`gated`: the weight is gate rows, then up rows; out = silu(gate) * up. `residual`: out +=."""
+    """`gated`: the weight is gate rows, then up rows, and out = curve(gate) * up.
+    `residual`: out +=."""
     rows, width = out.shape
     arguments, form = operands(x, weight, table, staging)
     tile = choose_tile(rows, width, x.itemsize, gated, capability(), shared_memory(), form)
     launch(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
-        int(bias is not None), int(residual), FORMAT=form,
+        int(bias is not None), int(residual), *curve, FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -10,15 +10,16 @@ from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.norm import normalised
 from prong.kernels.tables import TOKEN, main_records, offsets, token_record
 
-POSITION, SLOT = offsets(TOKEN, "position", "slot")
+POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "position", "slot", "side_slot")
 _HEADS_A_PROGRAM = 8
 
 
-@triton.jit(do_not_specialize=["heads", "kv_heads", "normed", "gates"])
+@triton.jit(do_not_specialize=["heads", "kv_heads", "normed", "gates", "slot_at"])
 def _rotate_and_cache(
     qkv, keys, values, angles, query_scale, key_scale, table, heads, kv_heads, normed, epsilon,
-    key_scales, value_scales, projected, gates, offset, HALF: tl.constexpr, TURNING: tl.constexpr,
-    BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
+    key_scales, value_scales, projected, gates, offset, slot_at,
+    HALF: tl.constexpr, TURNING: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
@@ -51,7 +52,7 @@ def _rotate_and_cache(
         cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + TURNING, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
-        entry = tl.load(record + SLOT).to(tl.int64) * kv_heads + head - heads
+        entry = tl.load(record + slot_at).to(tl.int64) * kv_heads + head - heads
         cached = entry * (2 * HALF)
         key, value = keys + cached, values + cached - kv_heads * (2 * HALF)
         is_key = inside & ~is_query & ~is_value
@@ -92,10 +93,12 @@ def _twin(
     cache_scales: Tensor | None = None,
     projected: Tensor | None = None,
     offset: float = 0.0,
+    side: bool = False,
 ) -> None:
     tokens = main_records(table, TOKEN)
     kv_heads = keys.shape[1]
-    positions, slots = (torch.from_numpy(tokens[name].astype(int)) for name in ("position", "slot"))
+    names = ("position", "side_slot" if side else "slot")
+    positions, slots = (torch.from_numpy(tokens[name].astype(int)) for name in names)
     live = qkv[: len(tokens)]
     if projected is not None:
         given = projected[: len(tokens)]
@@ -131,11 +134,13 @@ def rotate_and_cache(
     cache_scales: Tensor | None = None,
     projected: Tensor | None = None,
     offset: float = 0.0,
+    side: bool = False,
 ) -> None:
     """qkv: [tokens, heads + 2 * kv_heads, head_dim]; keys, values: [slots, kv_heads, head_dim];
     angles: cosines and then sines, for each position and as many leading columns as turn;
     cache_scales: [2, slots, kv_heads], if the cache is in FP8. `projected`, if given, is read in
-    place of qkv, and has a gate after each query head. `offset` is added to the norms' scales."""
+    place of qkv, and has a gate after each query head. `offset` is added to the norms' scales.
+    `side`: write to the tokens' side slots."""
     tokens, all_heads, head_dim = qkv.shape
     kv_heads, normed = keys.shape[1], query_scale is not None
     projected = qkv if projected is None else projected
@@ -144,7 +149,7 @@ def rotate_and_cache(
         _rotate_and_cache, (tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM)),
         qkv, keys, values, angles, query_scale if normed else qkv, key_scale if normed else qkv,
         table, all_heads - 2 * kv_heads, kv_heads, int(normed), epsilon, *scales,
-        projected, projected.shape[1] - all_heads, offset,
+        projected, projected.shape[1] - all_heads, offset, (SIDE_SLOT if side else SLOT).value,
         HALF=head_dim // 2, TURNING=angles.shape[1] // 2,
         BLOCK=triton.next_power_of_2(head_dim // 2), HEADS=_HEADS_A_PROGRAM, num_warps=2,
     )  # fmt: skip

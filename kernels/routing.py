@@ -29,14 +29,14 @@ def expert_block(experts: int) -> int:
 
 @triton.jit(do_not_specialize=["experts", "room", "chosen", "renormalise"])
 def _route(
-    logits, counts, pairs, shares, table, experts, room, chosen, renormalise,
+    logits, counts, pairs, shares, expert_scales, table, experts, room, chosen, renormalise, gain,
     EXPERTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
     if token < tl.load(table):
         ids = tl.arange(0, EXPERTS)
-        scores = tl.load(logits + token * experts + ids, ids < experts, float("-inf"))
+        scores = tl.load(logits + token * experts + ids, ids < experts, float("-inf")) * gain
         # NaN ranks first: its token still takes distinct, real experts, and its shares are NaN.
         keys = tl.where(scores == scores, scores, float("inf"))
         places = tl.full((EXPERTS,), -1, tl.int32)
@@ -49,14 +49,25 @@ def _route(
         turn = tl.atomic_add(counts + ids, 1, taken, sem="relaxed")
         odds = tl.exp(scores - tl.max(keys))
         total = tl.sum(tl.where(taken | (renormalise == 0), odds, 0.0))
+        if expert_scales is not None:
+            odds *= tl.load(expert_scales + ids, taken, 0.0).to(tl.float32)
         tl.store(shares + pair, odds / total, taken)
         tl.store(pairs + ids * room + turn, pair, taken)
 
 
-def _route_in_torch(logits: Tensor, routes: Routes, table: Tensor, renormalise: bool) -> None:
+def _route_in_torch(
+    logits: Tensor,
+    routes: Routes,
+    table: Tensor,
+    renormalise: bool,
+    gain: float = 1.0,
+    expert_scales: Tensor | None = None,
+) -> None:
     count, chosen = table.numpy()[0], routes.shares.shape[1]
-    scores, ids = logits[:count].sort(dim=1, descending=True, stable=True)
+    scores, ids = (logits[:count] * gain).sort(dim=1, descending=True, stable=True)
     routes.shares[:count] = (scores[:, :chosen] if renormalise else scores).softmax(1)[:, :chosen]
+    if expert_scales is not None:
+        routes.shares[:count] *= expert_scales[ids[:, :chosen]]
     experts, pairs = ids[:, :chosen].flatten().sort()
     routes.counts.add_(experts.bincount(minlength=len(routes.counts)))
     turns = torch.arange(len(pairs)) - torch.searchsorted(experts, experts)
@@ -64,19 +75,27 @@ def _route_in_torch(logits: Tensor, routes: Routes, table: Tensor, renormalise: 
 
 
 @operation(_route_in_torch)
-def route(logits: Tensor, routes: Routes, table: Tensor, renormalise: bool) -> None:
-    """logits: float32 [tokens, experts]; ties go to the lowest id. The shares are a softmax over
-    all experts or, with `renormalise`, over the chosen ones."""
+def route(
+    logits: Tensor,
+    routes: Routes,
+    table: Tensor,
+    renormalise: bool,
+    gain: float = 1.0,
+    expert_scales: Tensor | None = None,
+) -> None:
+    """logits: float32 [tokens, experts]; ties go to the lowest id. The shares are a softmax of
+    logits * gain over all experts or, with `renormalise`, over the chosen ones, each times its
+    expert's scale."""
     experts, room = routes.pairs.shape
     launch(
-        _route, (len(logits),), logits, *routes, table, experts, room, routes.shares.shape[1],
-        int(renormalise), EXPERTS=expert_block(experts), num_warps=1,
+        _route, (len(logits),), logits, *routes, expert_scales, table, experts, room,
+        routes.shares.shape[1], int(renormalise), gain, EXPERTS=expert_block(experts), num_warps=1,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "residual"])
 def _combine(
-    hidden, results, counts, shares, table, width, experts,
+    hidden, results, counts, shares, table, width, experts, residual,
     CHOSEN: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -91,26 +110,34 @@ def _combine(
             result = tl.load(results + pair * width + columns, inside).to(tl.float32)
             total = tl.fma(result, tl.load(shares + pair), total)
         target = hidden + token.to(tl.int64) * width + columns
-        tl.store(target, total + tl.load(target, inside).to(tl.float32), inside)
+        total += tl.load(target, inside & (residual != 0), 0.0).to(tl.float32)
+        tl.store(target, total, inside)
     if token + part == 0:
         for first in range(0, experts, COLUMNS):
             ids = first + tl.arange(0, COLUMNS)
             tl.store(counts + ids, 0, ids < experts)
 
 
-def _combine_in_torch(hidden: Tensor, results: Tensor, routes: Routes, table: Tensor) -> None:
+def _combine_in_torch(
+    hidden: Tensor, results: Tensor, routes: Routes, table: Tensor, residual: bool = True
+) -> None:
     count = table.numpy()[0]
+    if not residual:
+        hidden[:count] = 0
     hidden[:count].add_((results[:count] * routes.shares[:count, :, None]).sum(1))
     routes.counts.zero_()
 
 
 @operation(_combine_in_torch)
-def combine(hidden: Tensor, results: Tensor, routes: Routes, table: Tensor) -> None:
+def combine(
+    hidden: Tensor, results: Tensor, routes: Routes, table: Tensor, residual: bool = True
+) -> None:
     """hidden += its results [tokens, chosen, width] by their shares, summed best first in
-    float32. Also empties the experts' lists, which saves the next `route` a launch."""
+    float32; without `residual`, hidden = that sum. Also empties the experts' lists, which saves
+    the next `route` a launch."""
     tokens, chosen, width = results.shape
     launch(
         _combine, (tokens, triton.cdiv(width, _COLUMNS_A_PROGRAM)), hidden, results,
-        routes.counts, routes.shares, table, width, len(routes.counts),
+        routes.counts, routes.shares, table, width, len(routes.counts), int(residual),
         CHOSEN=chosen, COLUMNS=_COLUMNS_A_PROGRAM, num_warps=2,
     )  # fmt: skip

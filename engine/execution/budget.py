@@ -12,6 +12,8 @@ from prong.engine.errors import StartupError
 from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
 from prong.engine.models.description import ModelDescription
 from prong.engine.plan import PAGE_SIZE
+from prong.engine.scheduling.pages import pages_for
+from prong.engine.scheduling.window_pages import least_pages
 
 _GIB = 2**30
 # For what no formula covers: loaded kernels, graphs, and the SDK's own check of the GPU.
@@ -24,6 +26,8 @@ _SHORTEST_CONTEXT = 16 * PAGE_SIZE
 _FEWEST_STATES = 4
 # A hybrid's memory is divided as if each state stood for this many tokens' keys and values.
 _TOKENS_A_STATE = 1024
+# Likewise, as if each sequence had this many tokens, and two windows of them still in use.
+_USUAL_LENGTH = 4096
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -84,6 +88,23 @@ def _with_states(
     return with_states(_FEWEST_STATES + bisect.bisect_left(more, True, key=is_too_many))
 
 
+def _with_pages(model: ModelDescription, capacity: Capacity, pages: int, context: int) -> Capacity:
+    """That many pages and sliding-window layers' share of them, or what the context needs."""
+    capacity = replace(capacity, pages=max(pages, pages_for(context) + 1), context=context)
+    if not 0 < model.window < context:
+        return capacity
+    # Where every layer slides, other pages hold nothing, and should not be what runs out.
+    usual = _USUAL_LENGTH if model.cached_layers(False) else context
+    share = int(pages * min(1, (2 * model.window + 4 * PAGE_SIZE) / usual))
+    least = least_pages(model.window, capacity.prefill_tokens, context)
+    return replace(capacity, window=model.window, window_pages=max(share, least))
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count from 1 to `limit` that fits, or 0."""
+    return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+
+
 def fit_capacity(
     config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
 ) -> Capacity:
@@ -104,34 +125,29 @@ def fit_capacity(
         angles = 4 * trial.context * model.rotary_dim
         return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
 
-    def size(pages: int, context: int) -> int:
-        return bytes_for(replace(capacity, pages=pages, context=context))
-
     if model.recurrent:
         capacity = _with_states(config, capacity, bytes_for, on_cpu, room)
 
-    fixed = size(0, 0)
-    a_page, a_page_of_context = size(1, 0) - fixed, size(0, PAGE_SIZE) - fixed
+    def size(pages: int, context: int) -> int:
+        return bytes_for(_with_pages(model, capacity, pages, context))
+
+    most_pages = min((config.kv_cache_tokens or 2**40) // PAGE_SIZE, _MOST_PAGES)
     # One page more than the context: a fork cannot use the room left in its prompt's last page.
-    longest = ((room - fixed - a_page) // (a_page + a_page_of_context)) * PAGE_SIZE
-    if config.kv_cache_tokens:
-        longest = min(longest, (config.kv_cache_tokens // PAGE_SIZE - 1) * PAGE_SIZE)
-    elif longest < min(_SHORTEST_CONTEXT, capacity.context):
+    wanted = min(capacity.context, (most_pages - 1) * PAGE_SIZE)
+    fitting = _most(pages_for(wanted), lambda pages: size(0, pages * PAGE_SIZE) <= room)
+    context = min(wanted, fitting * PAGE_SIZE)
+    if context < min(_SHORTEST_CONTEXT, capacity.context) and not config.kv_cache_tokens:
+        missing = (size(0, _SHORTEST_CONTEXT) - room) / _GIB + 0.1
         raise StartupError(
-            f"the model is too big for this device: it needs {(fixed - room) / _GIB + 0.2:.1f} GiB "
+            f"the model is too big for this device: it needs {missing:.1f} GiB "
             "more. Use a larger GPU or a smaller model, or raise GPU_MEMORY_UTILIZATION"
         )
-    if longest < (config.max_model_len or PAGE_SIZE):
+    if context < (config.max_model_len or min(PAGE_SIZE, capacity.context)):
         raise StartupError(
-            f"the cache can hold a context of {max(longest, 0)} tokens, fewer than MAX_MODEL_LEN "
+            f"the cache can hold a context of {max(context, 0)} tokens, fewer than MAX_MODEL_LEN "
             "asks: lower it, leave it unset, or raise KV_CACHE_TOKENS or GPU_MEMORY_UTILIZATION"
         )
-
-    context = min(capacity.context, longest)
-    context_pages = -(-context // PAGE_SIZE)
-    pages = (room - fixed - context_pages * a_page_of_context) // a_page
-    if config.kv_cache_tokens:
-        pages = min(pages, config.kv_cache_tokens // PAGE_SIZE)
-    elif on_cpu:
-        pages = min(pages, max(_MOST_CPU_CACHE // a_page, context_pages + 1))
-    return replace(capacity, pages=min(pages, _MOST_PAGES), context=context)
+    if on_cpu and not config.kv_cache_tokens:
+        room = min(room, size(0, 0) + _MOST_CPU_CACHE)
+    pages = _most(most_pages, lambda pages: size(pages, context) <= room)
+    return _with_pages(model, capacity, pages, context)

@@ -38,6 +38,9 @@ class Capacity:
     segment: int = 512
     # Slots for the states of a model with recurrent layers.
     states: int = 0
+    # Sliding-window layers' own pages. With none, they keep every position as other layers do.
+    window: int = 0
+    window_pages: int = 0
 
     @property
     def tokens(self) -> int:
@@ -67,7 +70,10 @@ def allocate_buffers(
     tokens, slots, vocab = capacity.tokens, capacity.pages * PAGE_SIZE, model.vocab_size
     draws, chunks = min(capacity.draws, tokens), -(-vocab // CHUNK)
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
-    cached = (model.attention_layers, 2, slots, model.kv_heads)
+    cached = (model.cached_layers(False), 2, slots, model.kv_heads)
+    window_slots = capacity.window_pages * PAGE_SIZE or slots
+    windowed = (model.cached_layers(True), 2, window_slots, model.kv_heads)
+    has_side = model.recurrent or capacity.window_pages
     cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
     mixture, inner, chosen, expert_inner = None, model.intermediate_size, 1, 0
     if experts := model.experts:
@@ -110,7 +116,9 @@ def allocate_buffers(
             slot_table=integers(capacity.rows, whole_pages),
             next_tokens=integers(capacity.rows),
             scales=floats(*cached) if model.fp8_cache else None,
-            side_table=integers(capacity.rows, whole_pages) if recurrent else None,
+            side_table=integers(capacity.rows, whole_pages) if has_side else None,
+            window_keys_and_values=empty(*windowed, model.head_dim, of=cache_dtype),
+            window_scales=floats(*windowed) if model.fp8_cache else None,
             recurrent=recurrent,
         ),
         activations=Activations(

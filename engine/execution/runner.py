@@ -7,7 +7,7 @@ import numpy as np
 from prong.engine.device.graphs import Capture, Graphs, bucket, buckets
 from prong.engine.device.transfer import to_device, upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.execution.step_table import write_table
+from prong.engine.execution.step_table import tile_sizes, write_table
 from prong.engine.models.decoder import Decoder
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.rope import rope_table
@@ -31,7 +31,7 @@ class Runner:
         self._table = buffers.table
         self._graphs = Graphs(capture)
         self.sampler = Sampler(self.decoder, buffers.sampling, self._graphs)
-        self._group = model.heads // model.kv_heads
+        self._tiles = tile_sizes(model)
         self._stamps = itertools.count()
 
     def load_kernels(self) -> None:
@@ -50,14 +50,16 @@ class Runner:
         capacity, stamp = self.capacity, next(self._stamps)
         recurrent = self.decoder.cache.recurrent is not None
         table = write_table(
-            plan, self._group, capacity.segment, capacity.partials, stamp, recurrent
+            plan, self._tiles, capacity.segment, capacity.partials, stamp, recurrent
         )
         upload(table, self._table)
         tokens = bucket(len(plan.token_ids), capacity.tokens)
         self._graphs.run(("forward", tokens), lambda: self.decoder.forward(self._table, tokens))
 
     def _fill(self, fill: RowFill) -> None:
-        slots = np.add.outer(np.array(fill.pages) * PAGE_SIZE, np.arange(PAGE_SIZE)).ravel()
-        rows = to_device(np.array(fill.rows, np.int64), self.device)
-        values = to_device(slots.astype(np.int32), self.device).expand(len(rows), -1)
-        self.decoder.cache.slot_table[:, : len(slots)].index_copy_(0, rows, values)
+        cache, rows = self.decoder.cache, to_device(np.array(fill.rows, np.int64), self.device)
+        for table, pages in ((cache.slot_table, fill.pages), (cache.side_table, fill.window_pages)):
+            if table is not None and pages:
+                slots = np.add.outer(np.array(pages) * PAGE_SIZE, np.arange(PAGE_SIZE)).ravel()
+                values = to_device(slots.astype(np.int32), self.device).expand(len(rows), -1)
+                table[:, : len(slots)].index_copy_(0, rows, values)

@@ -1,22 +1,39 @@
 """Writes a forward plan as the table that the decoder's kernels read."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from prong.engine.models.description import ModelDescription
 from prong.engine.plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
-from prong.kernels.attention_items import plan_items
+from prong.kernels.attention import tile_rows
+from prong.kernels.attention_items import plan_items, window_section
 from prong.kernels.spans import most_span_words, span_section
 from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
 
 
 def most_words(tokens: int, partials: int) -> int:
     items = (tokens + partials) * words(ITEM)
-    return HEADER_WORDS + tokens * words(TOKEN) + most_span_words(tokens) + items
+    return HEADER_WORDS + tokens * words(TOKEN) + max(most_span_words(tokens), 1 + items) + items
+
+
+def tile_sizes(model: ModelDescription) -> dict[int, int]:
+    """For each of the model's windows, the tokens whose queries fill a tile."""
+    return {
+        window: tile_rows(model.head_dim) // (model.heads // model.kv_heads)
+        for window in set(model.windows)
+    }
 
 
 def write_table(
-    plan: ForwardPlan, group: int, segment: int, partials: int, stamp: int, recurrent: bool = False
+    plan: ForwardPlan,
+    tiles: Mapping[int, int],
+    segment: int,
+    partials: int,
+    stamp: int,
+    recurrent: bool = False,
 ) -> Records:
-    """`recurrent`: the plan's `side` names states, and not pages."""
+    """`tiles` is from `tile_sizes`. `recurrent`: the plan's `side` names states, and not pages."""
     rows, starts, sizes, owners, shared = np.array(plan.spans).reshape(-1, 5).T
     span = np.repeat(np.arange(len(sizes)), sizes)
     first_tokens = np.cumsum(sizes) - sizes
@@ -35,6 +52,10 @@ def write_table(
     tokens["owner"] = owners[span]
     tokens["position"] = positions
     tokens["slot"] = slots(plan.pages)
+    items = {
+        window: plan_items(tokens, sizes, shared, size, segment, partials, window)
+        for window, size in tiles.items()
+    }
     extra = []
     if recurrent:
         sources, targets, *checkpoints = np.array(plan.side).reshape(-1, 4).T
@@ -42,6 +63,7 @@ def write_table(
         inherits = sources == ROWS_LAST_STATE
         fields = [first_tokens, sizes, rows, starts, inherits, sources, targets, *checkpoints]
         extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
-    elif plan.side:
-        tokens["side_slot"] = slots(plan.side)
-    return pack(tokens, plan_items(tokens, sizes, shared, group, segment, partials), extra, stamp)
+    else:
+        tokens["side_slot"] = slots(plan.side) if plan.side else tokens["slot"]
+        extra = window_section(items[max(items)]) if max(items) else []
+    return pack(tokens, items.get(0, np.empty(0, ITEM)), extra, stamp)

@@ -10,7 +10,7 @@ from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.execution.runner import Runner
-from prong.engine.execution.step_table import write_table
+from prong.engine.execution.step_table import tile_sizes, write_table
 from prong.engine.fallback.decoder import PackedDecoder
 from prong.engine.fallback.probe import Findings
 from prong.engine.models.decoder import Decoder
@@ -35,7 +35,7 @@ class FallbackRunner(Runner):
         self.decoder = cast(Decoder, self.packed)
         self.sampler = Sampler(self.decoder, buffers.sampling, Graphs(None))
         self._table = buffers.table
-        self._group = description.heads // description.kv_heads
+        self._tiles = tile_sizes(description)
         self._stamps = itertools.count()
 
     def load_kernels(self) -> None:
@@ -48,6 +48,6 @@ class FallbackRunner(Runner):
             self._fill(fill)
         if plan.token_ids:
             capacity, stamp = self.capacity, next(self._stamps)
-            table = write_table(plan, self._group, capacity.segment, capacity.partials, stamp)
+            table = write_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
             upload(table, self._table)
             self.packed.forward(len(plan.token_ids))

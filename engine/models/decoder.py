@@ -1,6 +1,6 @@
 """One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
 
-import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,13 +48,22 @@ class RecurrentStates(NamedTuple):
 class Cache:
     """All that lasts from one step to the next."""
 
-    keys_and_values: Tensor  # [attention layers, 2, slots, kv_heads, head_dim]
+    keys_and_values: Tensor  # [full-attention layers, 2, slots, kv_heads, head_dim]
+    window_keys_and_values: Tensor  # the same for sliding-window layers, with their own slots
     slot_tokens: Tensor  # [slots]: the token id in each
     slot_table: Tensor  # [rows, positions]: the slot of each
     next_tokens: Tensor  # [rows]: the token last drawn
     scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
+    window_scales: Tensor | None = None
     side_table: Tensor | None = None  # [rows, positions]: the slot of each in the side cache
     recurrent: RecurrentStates | None = None
+
+    def layer(self, slides: bool, place: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """Its keys, values, scales and slot table."""
+        keys, values = (self.window_keys_and_values if slides else self.keys_and_values)[place]
+        scales = self.window_scales if slides else self.scales
+        slots = self.side_table if slides and self.side_table is not None else self.slot_table
+        return keys, values, None if scales is None else scales[place], slots
 
 
 def _shaped(buffer: Tensor, tokens: int, width: int) -> Tensor:
@@ -88,13 +97,15 @@ class Decoder:
             cache.slot_table, cache.slot_tokens, cache.next_tokens, cache.side_table,
         )  # fmt: skip
         # Each kind of layer has its own part of the cache.
-        attention_places, recurrent_places = itertools.count(), itertools.count()
-        for layer, window in zip(self.weights.layers, self.description.windows, strict=False):
+        places: Counter[int | None] = Counter()
+        for layer, window in zip(self.weights.layers, self.description.windows, strict=True):
+            kind = None if layer.recurrent else window
+            places[kind] += 1
             self._norm(normed, hidden, layer.attention_norm, table)
             if layer.recurrent:
-                heads = self._recur(layer, next(recurrent_places), normed, table)
+                heads = self._recur(layer, places[kind] - 1, normed, table)
             else:
-                heads = self._attend(layer, next(attention_places), window, normed, table)
+                heads = self._attend(layer, places[kind] - 1, window, normed, table)
             self._project(
                 hidden, heads.flatten(1), layer.output, layer.output_bias, table, residual=True
             )
@@ -116,8 +127,7 @@ class Decoder:
     ) -> Tensor:
         model, cache, scratch = self.description, self.cache, self.activations
         qkv, attended = scratch.qkv[: len(normed)], scratch.attended[: len(normed)]
-        keys, values = cache.keys_and_values[place]
-        scales = None if cache.scales is None else cache.scales[place]
+        keys, values, scales, slot_table = cache.layer(window > 0, place)
         with_gates = None
         if model.output_gate:
             with_gates = _shaped(scratch.projected, len(normed), layer.qkv.height)
@@ -126,11 +136,11 @@ class Decoder:
         self._project(projected.flatten(1), normed, layer.qkv, layer.qkv_bias, table)
         rotate_and_cache(
             qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, model.norm_eps,
-            scales, with_gates, model.norm_offset,
+            scales, with_gates, model.norm_offset, side=window > 0,
         )  # fmt: skip
         attend(
-            attended, qkv, keys, values, cache.slot_table, table, scratch.partials,
-            window, self.segment, scales, layer.sinks,
+            attended, qkv, keys, values, slot_table, table, scratch.partials,
+            window, self.segment, scales, layer.sinks, window_items=window > 0,
         )  # fmt: skip
         if with_gates is not None:
             gate_attended(attended, with_gates[:, 1 : 2 * model.heads : 2], table)
@@ -164,8 +174,13 @@ class Decoder:
 
     def with_distinct_layers(self) -> "Decoder":
         """For an empty table: launches the same kernel variants, with fewer layers."""
-        distinct = {_variants(layer): layer for layer in self.weights.layers}
-        return replace(self, weights=replace(self.weights, layers=list(distinct.values())))
+        pairs = zip(self.weights.layers, self.description.windows, strict=True)
+        distinct = {(_variants(layer), window): layer for layer, window in pairs}
+        return replace(
+            self,
+            description=replace(self.description, windows=tuple(window for _, window in distinct)),
+            weights=replace(self.weights, layers=list(distinct.values())),
+        )
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""

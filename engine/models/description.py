@@ -56,8 +56,16 @@ class ModelDescription:
     fp8_cache: bool
 
     @property
-    def attention_layers(self) -> int:
-        return self.layers - (len(self.recurrent.layers) if self.recurrent else 0)
+    def window(self) -> int:
+        return max(self.windows)
+
+    def cached_layers(self, slides: bool) -> int:
+        """How many layers of that kind keep keys and values."""
+        recurrent = self.recurrent.layers if self.recurrent else ()
+        return sum(
+            bool(window) == slides and index not in recurrent
+            for index, window in enumerate(self.windows)
+        )
 
 
 def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:

@@ -10,6 +10,8 @@ class SideCache:
 
     # Whether a draft can be taken back, and a row go on within the step that brought it up to date.
     is_paged = True
+    # How many of its own tokens a sequence may compute again in one step.
+    longest_catch_up = 2**31
 
     def __init__(self, size: int = 0) -> None:
         self.pool = PagePool(size)

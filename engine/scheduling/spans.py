@@ -81,7 +81,7 @@ class StepWriter(Generic[G]):
         self._add_span(group, stem, group.running[0].row, start, stem.tokens[start:end], None)
 
     def _catch_up(self, group: G, stem: Stem, sequence: Sequence, behind: int) -> bool:
-        if count := min(behind, self.budget_for(group)):
+        if count := min(behind, self.budget_for(group), self._side.longest_catch_up):
             self._budget -= count
             start = sequence.computed
             sequence.computed += count

@@ -6,16 +6,21 @@ from prong.engine.scheduling.pages import pages_for
 from prong.engine.scheduling.side_cache import SideCache
 
 _GONE = -1
+# What a row may compute in one step, however small the pool.
+_SHORT_SPAN = 512
+# A span's first page may be partly before its window, and a draft may follow it.
+_SLACK_PAGES = 2
 
 
-def ring_pages(window: int, prefill_tokens: int) -> int:
-    """The most pages that one step's chunk of a row reads and writes."""
-    return pages_for(window + prefill_tokens) + 1
+def _ring_pages(window: int, span: int) -> int:
+    """The most pages that a row reads and writes in a step that computes that many tokens."""
+    return pages_for(window + span) + _SLACK_PAGES
 
 
 def least_pages(window: int, prefill_tokens: int, context: int) -> int:
     """For one sequence at its worst: a cached window, its stem's ring, and a ring of its own."""
-    return min(3 * ring_pages(window, prefill_tokens), pages_for(context)) + 2
+    rings = 2 * _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
+    return min(pages_for(window) + rings, pages_for(context)) + 1
 
 
 class WindowPages(SideCache):
@@ -25,8 +30,13 @@ class WindowPages(SideCache):
     def __init__(self, pages: int, window: int, prefill_tokens: int) -> None:
         super().__init__(pages)
         self._window = window
-        self._ring = ring_pages(window, prefill_tokens)
+        self._own_ring = _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
+        self._stem_ring = max(min(_ring_pages(window, prefill_tokens), pages // 4), self._own_ring)
+        self.longest_catch_up = self._longest_span(self._own_ring)
         self._advancing: list[Stem] = []
+
+    def _longest_span(self, ring: int) -> int:
+        return (ring - _SLACK_PAGES) * PAGE_SIZE - self._window
 
     def _first_needed(self, position: int) -> int:
         return max(position - self._window + 1, 0) // PAGE_SIZE
@@ -38,9 +48,9 @@ class WindowPages(SideCache):
         self.pool.release(pages[start:end])
         pages[start:end] = [_GONE] * (end - start)
 
-    def _take_ring(self, count: int) -> list[int]:
-        ring = [self.pool.take() for _ in range(min(count, self._ring))]
-        repeats = [ring[index % self._ring] for index in range(len(ring), count)]
+    def _take_ring(self, count: int, size: int) -> list[int]:
+        ring = [self.pool.take() for _ in range(min(count, size))]
+        repeats = [ring[index % size] for index in range(len(ring), count)]
         self.pool.hold(repeats)
         return ring + repeats
 
@@ -64,14 +74,15 @@ class WindowPages(SideCache):
 
     def stem_cost(self, group: Group, stem: Stem) -> int:
         fresh = pages_for(len(stem.tokens) - stem.computed)
-        return min(fresh, self._ring) + self.pool.count_unheld(self._cached(group, stem))
+        return min(fresh, self._stem_ring) + self.pool.count_unheld(self._cached(group, stem))
 
     def sequence_cost(self, group: Group, pages: int) -> int:
-        return min(pages, self._ring + 1)
+        return min(pages, self._own_ring + 1)
 
     def most_own_pages(self, stem_length: int, beams: int) -> int:
-        each = (self.pool.total - min(pages_for(stem_length), 2 * self._ring)) // beams
-        return each if each <= self._ring else super().most_own_pages(stem_length, beams)
+        stem_pages = min(pages_for(stem_length), pages_for(self._window) + self._stem_ring)
+        each = (self.pool.total - stem_pages) // beams
+        return each if each <= self._own_ring else super().most_own_pages(stem_length, beams)
 
     def has_room(self, cost: int, headroom: int) -> bool:
         return cost + headroom <= self.pool.free
@@ -80,14 +91,14 @@ class WindowPages(SideCache):
         cached = self._cached(group, stem)
         self.pool.hold(cached)
         stem.side = [_GONE] * self._first_needed(stem.computed) + cached
-        stem.side += self._take_ring(len(stem.pages) - len(stem.side))
+        stem.side += self._take_ring(len(stem.pages) - len(stem.side), self._stem_ring)
 
     def start(self, group: Group, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         # The first page stays out of the ring: the stem's last tokens may be in it.
         sequence.side = stem.side[-1:] if takes_tail else [self.pool.take()]
         if takes_tail:
             self.pool.hold(sequence.side)
-        sequence.side += self._take_ring(len(sequence.pages) - 1)
+        sequence.side += self._take_ring(len(sequence.pages) - 1, self._own_ring)
 
     def make_way(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
         needed_from = self._first_needed(sequence.computed)
@@ -100,6 +111,9 @@ class WindowPages(SideCache):
     def grow(self, sequence: Sequence) -> None:
         sequence.side.append(self.pool.take())
 
+    def chunk_end(self, stem: Stem, end: int) -> int:
+        return min(end, stem.computed + self._longest_span(self._stem_ring))
+
     def add_span(
         self, plan: ForwardPlan, group: Group, stem: Stem, own: Sequence | None, span: range
     ) -> None:
@@ -111,7 +125,7 @@ class WindowPages(SideCache):
         self._advancing.append(stem)
         if group.digests:
             # Only the ring's last turn is never written over.
-            lasting = slice(max(first, len(stem.side) - self._ring), span.stop // PAGE_SIZE)
+            lasting = slice(max(first, len(stem.side) - self._stem_ring), span.stop // PAGE_SIZE)
             self.pool.publish(stem.side[lasting], group.digests[lasting])
 
     def row_pages(self, stem: Stem) -> list[int]:
@@ -119,6 +133,6 @@ class WindowPages(SideCache):
 
     def publish(self, sequence: Sequence, digests: list[bytes]) -> None:
         # Pages just past the whole ones may have been written too, by a draft or a last token.
-        for index in range(max(len(digests) + 2 - self._ring, 0), len(digests)):
+        for index in range(max(len(digests) + 2 - self._own_ring, 0), len(digests)):
             if sequence.side[index] != _GONE:
                 self.pool.publish([sequence.side[index]], [digests[index]])

@@ -11,6 +11,7 @@ import pytest
 from prong.engine.errors import RequestError
 from prong.engine.models.description import describe
 from prong.engine.request import Structure
+from prong.engine.scheduling.window_pages import least_pages
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 
@@ -45,7 +46,7 @@ def random_job(rng, prefixes):
     return prompt, params
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_5", "qwen2_sliding"])
 def model(request, tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
 
@@ -53,16 +54,21 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 6))))
 def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
     rng = random.Random(seed)
+    described, prefill_tokens, side = describe(model), rng.choice([5, 33, 200]), {}
+    if described.recurrent:
+        side["states"] = rng.choice([4, 6, 8, 13])
+    if described.window:
+        side["window_pages"] = least_pages(described.window, prefill_tokens, 200) + rng.randrange(9)
     rig = Rig(
         model,
         pages=rng.choice([28, 40]),
         rows=rng.choice([5, 9, 30]),
         context=200,
-        prefill_tokens=rng.choice([5, 33, 200]),
+        prefill_tokens=prefill_tokens,
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
-        **({"states": rng.choice([4, 6, 8, 13])} if describe(model).recurrent else {}),
+        **side,
     )
     solo = Rig(model, context=200, prefix_caching=False)
     prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]

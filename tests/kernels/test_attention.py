@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-from prong.kernels.attention import TILE_ROWS, Partials, attend
-from prong.kernels.attention_items import plan_items
+from prong.kernels.attention import TILE_ROWS, Partials, attend, tile_rows
+from prong.kernels.attention_items import plan_items, window_section
 from prong.kernels.tables import TOKEN, pack
 
 SEGMENT, CONTEXT = 64, 320
 _stamps = itertools.count()
 
 
-def plan(spans, group, most_partials):
+def plan(spans, group, most_partials, window=0, rows=TILE_ROWS):
     """A span is (row, first position, size, positions shared with the span before)."""
     tokens = np.zeros(sum(span[2] for span in spans), TOKEN)
     tokens["row"] = [row for row, _, size, _ in spans for _ in range(size)]
     tokens["position"] = [p for _, start, size, _ in spans for p in range(start, start + size)]
     _, _, sizes, shared = np.array(spans).T
-    return tokens, plan_items(tokens, sizes, shared, group, SEGMENT, most_partials)
+    return tokens, plan_items(tokens, sizes, shared, rows // group, SEGMENT, most_partials, window)
 
 
 class Scene:
@@ -36,13 +36,18 @@ class Scene:
         self.cache, self.qkv = (
             torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes
         )
+        self.scale = 0.8 / head_dim**0.5
         self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
 
-    def run(self, spans, window=0, most_partials=256):
-        tokens, items = plan(spans, self.group, most_partials)
+    def run(self, spans, window=0, most_partials=256, own_items=True):
+        """Outside its window, a row's table points at NaN, as if it had given those pages up."""
+        own_items, rows = own_items and window > 0, tile_rows(self.qkv.shape[2])
+        tokens, items = plan(spans, self.group, most_partials, window * own_items, rows)
         device, cache = self.cache.device, torch.full_like(self.cache, torch.nan)
+        slots = torch.full_like(self.slots, self.slots[3, -1])
         for row, start, size, _ in spans:
-            used = self.slots[row, : start + size]
+            seen = slice(max(start - window + 1, 0) if window else 0, start + size)
+            used = slots[row, seen] = self.slots[row, seen]
             cache[:, used] = self.cache[:, used]
         qkv = self.qkv[self.slots[tokens["row"].tolist(), tokens["position"].tolist()]]
         out = torch.zeros_like(qkv[:, : self.heads]).contiguous()
@@ -52,8 +57,10 @@ class Scene:
                 for width in (qkv.shape[2], 2)
             )
         )
-        table = torch.from_numpy(pack(tokens, items, [], next(_stamps))).to(device)
-        attend(out, qkv, *cache, self.slots, table, partials, window, SEGMENT, sinks=self.sinks)
+        sections = (items[:0], window_section(items)) if own_items else (items, [])
+        table = torch.from_numpy(pack(tokens, *sections, next(_stamps))).to(device)
+        options = {"sinks": self.sinks, "scale": self.scale, "window_items": own_items}
+        attend(out, qkv, *cache, slots, table, partials, window, SEGMENT, **options)
         return out
 
     def exact(self, spans, window):
@@ -63,7 +70,7 @@ class Scene:
                 seen = self.slots[row, : position + 1][-window:]
                 keys, values = self.cache[:, seen].double().repeat_interleave(self.group, 2)
                 query = self.qkv[seen[-1], : self.heads].double()
-                scores = torch.einsum("hd,khd->hk", query, keys) / query.shape[1] ** 0.5
+                scores = torch.einsum("hd,khd->hk", query, keys) * self.scale
                 if self.sinks is not None:
                     scores = torch.cat([scores, self.sinks[:, None]], 1)
                 shares = scores.softmax(1)[:, : len(seen)]
@@ -81,6 +88,8 @@ MIXED = [(3, 100, 70, 0), (0, 200, 1, 0), (1, 190, 4, 140), (2, 140, 1, 140), (3
         (torch.float16, 7, 1, 80, 0, 12),
         (torch.float16, 2, 2, 128, 50, 256),
         (torch.float16, 2, 1, 256, 100, 1),
+        (torch.float16, 4, 2, 64, 70, 256),
+        (torch.float16, 8, 1, 512, 0, 256),
         (torch.float32, 3, 1, 64, 0, 256),
         pytest.param(torch.bfloat16, 32, 8, 128, 0, 256, marks=pytest.mark.gpu),
     ],
@@ -110,6 +119,12 @@ def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(triton_device, windo
         ([(0, 300, 1, 0), (1, 200, 1, 140), (2, 141, 1, 140)], 1, 256),
     ]:
         assert torch.equal(scene.run(spans, window, most_partials)[index], prefilled)
+    assert torch.equal(scene.run([(1, 200, 1, 0)], window, own_items=False)[0], prefilled)
+
+
+def test_a_window_has_no_items_before_it():
+    _, items = plan([(0, 1000, 1, 0)], 4, 256, window=100)
+    assert sorted(items["key_start"]) == [896, 960]
 
 
 @pytest.mark.parametrize("seed", range(40))

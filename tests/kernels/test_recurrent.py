@@ -18,7 +18,7 @@ SLOTS, ROWS, LENGTH = 8, 3, 40
 
 
 def table_for(plan, device, recurrent=True):
-    return torch.from_numpy(write_table(plan, 1, 64, 64, 0, recurrent)).to(device)
+    return torch.from_numpy(write_table(plan, {0: 64}, 64, 64, 0, recurrent)).to(device)
 
 
 class Layer:

@@ -47,11 +47,17 @@ class Rig:
         small = {"pages": 512, "rows": 64, "context": 512, "prefill_tokens": 256, "segment": 64}
         if self.model.recurrent:
             small["states"] = 3 * sizes.get("rows", small["rows"])
+        if 0 < self.model.window < sizes.get("context", small["context"]):
+            small |= {"window": self.model.window, "window_pages": sizes.get("pages", 512)}
         self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
         self.runner = Runner(self.model, weights, capacity, capture)
         # Nothing may depend on what a free page holds.
         cache = self.runner.decoder.cache
-        for tensor in (cache.keys_and_values, *(cache.recurrent or ())):
+        for tensor in (
+            cache.keys_and_values,
+            cache.window_keys_and_values,
+            *(cache.recurrent or ()),
+        ):
             tensor.fill_(torch.nan)
         self.residency = residency_for(capacity, prefix_caching)
         self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
@@ -104,6 +110,10 @@ class Rig:
         holders = [*running, *(group.stem for group in groups if group.stem)]
         held = {page for holder in holders for page in holder.pages}
         assert len(held) + self.residency.pool.free == self.capacity.pages
+        side = self.residency.side.pool
+        if self.capacity.window_pages:
+            held = {page for holder in holders for page in holder.side if page >= 0}
+            assert len(held) + side.free == side.total
         assert len({sequence.row for sequence in running}) == len(running) == self.residency.running
 
 

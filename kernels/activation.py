@@ -1,0 +1,31 @@
+"""Activations of the form x * sigmoid(x * (slope + bend * x**2)), so that one kernel serves all."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Curve(NamedTuple):
+    slope: float
+    bend: float
+
+
+SILU = Curve(1.0, 0.0)
+# In its tanh form.
+GELU = Curve(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+@triton.jit
+def activate(x, slope, bend):
+    return x * tl.sigmoid(x * (slope + bend * x * x))
+
+
+def activate_in_torch(x: Tensor, curve: Curve) -> Tensor:
+    if curve == SILU:
+        return torch.nn.functional.silu(x)
+    x = x.float()
+    return x * (x * (curve.slope + curve.bend * x * x)).sigmoid()
