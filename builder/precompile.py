@@ -15,6 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,20 @@ from prong.settings import Settings
 # Kernels take widths at run time, so these stand for every model that is near one of them.
 _HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 8192)
 _HEAD_DIMS = (64, 128)
+# Families with other heads, ropes or norms. All are published in bfloat16.
+_OTHER_MODELS: list[dict[str, object]] = [
+    {"model_type": "gemma3_text", "hidden_size": 1152},
+    {"model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128},
+    {"model_type": "gemma4_text", "hidden_size": 2560},
+    {"model_type": "phi3"},
+    {"model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75},
+]
+
+
+def _described(config: Mapping[str, object]) -> ModelDescription:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_bytes(orjson.dumps(config))
+        return describe(Path(folder))
 
 
 def common_model(hidden_size: int, head_dim: int) -> ModelDescription:
@@ -50,16 +65,15 @@ def common_model(hidden_size: int, head_dim: int) -> ModelDescription:
         "head_dim": head_dim,
         "max_position_embeddings": 16_384,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_bytes(orjson.dumps(config))
-        return describe(Path(folder))
+    return _described(config)
 
 
 def wanted_models(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]]:
     if not names:
         shapes = itertools.product(_HIDDEN_SIZES, _HEAD_DIMS)
         models = list(itertools.starmap(common_model, shapes))
-        return list(itertools.product(models, (torch.bfloat16, torch.float16)))
+        others = [(_described(config), torch.bfloat16) for config in _OTHER_MODELS]
+        return [*itertools.product(models, (torch.bfloat16, torch.float16)), *others]
     wanted = []
     settings = Settings.read().engine_config(on_platform=False)
     for name in names:

@@ -93,6 +93,8 @@ class Loading:
             ", ".join(f"{phase} {took:.1f}" for phase, took in self._seconds.items()),
             runner.capacity.context, runner.capacity.pages * PAGE_SIZE,
         )  # fmt: skip
+        if pages := runner.capacity.window_pages:
+            log.info("Sliding-window layers have their own cache of %d tokens", pages * PAGE_SIZE)
         return loaded
 
     def _read_tokenizer(self) -> Tokenizer:

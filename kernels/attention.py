@@ -44,7 +44,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 class Partials(NamedTuple):
     """Softmax states of split tokens, in float32."""
 
-    sums: Tensor  # [partials, heads, head_dim]
+    sums: Tensor  # room for [partials, heads, head_dim]
     stats: Tensor  # [partials, heads, 2]: the peak score, and the total weight under it
 
 

@@ -14,7 +14,7 @@ ID, ROW, POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "id", "row", "position", "sl
 @triton.jit(do_not_specialize=["context", "has_side"])
 def _embed(
     hidden, embedding, table, slot_table, slot_tokens, next_tokens, side_table,
-    width, context, has_side, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    width, context, has_side, gain, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
@@ -33,7 +33,8 @@ def _embed(
         target = hidden + token.to(tl.int64) * width
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            tl.store(target + columns, tl.load(source + columns, columns < width), columns < width)
+            values = tl.load(source + columns, columns < width).to(tl.float32)
+            tl.store(target + columns, values * gain, columns < width)
 
 
 def _twin(
@@ -44,6 +45,7 @@ def _twin(
     slot_tokens: Tensor,
     next_tokens: Tensor,
     side_table: Tensor | None = None,
+    gain: float = 1.0,
 ) -> None:
     tokens = main_records(table, TOKEN)
     ids, rows, positions, slots = (
@@ -54,7 +56,7 @@ def _twin(
     if side_table is not None:
         side_table[rows, positions] = torch.tensor(tokens["side_slot"])
     slot_tokens[slots] = ids
-    hidden[: len(ids)] = embedding[ids]
+    torch.mul(embedding[ids], gain, out=hidden[: len(ids)])
 
 
 @operation(_twin)
@@ -66,9 +68,10 @@ def embed(
     slot_tokens: Tensor,
     next_tokens: Tensor,
     side_table: Tensor | None = None,
+    gain: float = 1.0,
 ) -> None:
     launch(
         _embed, (len(hidden),), hidden, embedding, table, slot_table, slot_tokens, next_tokens,
         slot_table if side_table is None else side_table,
-        hidden.shape[1], slot_table.shape[1], int(side_table is not None), BLOCK=4096,
+        hidden.shape[1], slot_table.shape[1], int(side_table is not None), gain, BLOCK=4096,
     )  # fmt: skip

@@ -11,6 +11,13 @@ from prong.kernels.tables import DRAW, draw_record, main_records, offsets
 (HIDDEN,) = offsets(DRAW, "hidden")
 
 
+@triton.jit
+def load_normalised(row, scale, columns, width, epsilon, offset):
+    values = tl.load(row + columns, columns < width, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
+    return values * (tl.load(scale + columns, columns < width).to(tl.float32) + offset)
+
+
 @triton.jit(do_not_specialize=["drawn"])
 def _rms_norm(
     out, hidden, scale, table, width, epsilon, drawn, offset,
@@ -22,12 +29,29 @@ def _rms_norm(
         source = index
         if drawn != 0:
             source = tl.load(draw_record(table, index) + HIDDEN)
-        columns = tl.arange(0, BLOCK)
-        inside = columns < width
-        values = tl.load(hidden + source.to(tl.int64) * width + columns, inside, 0.0).to(tl.float32)
-        values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
-        values *= tl.load(scale + columns, inside).to(tl.float32) + offset
-        tl.store(out + index.to(tl.int64) * width + columns, values, inside)
+        columns, row = tl.arange(0, BLOCK), hidden + source.to(tl.int64) * width
+        values = load_normalised(row, scale, columns, width, epsilon, offset)
+        tl.store(out + index.to(tl.int64) * width + columns, values, columns < width)
+
+
+@triton.jit(do_not_specialize=["scaled"])
+def _add_normed(
+    hidden, branch, scale, scalar, table, width, epsilon, offset, scaled,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    if tl.program_id(0) < tl.load(table):
+        columns, first = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64) * width
+        values = tl.load(hidden + first + columns, columns < width).to(tl.float32)
+        values += load_normalised(branch + first, scale, columns, width, epsilon, offset)
+        values *= tl.load(scalar, scaled != 0, 1.0).to(tl.float32)
+        tl.store(hidden + first + columns, values, columns < width)
+
+
+def _configuration(width: int) -> dict[str, int]:
+    """One for a width, so that the sum has one order."""
+    block = max(1024, triton.next_power_of_2(width))
+    return {"BLOCK": block, "num_warps": min(block // 256, 16)}
 
 
 def normalised(values: Tensor, scale: Tensor, epsilon: float, offset: float = 0.0) -> Tensor:
@@ -61,9 +85,39 @@ def rms_norm(
 ) -> None:
     """`offset` is added to the scale in float32, where a small scale keeps its bits."""
     width = hidden.shape[1]
-    # One configuration for a width, so that the sum has one order.
-    block = max(1024, triton.next_power_of_2(width))
     launch(
         _rms_norm, (len(out),), out, hidden, scale, table, width, epsilon, int(drawn), offset,
-        BLOCK=block, num_warps=min(block // 256, 16),
+        **_configuration(width),
+    )  # fmt: skip
+
+
+def _add_in_torch(
+    hidden: Tensor,
+    branch: Tensor,
+    scale: Tensor,
+    table: Tensor,
+    epsilon: float,
+    offset: float,
+    scalar: Tensor | None = None,
+) -> None:
+    count = table.numpy()[0]
+    total = hidden[:count] + normalised(branch[:count], scale, epsilon, offset)
+    hidden[:count] = total if scalar is None else total * scalar
+
+
+@operation(_add_in_torch)
+def add_normed(
+    hidden: Tensor,
+    branch: Tensor,
+    scale: Tensor,
+    table: Tensor,
+    epsilon: float,
+    offset: float,
+    scalar: Tensor | None = None,
+) -> None:
+    """hidden = (hidden + norm(branch)) * scalar."""
+    width = hidden.shape[1]
+    launch(
+        _add_normed, (len(hidden),), hidden, branch, scale, scale if scalar is None else scalar,
+        table, width, epsilon, offset, int(scalar is not None), **_configuration(width),
     )  # fmt: skip

@@ -47,7 +47,12 @@ def choose_dtype(
     if name == "auto" and device.type == "cpu":
         name = "float32"
     elif name == "auto":
-        name = "float16" if model.checkpoint_dtype == "float16" else "bfloat16"
+        is_half = model.checkpoint_dtype == "float16" and not model.overflows_float16
+        name = "float16" if is_half else "bfloat16"
+    elif name == "float16" and model.overflows_float16:
+        raise StartupError(
+            f"DTYPE is float16, which {model.family} overflows: use bfloat16, or leave it unset"
+        )
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
@@ -122,7 +127,7 @@ def fit_capacity(
     )
 
     def bytes_for(trial: Capacity) -> int:
-        angles = 4 * trial.context * model.rotary_dim
+        angles = 4 * trial.context * sum(each.rotary_dim for each in {*model.head_shapes.values()})
         return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
 
     if model.recurrent:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from prong.engine.execution import step_table
-from prong.engine.models.decoder import Activations, Cache, RecurrentStates
+from prong.engine.models.decoder import Cache, RecurrentStates
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.mixture import Mixture
+from prong.engine.models.modules import inner_size
 from prong.engine.models.recurrence import Recurrence
 from prong.engine.models.recurrent_weights import places
+from prong.engine.models.stream import Activations
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
 from prong.engine.sampling.lanes import most_entries
@@ -70,15 +72,15 @@ def allocate_buffers(
     tokens, slots, vocab = capacity.tokens, capacity.pages * PAGE_SIZE, model.vocab_size
     draws, chunks = min(capacity.draws, tokens), -(-vocab // CHUNK)
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
-    cached = (model.cached_layers(False), 2, slots, model.kv_heads)
+    cached = (model.cached_layers(False), 2, slots, model.full_heads.kv_heads)
     window_slots = capacity.window_pages * PAGE_SIZE or slots
-    windowed = (model.cached_layers(True), 2, window_slots, model.kv_heads)
+    windowed = (model.cached_layers(True), 2, window_slots, model.sliding_heads.kv_heads)
     has_side = model.recurrent or capacity.window_pages
     cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
-    mixture, inner, chosen, expert_inner = None, model.intermediate_size, 1, 0
+    inner = max(model.layer_input_size, *(inner_size(model, each) for each in range(model.layers)))
+    mixture, chosen, expert_inner = None, 1, 0
     if experts := model.experts:
         chosen, expert_inner = experts.chosen, experts.intermediate_size
-        inner = max(inner if len(experts.layers) < model.layers else 0, experts.shared_size)
         counts = integers(experts.count).zero_()
         mixture = Mixture(
             routes=Routes(counts, integers(experts.count, tokens), floats(tokens, chosen)),
@@ -86,8 +88,13 @@ def allocate_buffers(
             gated=empty(tokens, chosen, expert_inner),
             results=empty(tokens, chosen, model.hidden_size),
         )
-    mixed_width = model.heads * model.head_dim
-    projected_width = 2 * (model.heads + model.kv_heads) * model.head_dim * model.output_gate
+    head_dim = max(each.head_dim for each in model.head_shapes.values())
+    qkv_heads = model.heads + max(
+        -(-2 * each.kv_heads * each.head_dim // head_dim) for each in model.head_shapes.values()
+    )
+    mixed_width, projected_width = model.heads * head_dim, 0
+    if model.output_gate or model.shared_cache_layers or model.full_heads.keys_are_values:
+        projected_width = (qkv_heads + model.heads * model.output_gate) * head_dim
     recurrence = recurrent = None
     if shape := model.recurrent:
         heads, size, held = shape.value_heads, shape.head_dim, (len(shape.layers), capacity.states)
@@ -111,25 +118,27 @@ def allocate_buffers(
     return Buffers(
         table=integers(step_table.most_words(tokens, capacity.partials)),
         cache=Cache(
-            keys_and_values=empty(*cached, model.head_dim, of=cache_dtype),
+            keys_and_values=empty(*cached, model.full_heads.head_dim, of=cache_dtype),
             slot_tokens=integers(slots),
             slot_table=integers(capacity.rows, whole_pages),
             next_tokens=integers(capacity.rows),
             scales=floats(*cached) if model.fp8_cache else None,
             side_table=integers(capacity.rows, whole_pages) if has_side else None,
-            window_keys_and_values=empty(*windowed, model.head_dim, of=cache_dtype),
+            window_keys_and_values=empty(*windowed, model.sliding_heads.head_dim, of=cache_dtype),
             window_scales=floats(*windowed) if model.fp8_cache else None,
             recurrent=recurrent,
         ),
         activations=Activations(
             hidden=empty(tokens, model.hidden_size),
             normed=empty(tokens, model.hidden_size),
-            qkv=empty(tokens, model.heads + 2 * model.kv_heads, model.head_dim),
-            attended=empty(tokens, model.heads, model.head_dim),
+            qkv=empty(tokens, qkv_heads, head_dim),
+            attended=empty(tokens, model.heads, head_dim),
             gated=empty(tokens, inner),
             projected=empty(tokens, projected_width),
+            branch=empty(tokens, model.hidden_size * model.branch_norms),
+            layer_inputs=empty(tokens, model.layers * model.layer_input_size),
             partials=Partials(
-                floats(capacity.partials, model.heads, model.head_dim),
+                floats(capacity.partials, model.heads, head_dim),
                 floats(capacity.partials, model.heads, 2),
             ),
             staging=staging,

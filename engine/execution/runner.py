@@ -24,7 +24,12 @@ class Runner:
         self.capacity = capacity
         self.device = weights.embedding.device
         buffers = allocate_buffers(model, capacity, weights.embedding.dtype, self.device)
-        angles = rope_table(model, capacity.context).to(self.device)
+        shapes = model.head_shapes
+        tables = {
+            shape: rope_table(shape, capacity.context).to(self.device)
+            for shape in {*shapes.values()}
+        }
+        angles = {window: tables[shape] for window, shape in shapes.items()}
         self.decoder = Decoder(
             model, weights, angles, buffers.cache, buffers.activations, capacity.segment
         )

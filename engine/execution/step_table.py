@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from prong.engine.errors import StartupError
 from prong.engine.models.description import ModelDescription
 from prong.engine.plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
 from prong.kernels.attention import tile_rows
@@ -19,10 +20,15 @@ def most_words(tokens: int, partials: int) -> int:
 
 def tile_sizes(model: ModelDescription) -> dict[int, int]:
     """For each of the model's windows, the tokens whose queries fill a tile."""
-    return {
-        window: tile_rows(model.head_dim) // (model.heads // model.kv_heads)
-        for window in set(model.windows)
+    sizes = {
+        window: tile_rows(shape.head_dim) // (model.heads // shape.kv_heads)
+        for window, shape in model.head_shapes.items()
     }
+    if not all(sizes.values()):
+        raise StartupError(
+            "num_key_value_heads is too few for so many query heads: use another model"
+        )
+    return sizes
 
 
 def write_table(

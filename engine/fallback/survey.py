@@ -13,10 +13,11 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version_
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.fallback.probe import Findings, UnsuitableError, probe
-from prong.engine.models.description import MAX_HEAD_DIM, ModelDescription, describe_fields
+from prong.engine.models.attention_settings import MAX_HEAD_DIM
+from prong.engine.models.description import ModelDescription, describe_fields
 from prong.engine.models.json_fields import JsonFields, read_fields
 from prong.engine.models.quantisation import read_quantisation
-from prong.kernels.attention import TILE_ROWS
+from prong.kernels.attention import tile_rows
 
 # With these, a config.json could choose kernels from the Hub, or weights in another file.
 _IGNORED_FIELDS = ("attn_implementation", "experts_implementation", "transformers_weights")
@@ -135,9 +136,10 @@ def _describe(
     head_dim = -(-max(layer.head_dim for layer in layers) // 16) * 16
     if any(layer[:2] != (heads, kv_heads) for layer in layers):
         raise UnsuitableError("has layers with different numbers of heads")
-    if head_dim > MAX_HEAD_DIM or heads > TILE_ROWS * kv_heads:
+    most_sharing = tile_rows(head_dim)
+    if head_dim > MAX_HEAD_DIM or heads > most_sharing * kv_heads:
         raise UnsuitableError(
-            f"has heads wider than {MAX_HEAD_DIM}, or over {TILE_ROWS} that share their keys"
+            f"has heads wider than {MAX_HEAD_DIM}, or over {most_sharing} that share their keys"
         )
     context = getattr(config, "max_position_embeddings", None) or settings.max_model_len
     if not context:

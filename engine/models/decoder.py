@@ -1,42 +1,23 @@
 """One decoder for every family: a step is a fixed list of kernels over fixed buffers."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from prong.engine.models.description import ModelDescription
-from prong.engine.models.mixture import Mixture
-from prong.engine.models.recurrence import Recurrence
+from prong.engine.models.feed_forward import add_layer_input, feed_forward
+from prong.engine.models.stream import Activations, Stream, shaped
 from prong.engine.models.weights import LayerWeights, Weights
-from prong.kernels.attention import Partials, attend
+from prong.kernels.attention import attend
 from prong.kernels.embed import embed
-from prong.kernels.gates import gate_attended, gate_by_input
+from prong.kernels.gates import gate_attended
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
-from prong.kernels.norm import rms_norm
-from prong.kernels.operands import Staging
-from prong.kernels.rotary import rotate_and_cache
-
-
-@dataclass(frozen=True)
-class Activations:
-    """Scratch memory, with a row for each token of the largest step."""
-
-    hidden: Tensor
-    normed: Tensor
-    qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
-    attended: Tensor  # [tokens, heads, head_dim]
-    # As wide as any layer needs: its MLP's activations, and its heads together with their gates.
-    gated: Tensor
-    projected: Tensor
-    partials: Partials
-    staging: Staging | None
-    mixture: Mixture | None
-    recurrence: Recurrence | None
+from prong.kernels.rotary import Rotation, rotate_and_cache
+from prong.kernels.soft_cap import soft_cap
 
 
 class RecurrentStates(NamedTuple):
@@ -66,10 +47,6 @@ class Cache:
         return keys, values, None if scales is None else scales[place], slots
 
 
-def _shaped(buffer: Tensor, tokens: int, width: int) -> Tensor:
-    return buffer.view(-1)[: tokens * width].view(tokens, width)
-
-
 def _variants(layer: LayerWeights) -> Hashable:
     """Equal for layers that launch the same compiled kernels."""
     stacks = [layer.experts.gate_up, layer.experts.down] if layer.experts else []
@@ -83,107 +60,88 @@ def _variants(layer: LayerWeights) -> Hashable:
 class Decoder:
     description: ModelDescription
     weights: Weights
-    angles: Tensor
+    # By window.
+    angles: Mapping[int, Tensor]
     cache: Cache
     activations: Activations
     segment: int
 
     def forward(self, table: Tensor, tokens: int) -> None:
         """Leaves hidden states in the activations. The table holds at most `tokens` tokens."""
-        cache, scratch = self.cache, self.activations
-        hidden, normed = scratch.hidden[:tokens], scratch.normed[:tokens]
+        model, weights, cache = self.description, self.weights, self.cache
+        stream = Stream(model, self.activations, table, tokens)
         embed(
-            hidden, self.weights.embedding, table,
-            cache.slot_table, cache.slot_tokens, cache.next_tokens, cache.side_table,
+            stream.hidden, weights.embedding, table, cache.slot_table, cache.slot_tokens,
+            cache.next_tokens, cache.side_table, weights.embedding_gain,
         )  # fmt: skip
+        if inputs := weights.layer_inputs:
+            projected = self.activations.layer_inputs[:tokens]
+            stream.project(projected, stream.hidden, inputs.projection, None)
         # Each kind of layer has its own part of the cache.
-        places: Counter[int | None] = Counter()
-        for layer, window in zip(self.weights.layers, self.description.windows, strict=True):
+        used: Counter[int | None] = Counter()
+        for index, (layer, window) in enumerate(zip(weights.layers, model.windows, strict=True)):
             kind = None if layer.recurrent else window
-            places[kind] += 1
-            self._norm(normed, hidden, layer.attention_norm, table)
+            used[kind] += not model.shares_cache(index)
+            stream.norm(stream.normed, stream.hidden, layer.attention_norm)
             if layer.recurrent:
-                heads = self._recur(layer, places[kind] - 1, normed, table)
+                heads = self._recur(stream, layer, used[kind] - 1)
             else:
-                heads = self._attend(layer, places[kind] - 1, window, normed, table)
-            self._project(
-                hidden, heads.flatten(1), layer.output, layer.output_bias, table, residual=True
-            )
-            self._norm(normed, hidden, layer.mlp_norm, table)
-            self._feed_forward(layer, hidden, normed, table)
+                heads = self._attend(stream, layer, used[kind] - 1, window)
+            stream.add(heads.flatten(1), layer.output, layer.output_bias, layer.output_norm)
+            feed_forward(stream, layer)
+            if inputs:
+                add_layer_input(stream, layer, index, inputs, cache.slot_tokens)
 
-    def _norm(
-        self, out: Tensor, hidden: Tensor, scale: Tensor, table: Tensor, drawn: bool = False
-    ) -> None:
-        model = self.description
-        rms_norm(out, hidden, scale, table, model.norm_eps, drawn, model.norm_offset)
-
-    @property
-    def _project(self) -> Callable[..., None]:
-        return partial(linear, staging=self.activations.staging)
-
-    def _attend(
-        self, layer: LayerWeights, place: int, window: int, normed: Tensor, table: Tensor
-    ) -> Tensor:
-        model, cache, scratch = self.description, self.cache, self.activations
-        qkv, attended = scratch.qkv[: len(normed)], scratch.attended[: len(normed)]
-        keys, values, scales, slot_table = cache.layer(window > 0, place)
-        with_gates = None
-        if model.output_gate:
-            with_gates = _shaped(scratch.projected, len(normed), layer.qkv.height)
-            with_gates = with_gates.unflatten(1, (-1, model.head_dim))
-        projected = qkv if with_gates is None else with_gates
-        self._project(projected.flatten(1), normed, layer.qkv, layer.qkv_bias, table)
+    def _attend(self, stream: Stream, layer: LayerWeights, place: int, window: int) -> Tensor:
+        model, scratch, tokens = self.description, self.activations, stream.tokens
+        shape, slides = model.head_shape(window), window > 0
+        size, rope = shape.head_dim, shape.rope
+        qkv = projected = shaped(scratch.qkv, tokens, model.heads + 2 * shape.kv_heads, size)
+        if layer.qkv.height != qkv.shape[1] * size:
+            projected = shaped(scratch.projected, tokens, layer.qkv.height // size, size)
+        attended = shaped(scratch.attended, tokens, model.heads, size)
+        keys, values, scales, slot_table = self.cache.layer(slides, place)
+        spread, stride = rope.kind == "proportional", rope.original_context or 1
+        stream.project(projected.flatten(1), stream.normed, layer.qkv, layer.qkv_bias)
         rotate_and_cache(
-            qkv, keys, values, self.angles, layer.q_norm, layer.k_norm, table, model.norm_eps,
-            scales, with_gates, model.norm_offset, side=window > 0,
+            qkv, keys, values, self.angles[window], layer.q_norm, layer.k_norm, stream.table,
+            model.norm_eps, scales, projected, model.norm_offset, slides,
+            Rotation(spread, model.value_norm, rope.query_growth, stride),
         )  # fmt: skip
         attend(
-            attended, qkv, keys, values, slot_table, table, scratch.partials,
-            window, self.segment, scales, layer.sinks, window_items=window > 0,
+            attended, qkv, keys, values, slot_table, stream.table, scratch.partials, window,
+            self.segment, scales, layer.sinks, model.score_scale, window_items=slides,
         )  # fmt: skip
-        if with_gates is not None:
-            gate_attended(attended, with_gates[:, 1 : 2 * model.heads : 2], table)
+        if model.output_gate:
+            gate_attended(attended, projected[:, 1 : 2 * model.heads : 2], stream.table)
         return attended
 
-    def _recur(self, layer: LayerWeights, place: int, normed: Tensor, table: Tensor) -> Tensor:
+    def _recur(self, stream: Stream, layer: LayerWeights, place: int) -> Tensor:
         cache, scratch = self.cache, self.activations
         assert layer.recurrent and scratch.recurrence and cache.recurrent
         assert cache.side_table is not None
-        heads = _shaped(scratch.projected, len(normed), layer.qkv.height)
-        self._project(heads, normed, layer.qkv, None, table)
+        heads = shaped(scratch.projected, stream.tokens, layer.qkv.height)
+        stream.project(heads, stream.normed, layer.qkv, None)
         histories, states = (part[place] for part in cache.recurrent)
         return scratch.recurrence.mix(
-            heads, normed, layer.recurrent, histories, states, cache.side_table, table,
-            self.description.norm_eps,
+            heads, stream.normed, layer.recurrent, histories, states, cache.side_table,
+            stream.table, self.description.norm_eps,
         )  # fmt: skip
-
-    def _feed_forward(
-        self, layer: LayerWeights, hidden: Tensor, normed: Tensor, table: Tensor
-    ) -> None:
-        scratch, experts = self.activations, self.description.experts
-        if layer.gate_up and layer.down:
-            gated = _shaped(scratch.gated, len(normed), layer.gate_up.height // 2)
-            self._project(gated, normed, layer.gate_up, layer.gate_up_bias, table, gated=True)
-            if layer.shared_gate is not None:
-                gate_by_input(gated, normed, layer.shared_gate, table)
-            self._project(hidden, gated, layer.down, layer.down_bias, table, residual=True)
-        if layer.experts:
-            assert scratch.mixture and experts
-            scratch.mixture.add(hidden, normed, experts, layer.experts, table, scratch.staging)
 
     def with_distinct_layers(self) -> "Decoder":
         """For an empty table: launches the same kernel variants, with fewer layers."""
         pairs = zip(self.weights.layers, self.description.windows, strict=True)
         distinct = {(_variants(layer), window): layer for layer, window in pairs}
-        return replace(
-            self,
-            description=replace(self.description, windows=tuple(window for _, window in distinct)),
-            weights=replace(self.weights, layers=list(distinct.values())),
-        )
+        windows, layers = tuple(window for _, window in distinct), list(distinct.values())
+        # All count as sharing a cache, so that none needs a place of its own.
+        shared = self.description.layers
+        description = replace(self.description, windows=windows, shared_cache_layers=shared)
+        return replace(self, description=description, weights=replace(self.weights, layers=layers))
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""
-        normed = self.activations.normed[: len(logits)]
-        self._norm(normed, self.activations.hidden, self.weights.norm, draw_table, drawn=True)
-        linear(logits, normed, Matrix(self.weights.head), None, draw_table)
+        stream = Stream(self.description, self.activations, draw_table, len(logits))
+        stream.norm(stream.normed, self.activations.hidden, self.weights.norm, drawn=True)
+        linear(logits, stream.normed, Matrix(self.weights.head), None, draw_table)
+        if self.description.logit_cap:
+            soft_cap(logits, draw_table, self.description.logit_cap)

@@ -3,18 +3,27 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError, UnknownFamilyError
+from prong.engine.models.attention_settings import (
+    HeadShape,
+    parse_head_shape,
+    parse_windows,
+    shared_cache_layers,
+)
 from prong.engine.models.expert_settings import Experts, parse_experts
 from prong.engine.models.families import COMMON_DEFAULTS, CONTAINERS, FAMILIES, Family
 from prong.engine.models.json_fields import JsonFields, read_fields
 from prong.engine.models.quantisation import Quantisation, read_quantisation
-from prong.engine.models.recurrent_settings import LAYER_TYPE, Recurrent, parse_recurrent
-from prong.engine.models.rope_settings import Rope, parse_rope, rotary_dim, scaled_context
+from prong.engine.models.recurrent_settings import Recurrent, parse_recurrent
+from prong.engine.models.rope_settings import scaled_context
 from prong.engine.models.text_model import text_fields
 
-MAX_HEAD_DIM = 256
+Activation = Literal["silu", "gelu"]
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -26,10 +35,15 @@ class ModelDescription:
     intermediate_size: int
     layers: int
     heads: int
-    kv_heads: int
-    head_dim: int
-    # A head's leading columns, which rope turns.
-    rotary_dim: int
+    full_heads: HeadShape
+    sliding_heads: HeadShape
+    # Multiplies attention's scores; None is 1 / sqrt(head_dim).
+    score_scale: float | None
+    # That many last layers read the keys and values of the last earlier one of their kind.
+    shared_cache_layers: int
+    # Those layers' MLPs are twice as wide.
+    doubled_mlp: bool
+    activation: Activation
     norm_eps: float
     # Added to the stored scales of the norms, except those inside recurrent layers.
     norm_offset: float
@@ -37,6 +51,21 @@ class ModelDescription:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    # Values are normalised too, with no scale.
+    value_norm: bool
+    # What attention and the MLP return is normalised before it is added.
+    branch_norms: bool
+    # Embeddings are multiplied by the root of their width.
+    scaled_embedding: bool
+    # Each layer ends by multiplying the hidden state by a number of its own.
+    layer_scalars: bool
+    # The width of the embedding that each layer has of its own; 0 is none.
+    layer_input_size: int
+    # Logits become cap * tanh(logit / cap); 0 leaves them.
+    logit_cap: float
+    # The checkpoint stacks q, k and v in one module, and gate and up in another.
+    fused_projections: bool
+    overflows_float16: bool
     # Each head has a learnt score that takes a share of the softmax and adds no value.
     attention_sinks: bool
     # Each query head is followed by a gate on its output.
@@ -47,7 +76,6 @@ class ModelDescription:
     # One a layer: how many positions a token sees, its own included; 0 is all of them.
     windows: tuple[int, ...]
     max_context: int
-    rope: Rope
     # "float32" where config.json does not say.
     checkpoint_dtype: str
     eos_ids: frozenset[int]
@@ -59,11 +87,22 @@ class ModelDescription:
     def window(self) -> int:
         return max(self.windows)
 
+    @property
+    def head_shapes(self) -> dict[int, HeadShape]:
+        """By window, for the kinds of layer that it has."""
+        return {window: self.head_shape(window) for window in set(self.windows)}
+
+    def head_shape(self, window: int) -> HeadShape:
+        return self.sliding_heads if window else self.full_heads
+
+    def shares_cache(self, layer: int) -> bool:
+        return layer >= self.layers - self.shared_cache_layers
+
     def cached_layers(self, slides: bool) -> int:
         """How many layers of that kind keep keys and values."""
         recurrent = self.recurrent.layers if self.recurrent else ()
         return sum(
-            bool(window) == slides and index not in recurrent
+            bool(window) == slides and index not in recurrent and not self.shares_cache(index)
             for index, window in enumerate(self.windows)
         )
 
@@ -88,8 +127,16 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
     path = stated.path.with_name("generation_config.json")
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
 
-    heads, kv_heads, head_dim = _head_shape(config)
-    rope = parse_rope(config)
+    windows = parse_windows(config)
+    full_heads, sliding_heads = (
+        parse_head_shape(config, windows, slides, settings.max_model_len)
+        for slides in (False, True)
+    )
+    positions = config.count("max_position_embeddings")
+    # Gemma's configs already state the stretched length.
+    if not config.flag("rope_by_layer_type"):
+        positions = scaled_context(full_heads.rope, positions)
+    root, cap = "query_pre_attn_scalar", "final_logit_softcapping"
     vocab_size = config.count("vocab_size")
     # The family's usual EOS id is only a guess, so one in generation_config.json replaces it.
     eos_sources = (stated if generation.has("eos_token_id") else config, generation)
@@ -99,24 +146,34 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
         hidden_size=config.count("hidden_size"),
         intermediate_size=config.count("intermediate_size"),
         layers=config.count("num_hidden_layers"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        rotary_dim=rotary_dim(config, head_dim),
+        heads=config.count("num_attention_heads"),
+        full_heads=full_heads,
+        sliding_heads=sliding_heads,
+        score_scale=config.positive(root) ** -0.5 if config.has(root) else None,
+        shared_cache_layers=shared_cache_layers(config, windows),
+        doubled_mlp=config.flag("use_double_wide_mlp"),
+        activation=_activation(config),
         norm_eps=config.number("rms_norm_eps"),
         norm_offset=float(config.number("norm_offset")),
         qkv_bias=config.flag("qkv_bias") or config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
         qk_norm=config.flag("qk_norm"),
+        value_norm=config.flag("value_norm"),
+        branch_norms=config.flag("branch_norms"),
+        scaled_embedding=config.flag("scaled_embedding"),
+        layer_scalars=config.flag("layer_scalars"),
+        layer_input_size=_layer_input_size(config),
+        logit_cap=float(config.positive(cap)) if config.has(cap) else 0.0,
+        fused_projections=config.flag("fused_projections"),
+        overflows_float16=config.flag("overflows_float16"),
         attention_sinks=config.flag("attention_sinks"),
         output_gate=config.flag("output_gate"),
         experts=parse_experts(config, family.expert_names),
         recurrent=parse_recurrent(config),
         tied_embeddings=config.flag("tie_word_embeddings"),
-        windows=_windows(config),
-        max_context=scaled_context(rope, config.count("max_position_embeddings")),
-        rope=rope,
+        windows=windows,
+        max_context=positions,
         checkpoint_dtype=str(
             config.values.get("dtype") or config.values.get("torch_dtype") or "float32"
         ),
@@ -154,48 +211,31 @@ def _find_family(config: JsonFields) -> Family:
     family = FAMILIES.get(str(config.values.get("model_type")))
     if family is None:
         raise UnknownFamilyError(_unsupported(config))
-    _check_architecture(config, family.architecture)
+    _check_architecture(config, family.architecture, *family.other_architectures)
     return family
 
 
+def _activation(config: JsonFields) -> Activation:
+    field = config.values["activation_field"]
+    name = config.values[field]
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise StartupError(
+            f"{field} {name!r} is not supported: use a model with one of {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]
+
+
 def _refuse_unsupported(config: JsonFields) -> None:
-    activation = config.values["hidden_act"]
-    if activation not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {activation!r} is not supported: use a model with silu")
     if not config.flag("is_causal", True):
         raise StartupError("is_causal false is not supported: use a causal language model")
+    if config.values.get("use_bidirectional_attention") in (True, "all"):
+        raise StartupError("use_bidirectional_attention is not supported: use a causal model")
+    if config.has("attn_logit_softcapping"):
+        raise StartupError("attn_logit_softcapping is not supported: use a model without it")
 
 
-def _head_shape(config: JsonFields) -> tuple[int, int, int]:
-    heads = config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
-    if head_dim > MAX_HEAD_DIM or head_dim % 2:
-        raise StartupError(
-            f"head_dim {head_dim} is not supported: it must be even and at most {MAX_HEAD_DIM}"
-        )
-    return heads, kv_heads, head_dim
-
-
-def _windows(config: JsonFields) -> tuple[int, ...]:
-    layers = config.count("num_hidden_layers")
-    slides = config.flag("use_sliding_window") and config.has("sliding_window")
-    window = config.count("sliding_window") if slides else 0
-    if not config.has("layer_types"):
-        first = config.count("max_window_layers", 0, least=0)
-        sliding = range(first, layers, config.count("sliding_step", 1))
-        return tuple(window if layer in sliding else 0 for layer in range(layers))
-
-    layer_types = config.listed("layer_types", str)
-    if len(layer_types) != layers:
-        raise config.invalid("layer_types", f"a list of {layers} names")
-    by_type = {"full_attention": 0, "sliding_attention": window}
-    if config.flag("hybrid"):
-        by_type = {"full_attention": 0, LAYER_TYPE: 0}
-    if unknown := set(layer_types) - by_type.keys():
-        raise StartupError(
-            f"layer type {min(unknown)!r} is not supported: use a model with {' or '.join(by_type)}"
-        )
-    return tuple(by_type[name] for name in layer_types)
+def _layer_input_size(config: JsonFields) -> int:
+    size, ids = config.count("hidden_size_per_layer_input", 0, least=0), config.count("vocab_size")
+    if size and config.count("vocab_size_per_layer_input") != ids:
+        raise config.invalid("vocab_size_per_layer_input", f"the vocab_size of {ids}")
+    return size

@@ -18,6 +18,8 @@ class ExpertNames:
     parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     # Instead, one tensor holds all experts, inputs first, with gate and up columns alternating.
     interleaved: bool = False
+    # The module in which transformers stacks them in memory, and saves them if told to.
+    stacked: str = "mlp.experts"
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,18 @@ class Experts:
     names: ExpertNames
     # The width of an expert that every token goes through, behind a gate of its own; 0 is none.
     shared_size: int
+    # The layer keeps its MLP, and the router, the experts and that MLP have norms of their own.
+    beside_mlp: bool
 
 
 def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | None:
-    if names is None:
+    beside_mlp = config.flag("experts_beside_mlp")
+    if names is None or (beside_mlp and not config.flag("enable_moe_block")):
         return None
     # Qwen's checkpoints use the first name, and transformers writes the second.
     field = "num_experts" if config.has("num_experts") else "num_local_experts"
-    count, chosen = config.count(field, least=0), config.count("num_experts_per_tok")
+    chosen_field = "top_k_experts" if beside_mlp else "num_experts_per_tok"
+    count, chosen = config.count(field, least=0), config.count(chosen_field)
     step, dense = config.count("decoder_sparse_step", 1), config.listed("mlp_only_layers", int)
     layers = frozenset(range(step - 1, config.count("num_hidden_layers"), step)) - set(dense)
     if not count or not layers:
@@ -52,7 +58,7 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | No
     if count > MOST_EXPERTS:
         raise config.invalid(field, f"at most {MOST_EXPERTS}")
     if chosen > count:
-        raise config.invalid("num_experts_per_tok", f"at most the {count} experts")
+        raise config.invalid(chosen_field, f"at most the {count} experts")
     gate = (1.0, math.inf, 0.0)
     if config.flag("clamped_gate"):
         gate = (float(config.number("swiglu_alpha")), float(config.positive("swiglu_limit")), 1.0)
@@ -67,4 +73,5 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | No
         gate=gate,
         names=names,
         shared_size=config.count(shared) if config.flag("shared_expert") else 0,
+        beside_mlp=beside_mlp,
     )

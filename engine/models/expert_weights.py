@@ -17,9 +17,6 @@ from prong.engine.models.quantisation import Scheme
 from prong.kernels import mxfp4
 from prong.kernels.matrix import Matrix
 
-# What transformers calls the tensors that it stacks in memory, and saves if told to.
-_STACKED = {"gate_up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
-
 
 @dataclass
 class ExpertWeights:
@@ -37,6 +34,10 @@ class ExpertWeights:
         biases = (self.router_bias, self.gate_up_bias, self.down_bias)
         matrices = self.router.tensors + self.gate_up.tensors + self.down.tensors
         return matrices + [bias for bias in biases if bias is not None]
+
+
+def _stacked(experts: Experts) -> dict[str, str]:
+    return {field: f"{experts.names.stacked}.{field}_proj" for field in ("gate_up", "down")}
 
 
 def _parts(model: ModelDescription, layer: str, field: str, expert: int = 0) -> Parts:
@@ -94,7 +95,7 @@ def unstacked(
     experts = model.experts
     if experts is None or experts.names.interleaved:
         return
-    for field, name in _STACKED.items():
+    for field, name in _stacked(experts).items():
         for suffix in ("", "_scale_inv"):
             if stack := stored.get(f"{layer}.{name}{suffix}"):
                 for expert, own in enumerate(stack.unstack(experts.count)):
@@ -112,7 +113,7 @@ def expert_fills(
     yield find(f"{router}.weight", f"{layer}.mlp.gate.weight"), weights.router.values
     if weights.router_bias is not None:
         yield find(f"{router}.bias"), weights.router_bias
-    for field, name in _STACKED.items():
+    for field, name in _stacked(experts).items():
         stack, bias = getattr(weights, field), getattr(weights, f"{field}_bias")
         if experts.names.interleaved:
             sides = len(_parts(model, layer, field))

@@ -20,22 +20,33 @@ class Mixture(NamedTuple):
     gated: Tensor  # [tokens, chosen, intermediate_size]
     results: Tensor  # [tokens, chosen, hidden_size]
 
-    def add(
+    def route(
         self,
-        hidden: Tensor,
         normed: Tensor,
         experts: Experts,
         weights: ExpertWeights,
         table: Tensor,
-        staging: Staging | None,
+        expert_scales: Tensor | None,
     ) -> None:
-        tokens, routes = len(hidden), self.routes
-        logits, gated, results = self.logits[:tokens], self.gated[:tokens], self.results[:tokens]
+        logits = self.logits[: len(normed)]
+        gain = normed.shape[1] ** -0.5 if experts.beside_mlp else 1.0
         linear(logits, normed, weights.router, weights.router_bias, table)
-        route(logits, routes, table, experts.renormalise)
+        route(logits, self.routes, table, experts.renormalise, gain, expert_scales)
+
+    def mix(
+        self,
+        out: Tensor,
+        normed: Tensor,
+        gate: Gate,
+        weights: ExpertWeights,
+        table: Tensor,
+        staging: Staging | None,
+        residual: bool,
+    ) -> None:
+        """`out` may be `normed`."""
+        routes, gated, results = self.routes, self.gated[: len(out)], self.results[: len(out)]
         expert_linear(
-            gated, normed, weights.gate_up, weights.gate_up_bias, routes, table,
-            Gate(*experts.gate), staging,
-        )  # fmt: skip
+            gated, normed, weights.gate_up, weights.gate_up_bias, routes, table, gate, staging
+        )
         expert_linear(results, gated, weights.down, weights.down_bias, routes, table, None, staging)
-        combine(hidden, results, routes, table)
+        combine(out, results, routes, table, residual)

@@ -5,27 +5,33 @@ import math
 import torch
 from torch import Tensor
 
-from prong.engine.models.description import ModelDescription
+from prong.engine.models.attention_settings import HeadShape
 from prong.engine.models.rope_settings import Rope
 
 
-def rope_table(description: ModelDescription, length: int) -> Tensor:
+def rope_table(shape: HeadShape, length: int) -> Tensor:
     """float32 [length, rotary_dim] on the CPU: a position's cosines, then its sines."""
     # Angles are rounded to float32, as in training; float64 would differ at far positions.
     positions = torch.arange(length, dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(description.rope, description.rotary_dim))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(description.rope.attention_factor)
+    angles = torch.outer(positions, _frequencies(shape))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(shape.rope.attention_factor)
 
 
-def _frequencies(rope: Rope, head_dim: int) -> Tensor:
+def _frequencies(shape: HeadShape) -> Tensor:
     """Radians a position, for each pair of dimensions."""
-    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
-    plain = 1.0 / rope.theta ** (2 * pairs / head_dim)
+    rope = shape.rope
+    pairs = torch.arange(shape.rotary_dim // 2, dtype=torch.float32, device="cpu")
+    # Proportional rope keeps the fastest frequencies of a head that would turn in every column.
+    width = shape.head_dim if rope.kind == "proportional" else shape.rotary_dim
+    periods = rope.theta ** (2 * pairs / width)
+    if rope.factors:
+        periods *= torch.tensor(rope.factors, dtype=torch.float32, device="cpu")
+    plain = 1.0 / periods
     if rope.kind == "llama3":
         turns = plain * rope.original_context / math.tau
         stretched_share = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
     elif rope.kind == "yarn":
-        first, last = _yarn_blend(rope, head_dim)
+        first, last = _yarn_blend(rope, width)
         stretched_share = (pairs - first) / ((last - first) or 1e-3)
     else:
         return plain / rope.factor

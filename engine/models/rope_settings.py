@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prong.engine.errors import StartupError
 from prong.engine.models.json_fields import JsonFields
 
-ROPE_KINDS = ("default", "linear", "llama3", "yarn")
+ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,45 @@ class Rope:
     # YaRN widens the blend to whole dimensions.
     truncate: bool = True
     attention_factor: float = 1.0
+    # LongRoPE's factor for each frequency.
+    factors: tuple[float, ...] = ()
+    # Queries are multiplied by 1 + query_growth * log(1 + position // original_context).
+    query_growth: float = 0.0
 
 
 def _section(config: JsonFields) -> Mapping[str, Any]:
     return config.section("rope_scaling") or config.section("rope_parameters")
 
 
+def _kind(config: JsonFields) -> str:
+    section = _section(config)
+    kind = section.get("rope_type", section.get("type", "default"))
+    if kind in config.values["longrope_names"]:
+        return "longrope"
+    if kind not in ROPE_KINDS:
+        raise StartupError(
+            f"rope type {kind!r} is not supported: use a model with one of {', '.join(ROPE_KINDS)}"
+        )
+    return str(kind)
+
+
+def for_layer_type(config: JsonFields, layer_type: str, slides: bool) -> JsonFields:
+    """The config of a model with that type's rope alone. In transformers 4's spelling,
+    `rope_scaling` and `rope_theta` are the full-attention layers'."""
+    section = JsonFields(config.path, config.section("rope_parameters")).section(layer_type)
+    own = {
+        "rope_parameters": section if slides else {**section, **config.section("rope_scaling")},
+        "rope_scaling": None,
+        "rope_theta": config.values["rope_local_base_freq" if slides else "rope_theta"],
+    }
+    return JsonFields(config.path, {**config.values, **own})
+
+
 def rotary_dim(config: JsonFields, head_dim: int) -> int:
-    """How many of a head's leading columns turn."""
+    """How many of a head's columns turn."""
     fields = JsonFields(config.path, {**config.values, **_section(config)})
     share = fields.number("partial_rotary_factor", 1)
-    if share != 1 and not config.flag("partial_rotary"):
+    if share != 1 and not config.flag("partial_rotary") and _kind(config) != "proportional":
         raise StartupError("partial_rotary_factor is not supported: use a model without it")
     columns = int(head_dim * share)
     if not 0 < columns <= head_dim or columns % 2:
@@ -43,32 +71,49 @@ def rotary_dim(config: JsonFields, head_dim: int) -> int:
     return columns
 
 
-def parse_rope(config: JsonFields) -> Rope:
-    """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
+def parse_rope(config: JsonFields, columns: int, limit: int | None) -> Rope:
+    """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`.
+    `columns` turn, and `limit` is the operator's for the context."""
     section = _section(config)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError("rope settings that differ by layer type are not supported")
     fields = JsonFields(config.path, {**config.values, **section})
-    kind = section.get("rope_type", section.get("type", "default"))
-    if kind not in ROPE_KINDS:
-        raise StartupError(
-            f"rope type {kind!r} is not supported: use a model with one of {', '.join(ROPE_KINDS)}"
-        )
+    # For this one field, transformers lets the top level outrank the section.
+    name = "original_max_position_embeddings"
+    original = config.count(name, fields.count(name, config.count("max_position_embeddings")))
+    rope = _scaled_rope(_kind(config), fields, config.count("max_position_embeddings"), original)
+    if rope.kind == "longrope":
+        # Keys stay in the cache, so the choice cannot follow a sequence's length.
+        is_long = (limit or config.count("max_position_embeddings")) > original
+        name = "long_factor" if is_long else "short_factor"
+        return replace(rope, factors=_factors(fields, name, columns // 2))
+    if config.flag("growing_queries"):
+        growth = float(fields.number("llama_4_scaling_beta", 0))
+        return replace(rope, original_context=original, query_growth=growth)
+    return rope
+
+
+def _factors(fields: JsonFields, name: str, count: int) -> tuple[float, ...]:
+    factors = fields.values.get(name)
+    if not isinstance(factors, list) or len(factors) != count:
+        raise fields.invalid(name, f"a list of {count} numbers")
+    return tuple(JsonFields(fields.path, {name: each}).positive(name) for each in factors)
+
+
+def _scaled_rope(kind: str, fields: JsonFields, context: int, original: int) -> Rope:
     theta = fields.positive("rope_theta")
     if kind == "default":
         return Rope(kind, theta)
-    if kind == "linear":
-        return Rope(kind, theta, fields.positive("factor"))
-
-    # For this one field, transformers lets the top level outrank the section.
-    context = config.count("max_position_embeddings")
-    name = "original_max_position_embeddings"
-    original = config.count(name, fields.count(name, context))
+    if kind in ("linear", "proportional"):
+        return Rope(kind, theta, fields.positive("factor", None if kind == "linear" else 1))
     if kind == "llama3":
         slow, fast = fields.positive("low_freq_factor"), fields.positive("high_freq_factor")
         return Rope(kind, theta, fields.positive("factor"), original, slow, fast)
 
     factor = fields.positive("factor", context / original)
+    if kind == "longrope":
+        usual = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+        return Rope(kind, theta, attention_factor=fields.positive("attention_factor", usual))
     return Rope(
         kind,
         theta,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +18,19 @@ from prong.engine.models.expert_weights import (
     unstacked,
 )
 from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills, scheme_of
-from prong.engine.models.recurrent_settings import Recurrent
+from prong.engine.models.modules import (
+    BARE_NAMES,
+    has_shared_expert,
+    inner_size,
+    is_routed,
+    layer_modules,
+    layer_name,
+    recurrent_shape,
+)
 from prong.engine.models.recurrent_weights import (
     RecurrentWeights,
     allocate_recurrent,
     recurrent_fills,
-    recurrent_modules,
 )
 from prong.engine.models.text_model import plain_name
 from prong.kernels.matrix import Matrix
@@ -34,7 +42,7 @@ _HEAD = "lm_head.weight"
 @dataclass
 class LayerWeights:
     """`qkv` and `gate_up` stack their parts' rows in order. In a `recurrent` layer, `qkv` and
-    `output` are its own. Beside `experts`, any `gate_up` and `down` are a shared expert's."""
+    `output` are its own. Beside `experts`, any `gate_up` and `down` serve every token."""
 
     attention_norm: Tensor
     qkv: Matrix
@@ -52,10 +60,32 @@ class LayerWeights:
     down_bias: Tensor | None
     shared_gate: Tensor | None
     experts: ExpertWeights | None
+    # On what attention and the MLP add.
+    output_norm: Tensor | None
+    down_norm: Tensor | None
+    # With experts beside the MLP: on its result, the router's input, and theirs and their result.
+    dense_norm: Tensor | None
+    router_norm: Tensor | None
+    experts_norm: Tensor | None
+    routed_norm: Tensor | None
+    expert_scales: Tensor | None
+    # Into and out of the layer's own embedding.
+    input_gate: Matrix | None
+    input_projection: Matrix | None
+    input_norm: Tensor | None
+    scalar: Tensor | None
 
     @property
     def matrices(self) -> dict[str, Matrix]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Matrix)}
+
+
+class LayerInputs(NamedTuple):
+    """Every layer's own embedding, side by side, and what is added to it from the main one."""
+
+    embedding: Tensor
+    projection: Matrix
+    norm: Tensor
 
 
 @dataclass
@@ -65,18 +95,21 @@ class Weights:
     norm: Tensor
     # The embedding itself when they are tied.
     head: Tensor
+    # Rounded to the weights' dtype, as in training.
+    embedding_gain: float
+    layer_inputs: LayerInputs | None
 
 
 def allocate_weights(
     description: ModelDescription, dtype: torch.dtype, device: torch.device | str
 ) -> Weights:
-    hidden = description.hidden_size
+    hidden, inputs = description.hidden_size, description.layer_input_size
 
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def layer(index: int) -> LayerWeights:
-        modules = _modules(description, index)
+        modules = layer_modules(description, index)
 
         def matrix(name: str, depth: int) -> Matrix:
             scheme = scheme_of(description.quantisation, modules[name])
@@ -85,9 +118,12 @@ def allocate_weights(
         def vector(name: str, wanted: bool) -> Tensor | None:
             return empty(sum(modules[name].values())) if wanted and name in modules else None
 
-        routed, inner = _is_routed(description, index), _inner_size(description, index)
-        shape = _recurrent(description, index)
+        routed, inner = is_routed(description, index), inner_size(description, index)
+        shape = recurrent_shape(description, index)
         heads = shape.value_heads if shape else description.heads
+        head_dim = (shape or description.head_shape(description.windows[index])).head_dim
+        experts = description.experts
+        beside = experts.count if experts and experts.beside_mlp else 0
         return LayerWeights(
             attention_norm=empty(hidden),
             qkv=matrix("qkv", hidden),
@@ -96,29 +132,54 @@ def allocate_weights(
             k_norm=vector("k_norm", description.qk_norm),
             sinks=empty(description.heads) if description.attention_sinks else None,
             recurrent=allocate_recurrent(shape, hidden, dtype, device) if shape else None,
-            output=matrix("output", heads * (shape or description).head_dim),
+            output=matrix("output", heads * head_dim),
             output_bias=vector("output", description.output_bias and not shape),
             mlp_norm=empty(hidden),
             gate_up=matrix("gate_up", hidden) if inner else None,
             gate_up_bias=vector("gate_up", description.mlp_bias),
             down=matrix("down", inner) if inner else None,
             down_bias=vector("down", description.mlp_bias),
-            shared_gate=empty(1, hidden) if routed and inner else None,
-            experts=allocate_experts(description, _layer(index), dtype, device) if routed else None,
+            shared_gate=empty(1, hidden) if has_shared_expert(description, index) else None,
+            experts=allocate_experts(description, layer_name(index), dtype, device)
+            if routed
+            else None,
+            output_norm=vector("output_norm", description.branch_norms),
+            down_norm=vector("down_norm", description.branch_norms),
+            dense_norm=empty(hidden) if beside else None,
+            router_norm=empty(hidden) if beside else None,
+            experts_norm=empty(hidden) if beside else None,
+            routed_norm=empty(hidden) if beside else None,
+            expert_scales=empty(beside) if beside else None,
+            input_gate=matrix("input_gate", hidden) if inputs else None,
+            input_projection=matrix("input_projection", inputs) if inputs else None,
+            input_norm=empty(hidden) if inputs else None,
+            scalar=empty(1) if description.layer_scalars else None,
+        )
+
+    def layer_inputs() -> LayerInputs:
+        parts = _input_modules(description)
+        scheme = scheme_of(description.quantisation, parts)
+        projection = allocate_matrix(scheme, parts, hidden, dtype, device)
+        return LayerInputs(
+            empty(description.vocab_size, projection.height), projection, empty(inputs)
         )
 
     embedding = empty(description.vocab_size, hidden)
+    gain = hidden**0.5 if description.scaled_embedding else 1.0
     return Weights(
         embedding=embedding,
         layers=[layer(index) for index in range(description.layers)],
         norm=empty(hidden),
         head=embedding if description.tied_embeddings else empty(*embedding.shape),
+        embedding_gain=torch.tensor(gain, dtype=dtype, device="cpu").item(),
+        layer_inputs=layer_inputs() if inputs else None,
     )
 
 
 def weight_bytes(description: ModelDescription, dtype: torch.dtype) -> int:
     weights = allocate_weights(description, dtype, "meta")
     tensors = [tensor for _, tensor in _plain_parts(weights, description)]
+    tensors += weights.layer_inputs.projection.tensors if weights.layer_inputs else []
     for layer in weights.layers:
         tensors += [tensor for matrix in layer.matrices.values() for tensor in matrix.tensors]
         tensors += layer.experts.tensors if layer.experts else []
@@ -148,68 +209,25 @@ def locate_weights(
         raise StartupError(f"the checkpoint has no tensor {names[0]}, which config.json implies")
 
     fills: list[Fill] = [(find(name), part) for name, part in _plain_parts(weights, description)]
+    if weights.layer_inputs:
+        parts = _input_modules(description)
+        scheme = scheme_of(description.quantisation, parts)
+        fills += matrix_fills(scheme, parts, weights.layer_inputs.projection, find)
     for index, layer in enumerate(weights.layers):
-        modules = _modules(description, index)
+        modules = layer_modules(description, index)
         for name, matrix in layer.matrices.items():
             scheme = scheme_of(description.quantisation, modules[name])
             fills += matrix_fills(scheme, modules[name], matrix, find)
         if layer.recurrent:
-            fills += recurrent_fills(description, _layer(index), layer.recurrent, find)
+            fills += recurrent_fills(description, layer_name(index), layer.recurrent, find)
         if layer.experts:
-            stored |= dict(unstacked(description, _layer(index), stored))
-            fills += expert_fills(description, _layer(index), layer.experts, find)
+            stored |= dict(unstacked(description, layer_name(index), stored))
+            fills += expert_fills(description, layer_name(index), layer.experts, find)
     return fills
 
 
-def _layer(index: int) -> str:
-    return f"model.layers.{index}"
-
-
-def _is_routed(description: ModelDescription, index: int) -> bool:
-    return description.experts is not None and index in description.experts.layers
-
-
-def _inner_size(description: ModelDescription, index: int) -> int:
-    """Of the MLP that all of a layer's tokens go through."""
-    if description.experts and _is_routed(description, index):
-        return description.experts.shared_size
-    return description.intermediate_size
-
-
-def _recurrent(description: ModelDescription, index: int) -> Recurrent | None:
-    shape = description.recurrent
-    return shape if shape and index in shape.layers else None
-
-
-def _attention_modules(description: ModelDescription) -> dict[str, Parts]:
-    size = description.head_dim
-    queries = description.heads * size * (1 + description.output_gate)
-    keys = description.kv_heads * size
-    return {
-        "qkv": {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys},
-        "q_norm": {"self_attn.q_norm": size},
-        "k_norm": {"self_attn.k_norm": size},
-        "output": {"self_attn.o_proj": description.hidden_size},
-    }
-
-
-def _modules(description: ModelDescription, index: int) -> dict[str, Parts]:
-    """The checkpoint's modules behind each of a layer's fields."""
-    hidden, inner = description.hidden_size, _inner_size(description, index)
-    shape = _recurrent(description, index)
-    mlp = "mlp.shared_expert" if _is_routed(description, index) else "mlp"
-    fields = {
-        "attention_norm": {"input_layernorm": hidden},
-        **(recurrent_modules(shape, hidden) if shape else _attention_modules(description)),
-        "mlp_norm": {"post_attention_layernorm": hidden},
-        "gate_up": {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
-        "down": {f"{mlp}.down_proj": hidden},
-        "shared_gate": {"mlp.shared_expert_gate": 1},
-    }
-    return {
-        field: {f"{_layer(index)}.{module}": rows for module, rows in parts.items()}
-        for field, parts in fields.items()
-    }
+def _input_modules(description: ModelDescription) -> Parts:
+    return {"model.per_layer_model_projection": description.layers * description.layer_input_size}
 
 
 def _plain_parts(weights: Weights, description: ModelDescription) -> Iterator[tuple[str, Tensor]]:
@@ -218,11 +236,15 @@ def _plain_parts(weights: Weights, description: ModelDescription) -> Iterator[tu
     yield "model.norm.weight", weights.norm
     if weights.head is not weights.embedding:
         yield _HEAD, weights.head
+    if weights.layer_inputs:
+        yield "model.embed_tokens_per_layer.weight", weights.layer_inputs.embedding
+        yield "model.per_layer_projection_norm.weight", weights.layer_inputs.norm
 
     for index, layer in enumerate(weights.layers):
-        if layer.sinks is not None:
-            yield f"{_layer(index)}.self_attn.sinks", layer.sinks
-        for field, parts in _modules(description, index).items():
+        for field, name in BARE_NAMES.items():
+            if (tensor := getattr(layer, field)) is not None:
+                yield f"{layer_name(index)}.{name}", tensor
+        for field, parts in layer_modules(description, index).items():
             for kind, name in (("weight", field), ("bias", f"{field}_bias")):
                 if isinstance(fused := getattr(layer, name, None), Tensor):
                     names = [f"{module}.{kind}" for module in parts]

@@ -25,6 +25,7 @@ GPU_SHAPES = {
         ("gpt_oss", (960, 16, 2, 64)),
         ("qwen3_5_text", (4096, 16, 4, 256)),
         ("qwen3_next", (2048, 16, 2, 256)),
+        ("gemma4_text", (1536, 8, 2, 256)),
     ]
 }
 GPU_SHAPES["mistral"]["sliding_window"] = 600
@@ -32,6 +33,12 @@ GPU_SHAPES["qwen3_moe"] |= {"num_experts": 32, "norm_topk_prob": True}
 GPU_SHAPES["gpt_oss"] |= {"num_local_experts": 8, "max_position_embeddings": 131_072}
 GPU_SHAPES["qwen3_5_text"]["full_attention_interval"] = 2
 GPU_SHAPES["qwen3_next"] |= {"full_attention_interval": 2, "num_experts": 32}
+GPU_SHAPES["gemma4_text"] |= {
+    "sliding_window": 600,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "vocab_size_per_layer_input": 5000,
+}
 GPU_CASES = [
     ("qwen3", "bfloat16"),
     ("qwen2", "bfloat16"),
@@ -40,6 +47,7 @@ GPU_CASES = [
     ("qwen3_moe", "bfloat16"),
     ("qwen3_5_text", "bfloat16"),
     ("qwen3_next", "bfloat16"),
+    ("gemma4_text", "bfloat16"),
     # With a checkpoint's format, and the cache's.
     ("qwen3", "bfloat16", "fp8_block", "auto"),
     ("qwen3", "bfloat16", "gptq", "auto"),
@@ -48,7 +56,7 @@ GPU_CASES = [
     ("qwen3_moe", "bfloat16", "fp8_block", "auto"),
     ("gpt_oss", "bfloat16", "mxfp4", "auto"),
 ]
-CPU_CASES = [("llama", "cpu"), ("qwen3_5", "cpu")]
+CPU_CASES = [("llama", "cpu"), ("qwen3_5", "cpu"), ("gemma4_unified", "cpu")]
 GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 GPU_SIZES |= {"draws": 256, "partials": 8192}
 

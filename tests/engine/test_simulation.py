@@ -46,7 +46,7 @@ def random_job(rng, prefixes):
     return prompt, params
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5", "qwen2_sliding"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_5", "gemma4_unified"])
 def model(request, tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
 

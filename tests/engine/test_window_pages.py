@@ -96,17 +96,21 @@ def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed)
     pages = least_pages(window, prefill_tokens, 600) + rng.choice([0, 0, 5, 40])
     ledger = Ledger(window, pages, prefill_tokens, draft_tokens=rng.choice([0, 40]))
     prefixes = [rng.choices(range(4), k=400) for _ in range(2)]
+    turns = []
     for _ in range(12):
         prompt = rng.choice(prefixes)[: rng.randrange(400)] + [3] * rng.randint(1, 50)
+        if turns and rng.random() < 0.3:
+            earlier, sequence = rng.choice(turns)
+            prompt = (earlier + sequence.output)[: rng.randint(1, 450)]
         size, beams, length = rng.choice([1, 1, 2, 4]), rng.random() < 0.3, rng.choice([1, 20, 150])
         if beams:
             length = min(length, ledger.residency.longest_beams(len(prompt), size))
         if length:
             group = ledger.add(prompt, length, size, beams)
+            turns.append((prompt, group.waiting[0]))
         for _ in range(rng.randrange(30)):
             ledger.step()
         if length and group.running and rng.random() < 0.3:
-            prefixes.append(prompt + group.running[0].output)
             ledger.scheduler.remove(group)
     ledger.drain()
 

@@ -5,12 +5,15 @@ import pytest
 import torch
 
 from prong.kernels import linear as linear_module
+from prong.kernels.activation import GELU, SILU
 from prong.kernels.embed import embed
 from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.layer_inputs import gate_layer_input
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
-from prong.kernels.norm import rms_norm
-from prong.kernels.rotary import rotate_and_cache
+from prong.kernels.norm import add_normed, rms_norm
+from prong.kernels.rotary import Rotation, rotate_and_cache
+from prong.kernels.soft_cap import soft_cap
 from prong.kernels.tables import DRAW, ITEM, TOKEN, pack
 from prong.kernels.tiles import choose_tile
 
@@ -36,26 +39,33 @@ def assert_close(found, exact):
     torch.testing.assert_close(found.double(), exact, atol=tolerance, rtol=tolerance)
 
 
+def gelu(values):
+    return torch.nn.functional.gelu(values.double(), approximate="tanh")
+
+
 def rms(values, scale):
     values = values.double()
     return values / (values.square().mean(-1, keepdim=True) + 1e-5).sqrt() * scale.double()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["plain", "biased", "gated", "residual"])
+@pytest.mark.parametrize("kind", ["plain", "biased", "gated", "gelu", "residual"])
 @pytest.mark.parametrize(("bucket", "count"), [(16, 1), (32, 19), (256, 131)])
 def test_linear(device, dtype, kind, bucket, count):
-    width, depth, gated = 70, 272, kind == "gated"
+    width, depth, gated = 70, 272, kind in ("gated", "gelu")
     x = noise(bucket, depth, dtype=dtype, device=device)
     x[count:] = torch.nan
     weight = noise(width * (1 + gated), depth, dtype=dtype, device=device) / 16
     bias = None if kind == "plain" else noise(len(weight), dtype=dtype, device=device)
     out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)
-    linear(out, x, Matrix(weight), bias, table_of(TOKEN, count, device), gated, kind == "residual")
+    table, curve = table_of(TOKEN, count, device), GELU if kind == "gelu" else SILU
+    linear(out, x, Matrix(weight), bias, table, gated, kind == "residual", curve=curve)
 
     exact = x[:count].double() @ weight.double().T + (0 if bias is None else bias.double())
     if gated:
-        exact = torch.nn.functional.silu(exact[:, :width]) * exact[:, width:]
+        exact = (gelu if kind == "gelu" else torch.nn.functional.silu)(exact[:, :width]) * exact[
+            :, width:
+        ]
     assert_close(out[:count], exact + UNTOUCHED * (kind == "residual"))
     assert (out[count:] == UNTOUCHED).all()
 
@@ -150,13 +160,73 @@ def test_partial_rotary_of_gated_queries_with_an_offset_norm(device, dtype, head
     assert torch.equal(cache[1, [3, 0]], projected[:2, 15:]) and (qkv[2] == UNTOUCHED).all()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kv_parts", [0, 1, 2])
+def test_spread_rotary_with_growing_queries_and_normed_values(device, dtype, kv_parts):
+    """The projection has no keys, or keys that are values too, or both."""
+    heads, kv_heads, positions = 7, 2, [9, 3]
+    projected = noise(3, heads + kv_parts * kv_heads, 512, dtype=dtype, device=device)
+    qkv = projected.new_full((3, heads + 2 * kv_heads, 512), UNTOUCHED)
+    cache, scales = qkv.new_zeros(2, 4, kv_heads, 512), noise(2, 512, dtype=dtype, device=device)
+    turns = noise(10, 64, dtype=torch.float32, device=device)
+    table = table_of(TOKEN, 2, device, position=positions, slot=[0, 2], side_slot=[3, 1])
+    rotate_and_cache(
+        qkv, *cache, torch.cat([turns.cos(), turns.sin()], 1), *scales, table, 1e-5,
+        projected=projected, side=True, rotation=Rotation(True, True, 0.1, 4),
+    )  # fmt: skip
+
+    def rotated(values, scale):
+        angles = torch.nn.functional.pad(turns[positions, None].double(), (0, 192))
+        pairs = torch.complex(*rms(values, scale).chunk(2, -1)) * (1j * angles).exp()
+        return torch.cat([pairs.real, pairs.imag], -1)
+
+    queries = rotated(projected[:2, :heads], scales[0])
+    queries[0] *= 1 + 0.1 * np.log(3)
+    assert_close(qkv[:2, :heads], queries)
+    assert cache.any(-1).sum() == (2 * 2 * kv_heads if kv_parts else 0)
+    if kv_parts:
+        assert_close(cache[0, [3, 1]], rotated(projected[:2, heads:][:, :kv_heads], scales[1]))
+        assert_close(cache[1, [3, 1]], rms(projected[:2, -kv_heads:], torch.tensor(1)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scalar", [None, 0.75])
+def test_add_normed(device, dtype, scalar):
+    hidden, branch, (scale, *_) = noise(3, 4, 1100, dtype=dtype, device=device)
+    given, factor = hidden.double().clone(), scalar and hidden.new_tensor([scalar])
+    add_normed(hidden, branch, scale, table_of(TOKEN, 3, device), 1e-5, 1.0, factor)
+    assert_close(hidden[:3], (given + rms(branch, scale.double() + 1))[:3] * (scalar or 1))
+    assert torch.equal(hidden[3].double(), given[3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_layers_own_embedding(device, dtype):
+    gates, projected, embedding, scale = (
+        noise(*shape, dtype=dtype, device=device) for shape in [(3, 36), (3, 108), (9, 108), (36,)]
+    )
+    given, slot_tokens = gates.clone(), torch.tensor([4, 0, 8], device=device).int()
+    table = table_of(TOKEN, 2, device, slot=[2, 0])
+    gate_layer_input(gates, projected, embedding, scale, slot_tokens, table, 1, 1e-5, GELU)
+    inputs = rms(projected[:2, 36:72], scale) + 6 * embedding[[8, 4], 36:72].double()
+    assert_close(gates[:2], gelu(given[:2]) * inputs / 2**0.5)
+    assert torch.equal(gates[2], given[2])
+
+
+def test_soft_cap(device):
+    logits = 40 * noise(3, 5000, dtype=torch.float32, device=device)
+    given = logits.double()
+    soft_cap(logits, table_of(DRAW, 2, device), 30.0)
+    assert_close(logits[:2], 30 * (given[:2] / 30).tanh())
+    assert torch.equal(logits[2].double(), given[2])
+
+
 def test_embed_takes_unknown_tokens_from_the_device(device):
     embedding = noise(10, 5000, dtype=torch.float16, device=device)
     hidden = torch.zeros_like(embedding[:3])
     slot_table, slot_tokens = (torch.zeros(shape, device=device).int() for shape in [(3, 8), 40])
     next_tokens = torch.tensor([1, 2, 9], device=device).int()
     table = table_of(TOKEN, 2, device, id=[4, -1], row=[0, 2], position=[3, 7], slot=[19, 33])
-    embed(hidden, embedding, table, slot_table, slot_tokens, next_tokens)
-    assert torch.equal(hidden[:2], embedding[[4, 9]]) and not hidden[2].any()
+    embed(hidden, embedding, table, slot_table, slot_tokens, next_tokens, gain=1.5)
+    assert torch.equal(hidden[:2], 1.5 * embedding[[4, 9]]) and not hidden[2].any()
     assert slot_table.nonzero().tolist() == [[0, 3], [2, 7]]
     assert slot_tokens[slot_table[[0, 2], [3, 7]]].tolist() == [4, 9]

@@ -99,10 +99,11 @@ def transformers_view(folder):
 
 def assert_matches_transformers(folder):
     description = describe(folder)
-    ours = vars(description) | {"theta": description.rope.theta}
+    ours = vars(description) | vars(description.full_heads)
+    ours["theta"] = ours["rope"].theta
     ours["experts"] = description.experts and astuple(description.experts)[:5]
     expected = transformers_view(folder)
-    if description.rope.kind == "yarn":
+    if ours["rope"].kind == "yarn":
         del expected["max_context"]
     assert {name: ours[name] for name in expected} == expected
 
@@ -180,7 +181,7 @@ def test_sampling_defaults_are_those_stated(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
+        ({"model_type": "gemma3n", "architectures": ["Gemma3nForCausalLM"]}, "Gemma3nForCausalLM"),
         ({"model_type": "mamba"}, "mamba"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -188,13 +189,13 @@ def test_sampling_defaults_are_those_stated(tmp_path):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "layer type"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"head_dim": 512}, "head_dim 512"),
+        ({"head_dim": 514}, "head_dim 514"),
         ({"head_dim": 63}, "head_dim 63"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

@@ -83,7 +83,7 @@ def test_an_empty_config_has_transformers_shapes(tmp_path, model_type):
     assert weight_bytes(ours, torch.float32) == 4 * model.num_parameters()
     layers = enumerate(model.model.layers)
     assert ours.recurrent.layers == {at for at, layer in layers if hasattr(layer, "linear_attn")}
-    assert ours.rotary_dim == 2 * len(model.model.rotary_emb.inv_freq)
+    assert ours.full_heads.rotary_dim == 2 * len(model.model.rotary_emb.inv_freq)
     assert ours.max_context == model.config.max_position_embeddings
     if ours.experts:
         assert ours.experts.chosen == model.config.num_experts_per_tok

@@ -42,7 +42,7 @@ def test_the_table_matches_transformers(tmp_path, scaling, spelling, head_dim):
     (tmp_path / "config.json").write_text(json.dumps(config))
     length = 4096
 
-    table = rope_table(describe(tmp_path), length)
+    table = rope_table(describe(tmp_path).full_heads, length)
 
     rotary = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])

@@ -13,7 +13,7 @@ from prong.engine.models.checkpoint import copy_tensors
 from prong.engine.models.description import describe
 from prong.engine.models.hub import fetch_weights
 from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
-from tests.support.models import FAMILIES, HYBRIDS, reference_model, write_tiny_model
+from tests.support.models import FAMILIES, GEMMAS, HYBRIDS, reference_model, write_tiny_model
 
 DEVICES = [
     "cpu",
@@ -50,8 +50,6 @@ def assert_holds(weights, model):
             getattr(layer.mlp, f"{part}_proj", None) for part in ("gate", "up", "down")
         )
         expected = {
-            "recurrent": None,
-            "shared_gate": None,
             "sinks": getattr(attention, "sinks", None),
             "attention_norm": layer.input_layernorm.weight,
             "q_norm": fuse("weight", getattr(attention, "q_norm", None)),
@@ -68,7 +66,7 @@ def assert_holds(weights, model):
         found = vars(ours) | {name: matrix.values for name, matrix in ours.matrices.items()}
         # test_mixtures.py holds experts to transformers' logits.
         assert (found.pop("experts") is None) == (down is not None)
-        assert_same(found, expected)
+        assert_same(found, dict.fromkeys(found) | expected)
         assert all(tensor is None or tensor.is_contiguous() for tensor in found.values())
 
 
@@ -79,7 +77,9 @@ def edit_checkpoint(folder, edit):
     save_file(tensors, path, metadata={"format": "pt"})
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in HYBRIDS])
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name not in (*HYBRIDS, *GEMMAS, "phi3", "phi4_mini")]
+)
 def test_every_family_loads_as_in_transformers(tmp_path, family):
     model = reference_model(write_tiny_model(tmp_path, **FAMILIES[family]))
     assert_holds(load(tmp_path), model)

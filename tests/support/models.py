@@ -47,6 +47,16 @@ _SPARSE_HYBRID = _HYBRID | {
     "shared_expert_intermediate_size": 48,
 }
 
+# The kinds of layer differ in their window, rope and, in Gemma 4, heads.
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "tie_word_embeddings": True,
+}
+_GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 5.0}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
 # The original contexts are short, so that the scaling shows within a few dozen positions.
 FAMILIES = {
     "llama": {"family": "llama"},
@@ -85,6 +95,67 @@ FAMILIES = {
     },
     "qwen3": {"family": "qwen3", "head_dim": 32},
     "mistral": {"family": "mistral", "sliding_window": 24},
+    "ministral": {
+        "family": "ministral",
+        "sliding_window": 24,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "ministral3": {
+        "family": "ministral3",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 64.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    "phi3": {"family": "phi3", "pad_token_id": None, "sliding_window": 31},
+    "phi4_mini": {
+        "family": "phi3",
+        "pad_token_id": None,
+        "original_max_position_embeddings": 48,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10_000.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1, 1, 1.1, 1.2, 1.5, 2],
+            "long_factor": [1, 1.5, 3, 9, 20, 40],
+        },
+    },
+    "gemma3": {
+        "family": "gemma3_text",
+        **_GEMMA,
+        "query_pre_attn_scalar": 10,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    # As E2B is: embeddings for each layer, and last layers that share a cache.
+    "gemma4": {
+        "family": "gemma4_text",
+        **_GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": _GEMMA["layer_types"] + _GEMMA["layer_types"][1:],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 512,
+    },
+    "gemma4_moe": {
+        "family": "gemma4_text",
+        **_GEMMA4,
+        **_KEYS_AS_VALUES,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gemma4_unified": {"family": "gemma4_unified_text", **_GEMMA4, **_KEYS_AS_VALUES},
     "mixtral": {"family": "mixtral", "num_local_experts": 4},
     # Only the second layer has experts.
     "qwen3_moe": {
@@ -116,6 +187,7 @@ FAMILIES = {
     },
 }
 HYBRIDS = [name for name, fields in FAMILIES.items() if "linear_num_key_heads" in fields]
+GEMMAS = [name for name in FAMILIES if name.startswith("gemma")]
 
 
 def write_tiny_model(
@@ -177,7 +249,10 @@ def _randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            # Nothing else scales its scores.
+            parameter.copy_((1 + 0.2 * noise) / len(noise) ** 0.5)
+        elif "norm" in name or name.endswith("scale"):
             # Some families store a scale less one, and start it at zero.
             parameter.copy_(parameter.mean().round() + 0.2 * noise)
         elif name.endswith("A_log"):
@@ -194,6 +269,11 @@ def _randomise(model, seed):
             # A gain of 2 gives logits a standard deviation of about 2.
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
             parameter.copy_(noise * gain / parameter.shape[-1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
     if model.config.tie_word_embeddings:
         # Otherwise each token would predict itself.
         model.model.norm.weight[::2] *= -1
+        if model.config.model_type == "gemma3_text":
+            model.model.norm.weight[::2] -= 2

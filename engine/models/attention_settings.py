@@ -1,0 +1,100 @@
+"""Each layer's window, and the heads of each kind of layer, as config.json gives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prong.engine.errors import StartupError
+from prong.engine.models.json_fields import JsonFields
+from prong.engine.models.recurrent_settings import LAYER_TYPE
+from prong.engine.models.rope_settings import Rope, for_layer_type, parse_rope, rotary_dim
+
+MAX_HEAD_DIM = 512
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    kv_heads: int
+    head_dim: int
+    # How many of a head's columns rope turns.
+    rotary_dim: int
+    rope: Rope
+    # Values come from the keys' projection.
+    keys_are_values: bool
+
+
+def parse_windows(config: JsonFields) -> tuple[int, ...]:
+    layers = config.count("num_hidden_layers")
+    slides = config.flag("use_sliding_window") and config.has("sliding_window")
+    window = config.count("sliding_window") if slides or config.flag("rope_by_layer_type") else 0
+    by_type = {_FULL: 0, LAYER_TYPE: 0} if config.flag("hybrid") else {_FULL: 0, _SLIDING: window}
+    if config.has("layer_types"):
+        layer_types = config.listed("layer_types", str)
+        if len(layer_types) != layers:
+            raise config.invalid("layer_types", f"a list of {layers} names")
+        if unknown := set(layer_types) - by_type.keys():
+            raise StartupError(
+                f"layer type {min(unknown)!r} is not supported: "
+                f"use a model with {' or '.join(by_type)}"
+            )
+        windows = [by_type[name] for name in layer_types]
+    elif config.has("sliding_window_pattern"):
+        pattern = config.count("sliding_window_pattern")
+        windows = [window if (layer + 1) % pattern else 0 for layer in range(layers)]
+    else:
+        first = config.count("max_window_layers", 0, least=0)
+        sliding = range(first, layers, config.count("sliding_step", 1))
+        windows = [window if layer in sliding else 0 for layer in range(layers)]
+    return (*windows[:-1], 0) if config.flag("global_layers") else tuple(windows)
+
+
+def shared_cache_layers(config: JsonFields, windows: tuple[int, ...]) -> int:
+    shared = config.count("num_kv_shared_layers", 0, least=0)
+    if shared and set(windows[:-shared]) != set(windows):
+        raise config.invalid("num_kv_shared_layers", "few enough to leave a layer of each type")
+    return shared
+
+
+def parse_head_shape(
+    config: JsonFields, windows: tuple[int, ...], slides: bool, context: int | None
+) -> HeadShape:
+    """`context` is the operator's limit, if there is one."""
+    if config.flag("global_layers"):
+        config = JsonFields(config.path, {**config.values, **_own_fields(config, windows, slides)})
+    if config.flag("rope_by_layer_type"):
+        config = for_layer_type(config, _SLIDING if slides else _FULL, slides)
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
+    if head_dim > MAX_HEAD_DIM or head_dim % 2:
+        raise StartupError(
+            f"head_dim {head_dim} is not supported: it must be even and at most {MAX_HEAD_DIM}"
+        )
+    turning = rotary_dim(config, head_dim)
+    rope = parse_rope(config, turning, context)
+    return HeadShape(
+        kv_heads, head_dim, turning, rope, config.flag("attention_k_eq_v") and not slides
+    )
+
+
+def _own_fields(config: JsonFields, windows: tuple[int, ...], slides: bool) -> Mapping[str, Any]:
+    """What a kind of layer overrides. Gemma 4's checkpoints name the global layers' fields, and
+    transformers saves them layer by layer."""
+    if "per_layer_config" not in config.values:
+        own = {"head_dim": config.count("global_head_dim")}
+        if config.flag("attention_k_eq_v") and config.has("num_global_key_value_heads"):
+            own["num_key_value_heads"] = config.count("num_global_key_value_heads")
+        return {} if slides else own
+    listed = config.section("per_layer_config")
+    by_layer = JsonFields(config.path, {key.lstrip("0") or "0": listed[key] for key in listed})
+    layers = [layer for layer, window in enumerate(windows) if bool(window) == slides]
+    first, *others = [by_layer.section(str(layer)) for layer in layers] or [{}]
+    if first.keys() - {"head_dim", "num_key_value_heads"} or any(each != first for each in others):
+        raise StartupError(
+            "per_layer_config is not supported unless it gives all layers of a type one head_dim "
+            "and num_key_value_heads, and nothing else"
+        )
+    return first

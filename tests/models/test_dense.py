@@ -1,0 +1,250 @@
+"""Gemma, Phi and Ministral: their checkpoints, their published configs and their memory."""
+
+import copy
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+
+from prong.engine.config import EngineConfig
+from prong.engine.errors import StartupError
+from prong.engine.execution.budget import choose_dtype, fit_capacity
+from prong.engine.execution.buffers import allocate_buffers, total_bytes
+from prong.engine.models.description import describe
+from prong.engine.models.rope import rope_table
+from prong.engine.models.weights import weight_bytes
+from tests.engine.test_without_a_gpu import TARGETS, jobs, stand_in_capture
+from tests.models.published import PUBLISHED
+from tests.models.test_description import write_config
+from tests.models.test_mixtures import assert_logits
+from tests.models.test_weights import edit_checkpoint
+from tests.quantisation.checkpoints import SHAPE, quantise_model
+from tests.quantisation.test_models import logits_of
+from tests.search.oracles import assert_equals_transformers, beams
+from tests.support.models import FAMILIES, GEMMAS, reference_model, write_tiny_model
+from tests.support.rig import Rig, assert_same_choices
+
+DENSE = [*GEMMAS, "phi3", "phi4_mini", "ministral", "ministral3"]
+PROMPT = random.Random(0).choices(range(3, 512), k=70)
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "image_size": 28, "patch_size": 14}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dense")
+    return {name: write_tiny_model(root / name, eos_ids=(), **FAMILIES[name]) for name in DENSE}
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_beams_outlast_the_window(saved, name):
+    rig, model = Rig(saved[name], prefill_tokens=16), reference_model(saved[name])
+    assert_equals_transformers(rig, model, (), PROMPT, beams(3, max_tokens=36))
+
+
+def add_vision_tower(folder, container):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    config = AutoConfig.for_model(
+        container,
+        text_config=model.config.to_dict(),
+        vision_config=None if container == "gemma4_unified" else dict(TOWER),
+        tie_word_embeddings=model.config.tie_word_embeddings,
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(model.model.state_dict())
+    whole.lm_head.load_state_dict(model.lm_head.state_dict())
+    whole.save_pretrained(folder)
+    return whole.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("name", "container"),
+    [
+        ("gemma3", "gemma3"),
+        ("gemma4", "gemma4"),
+        ("gemma4_moe", "gemma4"),
+        ("gemma4_unified", "gemma4_unified"),
+        ("mistral", "mistral3"),
+        ("ministral3", "mistral3"),
+    ],
+)
+def test_a_checkpoint_with_a_vision_tower_gives_its_text_model(tmp_path, name, container):
+    whole = add_vision_tower(write_tiny_model(tmp_path, **FAMILIES[name]), container)
+    expected = whole(torch.arange(3, 23)[None]).logits[0, :-1]
+    torch.testing.assert_close(logits_of(Rig(tmp_path)), expected, atol=2e-4, rtol=0)
+
+
+def test_ministral_3_in_fp8_as_published(tmp_path):
+    def as_published(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[f"{name}_inv"] = tensors.pop(name).reshape(())
+            tensors[name.replace("weight_scale", "activation_scale")] = torch.tensor(0.1)
+
+    folder = write_tiny_model(tmp_path / "model", **FAMILIES["ministral3"])
+    add_vision_tower(folder, "mistral3")
+    plain = quantise_model(folder, "compressed_tensor")
+    edit_checkpoint(folder, as_published)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = PUBLISHED["Ministral-3-3B"]["quantization_config"]
+    rig = Rig(write_config(folder, **config))
+    assert rig.runner.decoder.weights.layers[0].qkv.kind == "fp8"
+    theirs = AutoModelForImageTextToText.from_pretrained(plain).requires_grad_(False)
+    expected = theirs(torch.arange(3, 23)[None]).logits[0, :-1]
+    torch.testing.assert_close(logits_of(rig), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("phi3", "gptq"), ("gemma4_unified", "w4a16")])
+def test_quantised_checkpoints(tmp_path, name, layout):
+    folder = write_tiny_model(tmp_path / "model", **FAMILIES[name] | SHAPE)
+    plain = quantise_model(folder, layout)
+    assert_logits(Rig(folder), plain)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_moe"])
+def test_fp8_at_load_and_in_the_cache_stays_close(saved, name):
+    exact = logits_of(Rig(saved[name])).clone()
+    found = logits_of(Rig(saved[name], settings={"quantization": "fp8", "kv_cache_dtype": "fp8"}))
+    assert 0 < (found - exact).norm() < 0.3 * exact.norm()
+
+
+def test_longrope_follows_the_setting_and_not_the_prompt(saved):
+    """transformers takes the long factors for a sequence of over 48 tokens."""
+    theirs = reference_model(saved["phi4_mini"])
+    short, long = (theirs(torch.arange(3, 3 + size)[None]).logits[0, :19] for size in (48, 49))
+    assert (short - long).abs().max() > 0.1
+    for limit, expected in [(48, short), (49, long), (None, long)]:
+        found = logits_of(Rig(saved["phi4_mini"], settings={"max_model_len": limit}))
+        torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral3"]
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, *EMPTY])
+def test_configs_as_published_and_as_saved_again(tmp_path, name):
+    ours = describe(write_config(tmp_path, **PUBLISHED.get(name, {"model_type": name})))
+    whole = AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = AutoModel.from_config(copy.deepcopy(whole.get_text_config()))
+    config, layers = model.config, model.layers
+    stored = sum(map(torch.numel, model.state_dict().values()))
+    stored += 0 if config.tie_word_embeddings else model.embed_tokens.weight.numel()
+    if not ours.quantisation.rules:
+        assert weight_bytes(ours, torch.bfloat16) == 2 * stored
+    assert ours.max_context == config.max_position_embeddings
+    assert ours.norm_eps == config.rms_norm_eps
+    rotary, positions = type(model.rotary_emb)(config), torch.tensor([[1, 50, 4999]])
+    for index in (0, len(layers) - 1):
+        theirs, window = layers[index].self_attn, ours.windows[index]
+        shape = ours.head_shape(window)
+        assert (ours.score_scale or shape.head_dim**-0.5) == theirs.scaling
+        assert ours.heads // shape.kv_heads == theirs.num_key_value_groups
+        kind = [config.layer_types[index]] if "gemma" in config.model_type else []
+        turns = rotary(torch.zeros(1), positions, *kind)
+        expected = torch.cat([each[0, :, : shape.rotary_dim // 2] for each in turns], 1)
+        found = rope_table(shape, 5000)[positions[0]]
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    windows = [getattr(each.self_attn, "sliding_window", config.sliding_window) for each in layers]
+    assert list(ours.windows) == [window or 0 for window in windows]
+    whole.save_pretrained(tmp_path)
+    assert describe(tmp_path) == ours
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "named"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"sliding_window": None}, "sliding_window"),
+        ("gemma3_text", {"hidden_activation": "relu"}, "relu"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 26}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("gemma4_text", {"per_layer_config": {"05": {"head_dim": 64}}}, "per_layer_config"),
+        ("gemma4_text", {"global_head_dim": 1024}, "head_dim 1024"),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 4}, "top_k_experts"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0]}}, "48 numbers"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [0] * 48}}, "short_factor"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields, named):
+    with pytest.raises(StartupError, match=f"(?<!/){named}(?!.*/)"):
+        describe(write_config(tmp_path, model_type=model_type, **fields))
+
+
+def test_gemmas_tokenizer_keeps_a_leading_space(tmp_path):
+    path = write_tiny_model(tmp_path, tokenizer="sentencepiece", **FAMILIES["gemma3"])
+    settings = json.loads((path / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "GemmaTokenizer", "pad_token": "<unk>", "mask_token": "<unk>"}
+    (path / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = AutoTokenizer.from_pretrained(path)
+    (space,) = theirs.encode(" ", add_special_tokens=False)
+    (choice,) = Rig(path).run([1], max_tokens=2, allowed_token_ids=[space])
+    assert choice.text == theirs.decode([space] * 2) == "  "
+
+
+def test_gemma_never_runs_in_float16(tmp_path):
+    model = describe(write_config(tmp_path, model_type="gemma3", torch_dtype="float16"))
+    assert choose_dtype(EngineConfig(""), model, torch.device("cuda")) == torch.bfloat16
+    with pytest.raises(StartupError, match="DTYPE is float16"):
+        choose_dtype(EngineConfig("", dtype="float16"), model, torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "limit", "context", "share"),
+    [(60, None, 131_072, 2112 / 4096), (20, 8192, 8192, 2112 / 4096), (10, None, None, None)],
+)
+def test_the_context_comes_first_and_then_the_windows_share(
+    tmp_path, gigabytes, limit, context, share
+):
+    model, room = describe(write_config(tmp_path, **PUBLISHED["gemma-3-27b"])), gigabytes * 10**9
+    capacity = fit_capacity(
+        EngineConfig("", max_model_len=limit), model, torch.bfloat16, False, room
+    )
+    buffers = allocate_buffers(model, capacity, torch.bfloat16, torch.device("meta"))
+    assert 0.98 * room < total_bytes(buffers) <= room
+    assert buffers.cache.keys_and_values.shape == (10, 2, 16 * capacity.pages, 16, 128)
+    assert buffers.cache.window_keys_and_values.shape[:3] == (52, 2, 16 * capacity.window_pages)
+    if context:
+        assert capacity.context == context
+        assert capacity.window_pages == int(share * capacity.pages)
+    else:
+        # With all 62 layers keeping every position, 10 GB would hold under 20,000.
+        assert capacity.context > 50_000 and capacity.window_pages * 16 < 5000
+
+
+def test_a_window_as_long_as_the_context_needs_no_side_cache(saved):
+    rig = Rig(saved["gemma4"], context=20)
+    assert rig.runner.decoder.cache.side_table is None
+    expected = reference_model(saved["gemma4"])(torch.arange(3, 23)[None]).logits[0, :-1]
+    torch.testing.assert_close(logits_of(rig), expected, atol=2e-4, rtol=0)
+    config = EngineConfig("", max_model_len=20)
+    assert not fit_capacity(config, rig.model, torch.float32, True, 10**9).window_pages
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_moe"])
+def test_a_graph_replays_a_step_and_the_triton_kernels_run_it(saved, request, name):
+    rigs = [Rig(saved[name], capture=each) for each in (stand_in_capture, None)]
+    for found, expected in zip(*(rig.run_together(jobs(6)) for rig in rigs), strict=True):
+        assert_same_choices(found, expected, tolerance=0)
+    job = {"max_tokens": 1, "prompt_logprobs": 1, "temperature": 0}
+    expected = rigs[1].run(PROMPT[:4], **job)
+    rig = Rig(saved[name], device=request.getfixturevalue("triton_device"))
+    assert_same_choices(rig.run(PROMPT[:4], **job), expected)
+
+
+@pytest.mark.parametrize("capability", TARGETS if len(TARGETS) > 2 else TARGETS[:1])
+def test_steps_compile_and_need_no_variant_that_start_up_missed(capability):
+    command = [sys.executable, "-m", "tests.models.dry_dense", str(capability)]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
