@@ -33,13 +33,13 @@ def _shape(layers, hidden, inner, heads, kv_heads):
     }
 
 
-def _longrope(kind, pairs):
+def _longrope(pairs):
     return {
         "max_position_embeddings": 131_072,
         "original_max_position_embeddings": 4096,
         "sliding_window": 262_144,
         "rope_scaling": {
-            "type": kind,
+            "type": "longrope",
             "short_factor": [1.0] * pairs,
             "long_factor": [1 + pair / 2 for pair in range(pairs)],
         },
@@ -103,11 +103,11 @@ PUBLISHED = {
             "num_global_key_value_heads": 4,
         },
     },
-    "Phi-3-mini-128k": {"model_type": "phi3", **_longrope("su", 48)},
+    "Phi-3-mini-128k": {"model_type": "phi3", **_longrope(48)},
     "Phi-4-mini": {
         "model_type": "phi3",
         **_shape(32, 3072, 8192, 24, 8),
-        **_longrope("longrope", 48),
+        **_longrope(48),
         "partial_rotary_factor": 0.75,
         "tie_word_embeddings": True,
         "vocab_size": 200_064,
