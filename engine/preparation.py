@@ -47,7 +47,7 @@ class Preparer:
         if isinstance(constraint, CatalogueConstraint) and not _max_tokens_ranks(params):
             max_tokens = min(max_tokens, constraint.most_tokens + 1)
         if params.force_words and not max_tokens:
-            raise RequestError("force_words", "the prompt fills the context, so none can be said")
+            raise RequestError("force_words", "the prompt and max_tokens leave no room to say them")
         if params.use_beam_search and max_tokens:
             max_tokens = self._fit_beams(len(prompt), width, max_tokens, params.max_tokens is None)
 
@@ -125,7 +125,9 @@ class Preparer:
         capacity = self._capacity
         if width > capacity.rows:
             raise RequestError(
-                "beam_width", f"{width} is more than this worker's MAX_NUM_SEQS of {capacity.rows}"
+                "beam_width",
+                f"{width} is more than the {capacity.rows} sequences that this worker's memory and "
+                "MAX_NUM_SEQS allow",
             )
         longest = self._longest_beams(prompt_length, width)
         if longest < (1 if may_clip else max_tokens):

@@ -241,7 +241,7 @@ def test_best_of_ranks_even_when_all_are_returned(tiny):
 def test_beams_with_no_room_give_one_empty_result(tiny):
     rig, beams = Rig(tiny, context=64), {"use_beam_search": True, "n": 2}
     assert [(c.text, c.score) for c in rig.run([7] * 64, **beams)] == [("", 0)]
-    with pytest.raises(RequestError, match=r"^force_words: the prompt fills the context"):
+    with pytest.raises(RequestError, match=r"^force_words: the prompt and max_tokens leave"):
         rig.submit([7] * 64, force_words=(("a",),), **beams)
 
 

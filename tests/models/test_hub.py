@@ -123,9 +123,9 @@ def test_a_single_file_and_an_older_tokenizer_download_to_the_chosen_folder(hub,
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, start):
-    config = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
     hub.publish(model_files() | {"config.json": json.dumps(config)})
-    assert "MixtralForCausalLM" in start()["error"]
+    assert "MambaForCausalLM" in start()["error"]
     assert hub.files_asked == {"config.json", "generation_config.json"}
 
 

@@ -25,7 +25,7 @@ PLANTED = {
     "Scheduling, search, text and constraints know no tensors": ("engine/plan.py", "torch"),
     "pydantic stays in the front": ("kernels/pick.py", "pydantic"),
     "triton has one home": ("engine/loading.py", "triton"),
-    "transformers has one home": ("kernels/embed.py", "transformers"),
+    "transformers has one home for text, and one for models": ("kernels/embed.py", "transformers"),
     "runpod has one home": ("prong/local.py", "runpod"),
     "huggingface_hub has one home": ("engine/loading.py", "huggingface_hub"),
     "llguidance has one home": ("engine/preparation.py", "llguidance"),
