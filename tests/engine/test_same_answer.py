@@ -37,7 +37,7 @@ GPU_SHAPES["gemma4_text"] |= {
     "sliding_window": 600,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
-    "vocab_size_per_layer_input": 5000,
+    "vocab_size_per_layer_input": 20_000,
 }
 GPU_CASES = [
     ("qwen3", "bfloat16"),
