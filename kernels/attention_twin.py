@@ -108,6 +108,8 @@ def attend_in_torch(
             operands = _with_sinks(*operands, sinks, scale)
             bias = None if bias is None else pad(bias, (0, 1))
         query, key, value = (operand.transpose(0, 1)[None] for operand in operands)
+        # torch misreads a mask that is narrower than the queries.
+        bias = None if bias is None else bias.to(query.dtype)
         attended = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, bias, scale=scale, enable_gqa=True
         )

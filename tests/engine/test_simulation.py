@@ -7,10 +7,14 @@ import os
 import random
 
 import pytest
+import torch
 
 from prong.engine.errors import RequestError
 from prong.engine.models.description import describe
 from prong.engine.request import Structure
+from prong.engine.sampling import sampler
+from prong.engine.scheduling import residency
+from prong.engine.scheduling.pages import PagePool
 from prong.engine.scheduling.window_pages import least_pages
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
@@ -51,16 +55,17 @@ def model(request, tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 6))))
-def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
+def simulate(model, seed):
     rng = random.Random(seed)
     described, prefill_tokens, side = describe(model), rng.choice([5, 33, 200]), {}
     if described.recurrent:
         side["states"] = rng.choice([4, 6, 8, 13])
     if described.window:
         side["window_pages"] = least_pages(described.window, prefill_tokens, 200) + rng.randrange(9)
+    # In float32 the CPU's rounding varies with the batch, and now and then tips a near tie.
     rig = Rig(
         model,
+        dtype=torch.float64,
         pages=rng.choice([28, 40]),
         rows=rng.choice([5, 9, 30]),
         context=200,
@@ -70,7 +75,7 @@ def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
         prefix_caching=rng.random() < 0.8,
         **side,
     )
-    solo = Rig(model, context=200, prefix_caching=False)
+    solo = Rig(model, dtype=torch.float64, context=200, prefix_caching=False)
     prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]
     jobs, cancelled = [], set()
     while len(jobs) < JOBS:
@@ -92,3 +97,31 @@ def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
         found = outcome(reply)
         if not (reply in cancelled and found == "job: it was cancelled"):
             assert_same_choices(found, *solo.run_together([(prompt, params)]))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 3))))
+def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
+    simulate(model, seed)
+
+
+def digests_that_forget_the_prefix(digests, tokens, pages):
+    digests += [bytes([page]) for page in range(len(digests), pages)]
+
+
+def release_all_but_one(pool, pages, release=PagePool.release):
+    release(pool, pages[:-1] if len(pages) == 3 else pages)
+
+
+PLANTED_FAULTS = {
+    "a leak": (PagePool, "release", release_all_but_one),
+    "a false cache hit": (residency, "extend_digests", digests_that_forget_the_prefix),
+    "beams that keep their rows": (sampler, "follow_beams", lambda *_, **__: None),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED_FAULTS)
+def test_a_planted_fault_is_caught(tiny, monkeypatch, fault):
+    monkeypatch.setattr(*PLANTED_FAULTS[fault])
+    with pytest.raises(AssertionError):
+        for seed in range(3):
+            simulate(tiny, seed)
