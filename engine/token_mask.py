@@ -17,7 +17,3 @@ def mask_of(token_ids: Sequence[int] | NDArray[np.integer], vocab_size: int) -> 
     members = np.zeros(mask_words(vocab_size) * 32, dtype=np.bool_)
     members[np.asarray(token_ids, dtype=np.intp)] = True
     return np.packbits(members, bitorder="little").view(np.int32)
-
-
-def ids_of(mask: TokenMask) -> NDArray[np.intp]:
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))

@@ -111,9 +111,6 @@ class Tokenizer:
         """
         return _encode(self._verbatim_encoder, texts, field)
 
-    def encode_chat(self, messages: Messages, /, **template_kwargs: Any) -> list[int]:
-        return self.encode_plain(self.render_chat(messages, **template_kwargs), "messages")
-
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
         """Can block for seconds."""
         try:

@@ -10,8 +10,7 @@ from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
 from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.token_mask import ids_of
-from tests.support.tokenizers import write_letter_tokenizer
+from tests.support.tokenizers import ids_of, write_letter_tokenizer
 
 
 def finished_paths(constraint, taken=()):

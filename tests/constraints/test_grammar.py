@@ -12,8 +12,8 @@ from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
 from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.token_mask import ids_of, mask_words
-from tests.support.tokenizers import write_letter_tokenizer
+from prong.engine.token_mask import mask_words
+from tests.support.tokenizers import ids_of, write_letter_tokenizer
 
 LEAVES = [
     {"type": "null"},

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.models import FAMILIES, SMOL, reference_model, write_tiny_model
 from tests.support.rig import Rig
+from tests.support.tokenizers import encode_chat
 
 
 def greedy_reference(model, prompt, count, **options):
@@ -61,7 +62,7 @@ def test_real_weights_batched_and_with_drafts():
     prompts = [
         rig.tokenizer.encode("Quartz is one of the most common"),
         rig.tokenizer.encode("def fibonacci(n):"),
-        rig.tokenizer.encode_chat(chat),
+        encode_chat(rig.tokenizer, chat),
     ]
     options = {"temperature": 0, "max_tokens": 24, "logprobs": 3}
     answers = rig.run_together([(prompt, options) for prompt in prompts])

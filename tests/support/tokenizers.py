@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 
@@ -143,3 +144,11 @@ def _save(folder, tokenizer, **settings):
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def encode_chat(tokenizer, messages, /, **template_kwargs):
+    return tokenizer.encode_plain(tokenizer.render_chat(messages, **template_kwargs), "messages")
+
+
+def ids_of(mask):
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from prong.engine.text.choice_text import ChoiceText
-from prong.engine.token_mask import ids_of
+from tests.support.tokenizers import ids_of
 
 FRAGMENTS = ["a", "b", "ab", " ", " the", "\n", "é", "你", "🙂", "ᚠ"]
 

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.text.side_process import ProcessDiedError, SideProcess
 from prong.engine.text.tokenizer import Tokenizer, start_transformers
-from tests.support.tokenizers import SENTENCES, write_byte_level_tokenizer
+from tests.support.tokenizers import SENTENCES, encode_chat, write_byte_level_tokenizer
 from tests.text.test_tokenizer import CHAT, edit_json
 
 
@@ -40,7 +40,7 @@ def test_ids_and_chats_equal_transformers_with_no_torch(pair, process):
     assert [ours.encode(text) for text in SENTENCES] == reference(SENTENCES)["input_ids"]
     chats = [[*CHAT[:2], {"role": "user", "content": text * 200}] for text in SENTENCES]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda chat: ours.encode_chat(chat, enable_thinking=True), chats))
+        found = list(pool.map(lambda chat: encode_chat(ours, chat, enable_thinking=True), chats))
     assert found == reference.apply_chat_template(
         chats, add_generation_prompt=True, enable_thinking=True, return_dict=False
     )
@@ -100,10 +100,10 @@ def test_an_endless_template_fails_its_own_chat_alone(tmp_path, process, monkeyp
 
 def test_a_death_fails_one_call_and_the_next_starts_again(tmp_path, process):
     ours = Tokenizer(write_byte_level_tokenizer(tmp_path), 512, process=process)
-    expected = ours.encode_chat(CHAT)
+    expected = encode_chat(ours, CHAT)
     with pytest.raises(ProcessDiedError):
         process.call(exec, "import os; os._exit(1)")
-    assert ours.encode_chat(CHAT) == expected
+    assert encode_chat(ours, CHAT) == expected
 
 
 def test_a_call_that_never_ends_holds_up_neither_others_nor_closing():

@@ -8,6 +8,7 @@ from prong.engine.errors import RequestError, StartupError
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
     SENTENCES,
+    encode_chat,
     write_byte_level_tokenizer,
     write_letter_tokenizer,
     write_sentencepiece_tokenizer,
@@ -49,7 +50,7 @@ def test_chats_equal_transformers_from_many_threads(pair):
     ours, reference = pair
     options = {"add_generation_prompt": True, "enable_thinking": True, "return_dict": False}
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda _: ours.encode_chat(CHAT, enable_thinking=True), range(20)))
+        found = list(pool.map(lambda _: encode_chat(ours, CHAT, enable_thinking=True), range(20)))
     assert found == [reference.apply_chat_template(CHAT, **options)] * 20
     assert ours.render_chat(CHAT, enable_thinking=True) == reference.apply_chat_template(
         CHAT, tokenize=False, **options
@@ -105,7 +106,7 @@ def test_saved_truncation_is_ignored(tmp_path):
 )
 def test_template_variables_cannot_reach_parameters(pair, name):
     with pytest.raises(RequestError, match=f"chat_template_kwargs: {name} "):
-        pair[0].encode_chat(CHAT, **{name: "{{ 1 }}"})
+        encode_chat(pair[0], CHAT, **{name: "{{ 1 }}"})
 
 
 def test_template_failures_keep_the_users_text_out(tmp_path):
@@ -118,9 +119,9 @@ def test_template_failures_keep_the_users_text_out(tmp_path):
     assert ours.chat_template == template
     assert ours.render_chat(CHAT, tools=[{"name": "lookup"}]) == "lookup"
     with pytest.raises(RequestError, match=r"messages: .*One message only"):
-        ours.encode_chat(CHAT)
+        encode_chat(ours, CHAT)
     with pytest.raises(RequestError, match="messages: ") as caught:
-        ours.encode_chat(CHAT[:1])
+        encode_chat(ours, CHAT[:1])
     assert "colour" not in str(caught.value)
 
 
@@ -128,7 +129,7 @@ def test_what_the_model_cannot_read_is_refused(tmp_path):
     ours = Tokenizer(write_letter_tokenizer(tmp_path, ["a", "b", "c"]), 2)
     assert ours.eos_ids == frozenset()
     with pytest.raises(RequestError, match="no chat template"):
-        ours.encode_chat(CHAT)
+        encode_chat(ours, CHAT)
     with pytest.raises(RequestError, match="token id 2"):
         ours.encode("abc")
     with pytest.raises(RequestError, match="surrogate"):
