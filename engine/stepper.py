@@ -122,6 +122,7 @@ class Stepper:
         self._retries += 1
         log.warning("a step ran out of memory; every running job is computed again")
         self._in_flight, self._moves = _InFlight(), []
+        self.runner.abandon_step()
         self.scheduler.start_over()
         for search in self._replies:
             search.forget_unread_draws()

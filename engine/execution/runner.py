@@ -61,6 +61,11 @@ class Runner:
         tokens = bucket(len(plan.token_ids), capacity.tokens)
         self._graphs.run(("forward", tokens), lambda: self.decoder.forward(self._table, tokens))
 
+    def abandon_step(self) -> None:
+        """A step that broke off may have left tokens on its experts' lists."""
+        if mixture := self.decoder.activations.mixture:
+            mixture.routes.counts.zero_()
+
     def _fill(self, fill: RowFill) -> None:
         cache, rows = self.decoder.cache, to_device(np.array(fill.rows, np.int64), self.device)
         for table, pages in ((cache.slot_table, fill.pages), (cache.side_table, fill.window_pages)):

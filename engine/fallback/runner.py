@@ -43,6 +43,9 @@ class FallbackRunner(Runner):
         self.forward(ForwardPlan(spans=[0, 0, 1, 0, 0], token_ids=[0], pages=[0]))
         self.sampler.load_kernels()
 
+    def abandon_step(self) -> None:
+        """transformers keeps nothing from one step to the next."""
+
     def forward(self, plan: ForwardPlan) -> None:
         for fill in plan.fills:
             self._fill(fill)

@@ -6,6 +6,7 @@ import torch
 
 from prong.engine.search.transcript import Transcript
 from prong.kernels import launch
+from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 
 PROMPT = list(range(3, 60))
@@ -41,6 +42,15 @@ def test_running_out_of_memory_anywhere_in_a_step_changes_no_answer(tiny, monkey
     for found, answer in zip(rig.run_together(JOBS), expected, strict=True):
         assert_same_choices(found, answer)
     assert rig.scheduler.preemptions > 5
+
+
+def test_running_out_of_memory_among_experts_changes_no_answer(tmp_path, monkeypatch):
+    model = write_tiny_model(tmp_path, **FAMILIES["qwen3_moe"])
+    (expected,), rig = Rig(model).run_together(JOBS[:1]), Rig(model)
+    counts = rig.stepper.runner.decoder.activations.mixture.routes.counts
+    fail_operations(monkeypatch, lambda: counts.any() and not rig.scheduler.preemptions)
+    assert_same_choices(*rig.run_together(JOBS[:1]), expected)
+    assert rig.scheduler.preemptions
 
 
 def test_a_job_that_always_runs_out_of_memory_is_given_up(tiny, monkeypatch):
