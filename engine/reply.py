@@ -20,6 +20,7 @@ class Reply:
         self._news: deque[ChoiceDelta] = deque()
         self._lock = threading.Lock()
         self._waiter: Waiter | None = None
+        self._wakes_on_news = True
         self._error: RequestError | None = None
         self._ended = False
 
@@ -47,13 +48,25 @@ class Reply:
             elif not ended:
                 await future
 
+    async def rest(self, seconds: float) -> None:
+        """Between two reads: lets news gather for that long, or until the job ends."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+        with self._lock:
+            if self._ended:
+                return
+            self._waiter, self._wakes_on_news = future, False
+        timer = loop.call_later(seconds, _resolve, [future])
+        await future
+        timer.cancel()
+
     def _take(self, waiter: Waiter) -> tuple[list[ChoiceDelta], bool]:
         with self._lock:
             if self._error is not None:
                 raise self._error
             news, ended = self._news, self._ended
             if not news:
-                self._waiter = waiter
+                self._waiter, self._wakes_on_news = waiter, True
                 return [], ended
             self._news = deque()
         merged: dict[int, ChoiceDelta] = {}
@@ -69,6 +82,8 @@ class Reply:
         with self._lock:
             self._news += news
             self._ended, self._error = ended, error
+            if not (ended or self._wakes_on_news):
+                return None
             waiter, self._waiter = self._waiter, None
         return waiter
 

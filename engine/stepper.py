@@ -24,8 +24,8 @@ from prong.engine.search.search import Search
 
 log = logging.getLogger(__name__)
 
-# Steps in a row that may run out of memory before a job is given up.
-_MOST_RETRIES = 3
+# Steps that may run out of memory, with no job ending between them, before one is given up.
+_MOST_RETRIES = 8
 
 
 @dataclass(slots=True)
@@ -122,13 +122,14 @@ class Stepper:
         self._retries += 1
         log.warning("a step ran out of memory; every running job is computed again")
         self._in_flight, self._moves = _InFlight(), []
+        running = [search for search in self._replies if search.running]
         self.runner.abandon_step()
         self.scheduler.start_over()
         for search in self._replies:
             search.forget_unread_draws()
         release_spare_memory()
-        if self._retries >= _MOST_RETRIES and self._replies:
-            largest = max(self._replies, key=lambda search: search.size * len(search.prompt))
+        if self._retries >= _MOST_RETRIES and running:
+            largest = max(running, key=lambda search: search.size * len(search.prompt))
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
             self._end(largest, InternalError("worker", problem))
 
@@ -157,7 +158,6 @@ class Stepper:
         if flight.draws is None:
             return
         result = flight.draws.result()
-        self._retries = 0
         for search, positions, first_draw in flight.scored:
             try:
                 if not search.done:
@@ -196,7 +196,7 @@ class Stepper:
         self._end(search, error)
 
     def _end(self, search: Search, error: RequestError | None) -> None:
-        search.done = True
+        search.done, self._retries = True, 0
         self.scheduler.remove(search)
         reply = self._replies.pop(search)
         del self._searches[reply]

@@ -64,7 +64,8 @@ async def answer(
                 rest_s = link.rest_s(time.monotonic() - began)
                 # A chunk that ends a choice may be the last, and then nothing is left to gather.
                 if rest_s and not choices[-1]["finish_reason"]:
-                    await asyncio.sleep(rest_s)
+                    # Several prompts' replies are being read meanwhile.
+                    await (replies[0].rest(rest_s) if len(replies) == 1 else asyncio.sleep(rest_s))
 
 
 async def _checked(

@@ -145,7 +145,8 @@ def fit_capacity(
         missing = (size(0, _SHORTEST_CONTEXT) - room) / _GIB + 0.1
         raise StartupError(
             f"the model is too big for this device: it needs {missing:.1f} GiB "
-            "more. Use a larger GPU or a smaller model, or raise GPU_MEMORY_UTILIZATION"
+            "more. Use a larger GPU or a smaller model, set QUANTIZATION=fp8, or raise "
+            "GPU_MEMORY_UTILIZATION"
         )
     if context < (config.max_model_len or min(PAGE_SIZE, capacity.context)):
         raise StartupError(

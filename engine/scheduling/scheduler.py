@@ -52,7 +52,8 @@ class Scheduler(Generic[G]):
         del self.groups[group]
 
     def start_over(self) -> None:
-        """Preempts everything, and empties the prefix cache."""
+        """Preempts everything, empties the prefix cache, and makes steps smaller from now on."""
+        self._prefill_tokens = max(self._prefill_tokens // 2, min(self._prefill_tokens, 256))
         self.residency.side.begin_step()
         while self._resident:
             self._preempt(self._resident[-1])
