@@ -62,6 +62,9 @@ class _Reply:
         self.aborted = False
         print(f"submitted {self._script} at {self._started}", flush=True)
 
+    async def rest(self, seconds):
+        await asyncio.sleep(seconds)
+
     def abort(self):
         if not self.aborted:
             print(f"aborted {self._script}", flush=True)
