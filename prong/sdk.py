@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,8 @@ _FAILURE_POSTS_S = 15.0
 _RETRY_S = 1.0
 _THROTTLED_S = 5.0
 _LONGEST_PAUSE_S = 8.0
+# How long a stop waits for its job: the two come by different connections, in either order.
+_EARLY_STOP_S = 10.0
 # The refusals, short of a server's error, that may pass: a timeout and throttling.
 _PASSING_STATUSES = (408, 429)
 
@@ -73,6 +76,15 @@ class _Dispatcher(rp_scale.JobScaler):
         super().__init__(config)
         self._max_concurrency = max_concurrency
         self._find_fault = find_fault
+        # When each stop that found no job expires.
+        self._early_stops: dict[str, float] = {}
+
+    async def stop_job(self, job_id: str) -> bool:
+        if not await super().stop_job(job_id):
+            now = time.monotonic()
+            self._early_stops = {job: end for job, end in self._early_stops.items() if end > now}
+            self._early_stops[job_id] = now + _EARLY_STOP_S
+        return True
 
     async def run(self) -> None:
         async with AsyncClientSession() as session:
@@ -109,7 +121,7 @@ class _Dispatcher(rp_scale.JobScaler):
 
     def _start(self, session: Any, job: dict[str, Any]) -> None:
         job_id = job["id"]
-        if job_id in self.jobs_tasks:
+        if job_id in self.jobs_tasks or self._early_stops.pop(job_id, 0) > time.monotonic():
             return
         # The heartbeat reports these ids, and the stop channel cancels these tasks.
         self.job_progress.add(job_id)

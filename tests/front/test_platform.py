@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from benchmarks.loopback import QueuedJob
 from prong import limits
 from tests.front.scripted import COMMAND
 from tests.support.worker import Worker, join_stream
@@ -90,6 +91,18 @@ def test_slots_bound_the_jobs_and_the_heartbeat_names_them(worker):
     for job in [*running, ninth]:
         queue.cancel(job)
     worker.wait(lambda: queue.pings[-1] == [])
+
+
+def test_a_stop_that_overtakes_its_job_still_stops_it(worker):
+    queue, job_input = worker.queue, {"prompt": "slow, overtaken", "max_tokens": ENDLESS}
+    queue.cancel(QueuedJob("overtaken", job_input, worker="w1"))
+    worker.wait(lambda: not queue._stops)
+    with queue._changed:
+        queue._waiting.append(QueuedJob("overtaken", job_input))
+    assert "output" in worker.run({"prompt": "fast", "max_tokens": 1})
+    seen = len(queue.pings)
+    worker.wait(lambda: len(queue.pings) > seen + 1)
+    assert "overtaken" not in queue.pings[-1]
 
 
 def test_a_post_that_fails_is_tried_again(worker):
