@@ -4,7 +4,7 @@ from array import array
 
 _WIDTH = array("i").itemsize
 # Longest first. A longer match earns a longer draft.
-_MATCH_LENGTHS = (16, 8, 5, 3)
+_MATCH_LENGTHS = (16, 8, 4, 2, 1)
 _LONGEST_PAUSE = 64
 
 
