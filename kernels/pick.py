@@ -87,8 +87,8 @@ def _pick(
     outcomes, next_tokens, leaders, logits, chunk_sums, table, vocab, chunks, EARLY: tl.constexpr
 ):
     await_inputs(EARLY)
-    draw = tl.program_id(0)
-    if draw < tl.load(table):
+    draw, count = tl.program_id(0), tl.load(table)
+    if draw < count:
         record = draw_record(table, draw)
         index = tl.arange(0, MOST_CHUNKS)
         leader = leaders + 2 * (draw * chunks + tl.minimum(index, chunks - 1))
@@ -97,7 +97,10 @@ def _pick(
         token = tl.where(target >= 0, target, tl.where(best > -INF, token, NOTHING))
         token = tl.where(best < INF, token, BROKEN)
         usable = tl.maximum(token, 0)
-        tl.store(next_tokens + tl.load(record + ROW), usable, target < 0)
+        # With a draft, a row has several draws. Only its last writes, or they would race.
+        row = tl.load(record + ROW)
+        next_row = tl.load(draw_record(table, draw + 1) + ROW, draw + 1 < count, -1)
+        tl.store(next_tokens + row, usable, (target < 0) & (row != next_row))
         outcome = outcomes + draw * OUTCOME_WORDS
         tl.store(outcome + TOKEN, token)
         tl.store(outcome + LOGIT, float_bits(tl.load(logits + draw * vocab + usable)))
@@ -155,7 +158,9 @@ def pick(
     chunk_sums: Tensor,
     table: Tensor,
 ) -> None:
-    """leaders: [draws, chunks, 2] of int32, for scratch."""
+    """Writes each draw's outcome, and each row's last free draw to `next_tokens`. A row's free
+    draws must be consecutive, after any with a target. leaders: int32 [draws, chunks, 2], scratch.
+    """
     (draws, chunks), vocab = chunk_sums.shape, logits.shape[1]
     launch(
         _pick_in_chunks, (draws, chunks), leaders, logits, table, vocab, CHUNK=CHUNK, num_warps=8
