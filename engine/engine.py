@@ -48,7 +48,6 @@ class Engine:
         capacity = runner.capacity
         self.max_model_len = capacity.context
         self.device_type = runner.device.type
-        processors.device = str(runner.device)
         # Why the engine's thread died, if it has.
         self.failure: str | None = None
 

@@ -59,7 +59,7 @@ class Rule:
     beams: bool = False
 
 
-# Changes one draw's scores in place, given its row's tokens. Raises RequestError.
+# Changes one draw's scores in place, on the host, given its row's tokens. Raises RequestError.
 Hook = Callable[[list[int], Any], None]
 
 

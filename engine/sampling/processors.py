@@ -1,4 +1,7 @@
-"""The operator's own logits processors, with transformers' call signature."""
+"""The operator's own logits processors, with transformers' call signature.
+
+They run on the host. On a GPU, a bad index would be a device-side assert, which ends every job.
+"""
 
 import copy
 import importlib
@@ -11,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prong.engine.device.transfer import to_device
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.plan import Hook
 from prong.engine.request import ProcessorCall
@@ -26,8 +28,6 @@ _LARGEST_SCORE = 1e15
 
 class Processors:
     def __init__(self, paths: Sequence[str]) -> None:
-        # Where the scores will be, for classes that ask: transformers' own assume the CPU.
-        self.device = "cpu"
         self._take_device: set[str] = set()
         self._classes: dict[str, Callable[..., Any]] = {}
         for path in paths:
@@ -63,7 +63,7 @@ class Processors:
         # Copied, since a processor may keep its state in them.
         kwargs = copy.deepcopy(dict(call.kwargs))
         if call.name in self._take_device:
-            kwargs["device"] = self.device
+            kwargs["device"] = "cpu"
         try:
             return self._classes[call.name](**kwargs)
         except Exception as error:
@@ -77,7 +77,7 @@ class _Chain:
         self._processors = processors
 
     def __call__(self, tokens: list[int], scores: Tensor) -> None:
-        ids = to_device(np.array([tokens], np.int64), scores.device)
+        ids = torch.from_numpy(np.array([tokens], np.int64))
         for name, processor in self._processors:
             try:
                 changed = processor(ids, scores[None])

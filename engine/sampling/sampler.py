@@ -113,13 +113,25 @@ class Sampler:
         upload(table, self._buffers.table)
         draws = bucket(len(run), length)
         self._graphs.run(("score", draws), lambda: self._score(draws))
-        for draw in plan.hooks.keys() & run if plan.hooks else ():
+        if hooked := [draw for draw in plan.hooks if draw in run]:
+            logits = self._buffers.logits
+            scores = {draw: logits[scores_rows[draw - run.start]] for draw in hooked}
+            self._run_hooks(plan, scores, failures)
+        self._graphs.run(("choose", draws), lambda: self._choose(draws))
+
+    def _run_hooks(
+        self, plan: DrawPlan, scores: dict[int, Tensor], failures: dict[int, RequestError]
+    ) -> None:
+        """Each changes a copy on the host of its draw's scores. One wait serves them all."""
+        copies = {draw: download(row) for draw, row in scores.items()}
+        Fence(self._device).wait()
+        for draw, copy in copies.items():
             hook, tokens = plan.hooks[draw]
             try:
-                hook(tokens, self._buffers.logits[scores_rows[draw - run.start]])
+                hook(tokens, copy)
+                scores[draw].copy_(copy, non_blocking=True)
             except RequestError as error:
                 failures[draw] = error
-        self._graphs.run(("choose", draws), lambda: self._choose(draws))
 
     def _score(self, draws: int) -> None:
         buffers, cache = self._buffers, self._decoder.cache

@@ -16,11 +16,14 @@ class Faulty:
             return scores
         if self.fault == "call":
             raise KeyError("SECRET")
+        if self.fault == "index":
+            scores[:, [99_999]] = -torch.inf
         return {
             "nan": scores * torch.nan,
             "one nan": scores.index_fill(1, torch.tensor([7], device=scores.device), torch.nan),
             "shape": scores[:, :1],
             "none": None,
+            "index": scores,
             "nothing left": scores - torch.inf,
         }[self.fault]
 
