@@ -1,13 +1,23 @@
 """CUDA graphs, each captured the second time that its work is asked for."""
 
+import functools
 import gc
+import logging
+import threading
 from collections.abc import Callable, Hashable
 
 import torch
 
+from prong.engine.device.memory import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
 Work = Callable[[], None]
 # Records work without doing it, and returns what replays it.
 Capture = Callable[[Work], Work]
+
+# The engines of one process share the stream that captures.
+_capturing = threading.Lock()
 
 
 def bucket(count: int, most: int) -> int:
@@ -19,15 +29,23 @@ def buckets(most: int) -> list[int]:
     return sorted({bucket(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 def capture_cuda_graph(work: Work) -> Work:
     """Unlike torch.cuda.graph, this neither synchronises nor empties the allocator. The work only
     launches kernels on fixed buffers, so graphs own no memory."""
-    graph = torch.cuda.CUDAGraph()
     # A collection could free another graph, which CUDA forbids during a capture.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with _capturing, torch.cuda.stream(_capture_stream()):
+            # A first capture allocates a few bytes, and aborts the process if it cannot. This
+            # raises instead, or leaves it a free block.
+            torch.empty(1, device="cuda")
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()
@@ -53,5 +71,12 @@ class Graphs:
             return
         replay = self._replays[key]
         if replay is None:
-            replay = self._replays[key] = self._capture(work)
+            try:
+                replay = self._capture(work)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                log.warning("no memory for the graph %s, whose steps will run eagerly", key)
+                replay = work
+            self._replays[key] = replay
         replay()
