@@ -10,20 +10,23 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from queue import SimpleQueue
 from threading import local
 
 import torch
 from torch import Tensor
 
 from prong.engine.errors import StartupError
+from prong.engine.models.read_ahead import page_in
 
 logger = logging.getLogger(__name__)
 
 CHUNK_BYTES = 16 << 20
 READER_THREADS = 12
+_SCRATCH_STREAMS = 3
 PROGRESS_SECONDS = 5.0
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -157,22 +160,29 @@ def copy_tensors(fills: Sequence[Fill]) -> None:
             if time.monotonic() - logged_at >= PROGRESS_SECONDS:
                 logger.info("Read %.1f of %.1f GB of weights", done / 1e9, total / 1e9)
                 logged_at = time.monotonic()
-    if device.type == "cuda" and any(isinstance(fill, Repack) for fill in fills):
-        # Each reader's stream would keep its scratch memory for ever.
+    # Each stream would keep its scratch memory for ever.
+    if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 class _Copier:
-    """Gives each thread its own staging buffer and, on a GPU, its own stream."""
+    """Gives each thread its own staging buffer and, on a GPU, its own stream.
+
+    Work that allocates on the GPU takes turns on a few streams instead, since each stream keeps
+    the most that it ever needed, and all of that must fit in the budget's reserve.
+    """
 
     def __init__(self, device: torch.device, staging_bytes: int) -> None:
         self._device = device
         self._staging_bytes = staging_bytes
         self._thread = local()
         self._on_gpu = device.type == "cuda"
+        self._scratch_streams: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
         if self._on_gpu:
             # The targets may reuse memory on which another stream still has work queued.
             torch.cuda.synchronize(device)
+            for _ in range(_SCRATCH_STREAMS):
+                self._scratch_streams.put(torch.cuda.Stream(device))
 
     @torch.inference_mode()
     def copy(self, chunk: _Chunk | Repack) -> int:
@@ -182,21 +192,45 @@ class _Copier:
                 self._staging_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu
             )
             own.stream = torch.cuda.Stream(self._device) if self._on_gpu else None
-        with torch.cuda.stream(own.stream) if self._on_gpu else nullcontext():
+        with self._stream_for(chunk):
             if isinstance(chunk, Repack):
                 chunk.run(self._read)
+                self._wait()
             else:
-                staged = own.staging[: chunk.size]
-                _read_into(staged, chunk.path, chunk.start)
-                chunk.target.copy_(staged.view(chunk.dtype), non_blocking=self._on_gpu)
-        if self._on_gpu:
-            own.stream.synchronize()  # The next read overwrites the buffer.
+                self._transfer(chunk)
         return chunk.size
+
+    @contextmanager
+    def _stream_for(self, chunk: _Chunk | Repack) -> Iterator[None]:
+        if not self._on_gpu:
+            yield
+        elif isinstance(chunk, _Chunk) and chunk.dtype == chunk.target.dtype:
+            with torch.cuda.stream(self._thread.stream):
+                yield
+        else:
+            # So that a slow volume is still read by every thread.
+            page_in(chunk.path, chunk.start, chunk.start + chunk.size)
+            stream = self._scratch_streams.get()
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                self._scratch_streams.put(stream)
+
+    def _transfer(self, chunk: _Chunk) -> None:
+        staged = self._thread.staging[: chunk.size]
+        _read_into(staged, chunk.path, chunk.start)
+        chunk.target.copy_(staged.view(chunk.dtype), non_blocking=self._on_gpu)
+        self._wait()  # The next read overwrites the buffer.
+
+    def _wait(self) -> None:
+        if self._on_gpu:
+            torch.cuda.current_stream().synchronize()
 
     def _read(self, stored: StoredTensor) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=_DTYPES[stored.dtype], device=self._device)
         for chunk in _cut(stored, tensor):
-            self.copy(chunk)
+            self._transfer(chunk)
         return tensor
 
 

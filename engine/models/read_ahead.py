@@ -38,13 +38,16 @@ class ReadAhead:
         self._pieces.clear()
 
     def _read(self) -> None:
-        with suppress(IndexError, OSError), open(os.devnull, "wb") as nowhere:
+        with suppress(IndexError):
             while True:
-                path, start, end = self._pieces.popleft()
-                with path.open("rb") as file:
-                    # Unlike a read, this copies nothing; unlike a hint, it is never cut short.
-                    while sent := os.sendfile(nowhere.fileno(), file.fileno(), start, end - start):
-                        start += sent
+                page_in(*self._pieces.popleft())
+
+
+def page_in(path: Path, start: int, end: int) -> None:
+    with suppress(OSError), open(os.devnull, "wb") as nowhere, path.open("rb") as file:
+        # Unlike a read, this copies nothing; unlike a hint, it is never cut short.
+        while sent := os.sendfile(nowhere.fileno(), file.fileno(), start, end - start):
+            start += sent
 
 
 def spare_memory() -> int:

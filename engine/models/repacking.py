@@ -13,7 +13,7 @@ from prong.engine.models.quantisation import Scheme
 from prong.kernels import fp8
 from prong.kernels.matrix import RUN, Matrix, pack_int4, unpack_int4
 
-# Each reading thread holds a few bytes for each of this many weights.
+# Each scratch stream holds a few bytes for each of this many weights.
 WEIGHTS_AT_ONCE = 1 << 22
 
 
