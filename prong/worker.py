@@ -10,14 +10,23 @@ from prong.settings import Settings
 from prong.startup import start_engine
 from prong.watchdog import Watchdog, abandon, exit_now
 
+_SDK_DEFAULTS = {
+    # Its own default logs every answer.
+    "RUNPOD_LOG_LEVEL": "INFO",
+    # Its fitness checks run after the load. They lengthen every cold start, and end a sound worker
+    # for a full disk or a full GPU. The engine's warm-up has run the model itself by then.
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+}
+
 
 def run_worker(settings: Settings, *, through_queue: bool) -> None:
     """Without `through_queue` it runs the SDK's test server, which reads its own flags."""
     config = settings.engine_config(on_platform=through_queue)
     # Until jobs are taken there is nothing to finish. A container's first process needs a handler.
     signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
-    # The SDK reads this on import, and by default logs every answer.
-    os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")
+    for name, value in _SDK_DEFAULTS.items():
+        os.environ[name] = os.environ.get(name) or value
     with ThreadPoolExecutor(max_workers=1) as background:
         # The import takes over a second, nearly all of it asleep.
         importing = background.submit(importlib.import_module, "prong.sdk")
