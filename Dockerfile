@@ -22,9 +22,11 @@ RUN --mount=type=secret,id=HF_TOKEN \
     if [ -n "$MODEL_NAME" ]; then HF_TOKEN_PATH=/run/secrets/HF_TOKEN python -m builder.download_model; fi
 
 ENV TRITON_CACHE_DIR=/opt/triton-cache
-RUN python -m builder.precompile ${MODEL_NAME:+"$MODEL_NAME"}
+RUN TRITON_STORE_BINARY_ONLY=1 python -m builder.precompile ${MODEL_NAME:+"$MODEL_NAME"}
 
 # For `serve`: nothing outside a container can reach its loopback.
 ENV HOST=0.0.0.0
+# The container runtime refuses, by name, a host whose driver is too old for torch's CUDA.
+ENV NVIDIA_REQUIRE_CUDA="cuda>=13.0"
 ENV PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["python", "handler.py"]

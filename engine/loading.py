@@ -82,9 +82,21 @@ class Loading:
         self._seconds[name] = time.perf_counter() - start
 
     def finish(self) -> Loaded:
+        from prong.engine.device.selection import choose_device, gpu_faults_end_the_start
+        from prong.engine.execution.budget import choose_dtype
         from prong.engine.plan import PAGE_SIZE
 
-        runner, dtype = self._load_fallback(self._survey) if self._survey else self._load_runner()
+        with self.phase("device"):
+            device = choose_device(self._config)
+            dtype = choose_dtype(self._config, self._model, device)
+        with gpu_faults_end_the_start(device):
+            if self._survey:
+                runner = self._load_fallback(self._survey, device, dtype)
+            else:
+                runner = self._load_runner(device, dtype)
+            if device.type == "cuda":
+                with self.phase("warm-up"):
+                    runner.warm_up()
         loaded = Loaded(self._model, self._tokenizer.result(), runner)
         log.info(
             "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
@@ -108,7 +120,7 @@ class Loading:
                 process=self._transformers,
             )
 
-    def _load_runner(self) -> tuple[Runner, torch.dtype]:
+    def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
         from prong.engine.device.graphs import capture_cuda_graph
         from prong.engine.execution import budget
         from prong.engine.execution.runner import Runner
@@ -116,10 +128,8 @@ class Loading:
         from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
         from prong.kernels.cache import hash_compiler, use_checked_cache
 
-        config, model = self._config, self._model
-        with self.phase("device"):
-            device = budget.choose_device(config)
-            dtype, on_cpu = budget.choose_dtype(config, model, device), device.type == "cpu"
+        config, model, on_cpu = self._config, self._model, device.type == "cpu"
+        with self.phase("plan"):
             hashing = None if on_cpu else self._pool.submit(hash_compiler)
             # A model that cannot fit is refused before its weights download.
             room = budget.usable_bytes(config, device) - weight_bytes(model, dtype)
@@ -144,9 +154,9 @@ class Loading:
                 hashing.result()
                 runner.load_kernels()
         reading.result()
-        return runner, dtype
+        return runner
 
-    def _load_fallback(self, survey: Survey) -> tuple[Runner, torch.dtype]:
+    def _load_fallback(self, survey: Survey, device: torch.device, dtype: torch.dtype) -> Runner:
         # transformers imports its parts lazily, which two threads cannot safely make it do.
         self._tokenizer.result()
         from prong.engine.execution import budget
@@ -154,14 +164,12 @@ class Loading:
         from prong.engine.fallback.weights import check_model, load_model, working_bytes
         from prong.kernels.cache import use_checked_cache
 
-        config, model = self._config, self._model
+        config, model, on_cpu = self._config, self._model, device.type == "cpu"
         log.warning(
             "%s runs in transformers' code: it is slower than Prong's own families, and outside "
             "the bit-exact promise", survey.name,
         )  # fmt: skip
-        with self.phase("device"):
-            device = budget.choose_device(config)
-            dtype, on_cpu = budget.choose_dtype(config, model, device), device.type == "cpu"
+        with self.phase("plan"):
             room = budget.usable_bytes(config, device) - survey.parameters * dtype.itemsize
             room -= working_bytes(survey, budget.fit_capacity(config, model, dtype, on_cpu, room))
             capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
@@ -179,4 +187,4 @@ class Loading:
         if not on_cpu:
             with self.phase("kernels"):
                 runner.load_kernels()
-        return runner, dtype
+        return runner

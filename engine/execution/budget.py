@@ -1,4 +1,4 @@
-"""Chooses the device, the dtype, the context and the size of the cache, by formula."""
+"""Chooses the dtype, the context and the size of the cache, by formula."""
 
 import bisect
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from prong.engine.scheduling.pages import pages_for
 from prong.engine.scheduling.window_pages import least_pages
 
 _GIB = 2**30
-# For what no formula covers: loaded kernels, graphs, and the SDK's own check of the GPU.
+# For what no formula covers: loaded kernels, graphs, and the scratch memory of repacking.
 _GPU_RESERVE = _GIB // 2
 _MOST_CPU_CACHE = 4 * _GIB
 # Slots are numbered in 32 bits, and the host keeps a list of the pages.
@@ -28,16 +28,6 @@ _FEWEST_STATES = 4
 _TOKENS_A_STATE = 1024
 # Likewise, as if each sequence had this many tokens, and two windows of them still in use.
 _USUAL_LENGTH = 4096
-
-
-def choose_device(config: EngineConfig) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise StartupError("DEVICE is cuda, but torch finds no GPU: check the driver, or use cpu")
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise StartupError(f"{torch.cuda.get_device_name()} is too old: use an Ampere or later GPU")
-    return torch.device("cuda")
 
 
 def choose_dtype(
@@ -110,21 +100,26 @@ def _most(limit: int, fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
-def fit_capacity(
-    config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
-) -> Capacity:
-    """`room` is the memory that the weights leave."""
+def asked_capacity(config: EngineConfig, model: ModelDescription, on_cpu: bool) -> Capacity:
+    """What the settings ask for, with no cache yet."""
     if (config.max_model_len or 0) > model.max_context:
         raise StartupError(
             f"MAX_MODEL_LEN is {config.max_model_len}, but this model has {model.max_context} "
             "positions: lower it, or leave it unset"
         )
-    capacity = Capacity(
+    return Capacity(
         pages=0,
         rows=config.max_num_seqs,
         context=config.max_model_len or model.max_context,
         prefill_tokens=config.max_num_batched_tokens or (1024 if on_cpu else 8192),
     )
+
+
+def fit_capacity(
+    config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
+) -> Capacity:
+    """`room` is the memory that the weights leave."""
+    capacity = asked_capacity(config, model, on_cpu)
 
     def bytes_for(trial: Capacity) -> int:
         angles = 4 * trial.context * sum(each.rotary_dim for each in {*model.head_shapes.values()})

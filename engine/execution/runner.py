@@ -1,4 +1,4 @@
-"""The device's side of a step. Every call only queues work."""
+"""The device's side of a step. A step's calls only queue work."""
 
 import itertools
 
@@ -12,7 +12,7 @@ from prong.engine.models.decoder import Decoder
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.rope import rope_table
 from prong.engine.models.weights import Weights
-from prong.engine.plan import PAGE_SIZE, ForwardPlan, RowFill
+from prong.engine.plan import EMPTY_STATE, FREE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, Rule
 from prong.engine.sampling.sampler import Sampler
 from prong.kernels.tables import HEADER_WORDS
 
@@ -46,6 +46,15 @@ class Runner:
         for tokens in buckets(self.capacity.tokens):
             decoder.forward(self._table, tokens)
         self.sampler.load_kernels()
+
+    def warm_up(self) -> None:
+        """Draws one token and waits for it, so that a faulty GPU fails the start and not a job."""
+        capacity, pages = self.capacity, [0]
+        window_pages = pages if capacity.window_pages else []
+        side = [EMPTY_STATE, 0, 0, 0] if capacity.states else window_pages
+        fills = [RowFill([0], pages, window_pages)]
+        self.forward(ForwardPlan([0, 0, 1, 0, 0], [0], pages, fills, side))
+        self.sampler.launch(DrawPlan([0, 0, 1, FREE, 0], [Rule()])).result()
 
     def forward(self, plan: ForwardPlan) -> None:
         for fill in plan.fills:

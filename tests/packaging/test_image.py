@@ -1,5 +1,6 @@
 """The parts of the image build that need no Docker."""
 
+import json
 import subprocess
 import sys
 import threading
@@ -39,6 +40,17 @@ def test_the_lock_pins_all_that_the_project_the_image_and_ci_ask_for():
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier, (
             "run scripts/lock"
         )
+
+
+def test_the_image_and_the_hub_ask_for_the_cuda_that_torch_brings():
+    [runtime] = (
+        e for e in requirements("builder/requirements.txt") if e.name == "nvidia-cuda-runtime"
+    )
+    cuda = ".".join(str(runtime.specifier).removeprefix("==").split(".")[:2])
+    assert f'NVIDIA_REQUIRE_CUDA="cuda>={cuda}"' in (ROOT / "Dockerfile").read_text()
+    for name in ("hub.json", "tests.json"):
+        config = json.loads((ROOT / ".runpod" / name).read_text())["config"]
+        assert min(config["allowedCudaVersions"], key=float) == cuda
 
 
 @pytest.fixture
