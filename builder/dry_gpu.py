@@ -1,6 +1,7 @@
 """Compiles the engine's real launches for a GPU that is not there, on tensors with no memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,15 +9,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from prong.engine.config import EngineConfig
-from prong.engine.execution.budget import fit_capacity
+from prong.engine.execution.budget import asked_capacity, choose_dtype
 from prong.engine.execution.runner import Runner
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.weights import allocate_weights
+from prong.engine.plan import PAGE_SIZE
 from prong.kernels import launch
 from prong.kernels.cache import use_checked_cache
 
 _TENSOR_MEMORY_COLUMNS = 512
-_PLENTY = 2**40
 
 
 class _Driver:
@@ -42,8 +43,11 @@ def pretend_gpu(capability: int) -> None:
     launch.capability.cache_clear()
 
 
-def dry_runner(model: ModelDescription, dtype: torch.dtype) -> Runner:
-    capacity = fit_capacity(EngineConfig(model.family), model, dtype, False, _PLENTY)
+def dry_runner(model: ModelDescription, config: EngineConfig) -> Runner:
+    """The size of the cache chooses no kernel, so it has a single page."""
+    dtype = choose_dtype(config, model, torch.device("cuda"))
+    capacity = replace(asked_capacity(config, model, on_cpu=False), pages=1, context=PAGE_SIZE)
+    capacity = replace(capacity, states=int(bool(model.recurrent)))
     return Runner(model, allocate_weights(model, dtype, "meta"), capacity, None)
 
 

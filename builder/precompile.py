@@ -1,86 +1,44 @@
 """Fills TRITON_CACHE_DIR for every supported GPU, on a machine that has none.
 
-    python -m builder.precompile [MODEL ...]
-
-With no model it compiles what the usual 16-bit models need. A named one is read with the worker's
-own settings, such as DTYPE, MODEL_REVISION and HF_TOKEN. A worker compiles whatever else its model
+With no model it compiles what the common ones need. A named one is read with the worker's own
+settings, such as DTYPE, MODEL_REVISION and HF_TOKEN. A worker compiles whatever else its model
 needs as it starts, and the cache can always be thrown away.
 """
 
+import argparse
 import ctypes
-import itertools
 import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import orjson
-import torch
 import triton
 from triton.backends.nvidia import driver
 
+from builder.common_models import common_models
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
+from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.execution.budget import choose_dtype
 from prong.engine.loading import read_model
-from prong.engine.models.description import ModelDescription, describe
+from prong.engine.models.description import ModelDescription
 from prong.kernels.launch import SHARED_MEMORY
 from prong.settings import Settings
 
-# Kernels take widths at run time, so these stand for every model that is near one of them.
-_HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 8192)
-_HEAD_DIMS = (64, 128)
-# Families with other heads, ropes or norms. All are published in bfloat16.
-_OTHER_MODELS: list[dict[str, object]] = [
-    {"model_type": "gemma3_text", "hidden_size": 1152},
-    {"model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128},
-    {"model_type": "gemma4_text", "hidden_size": 2560},
-    {"model_type": "phi3"},
-    {"model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75},
-]
+Wanted = list[tuple[ModelDescription, EngineConfig]]
 
 
-def _described(config: Mapping[str, object]) -> ModelDescription:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_bytes(orjson.dumps(config))
-        return describe(Path(folder))
-
-
-def common_model(hidden_size: int, head_dim: int) -> ModelDescription:
-    heads = hidden_size // head_dim
-    config = {
-        "model_type": "llama",
-        "vocab_size": 128_256,
-        "hidden_size": hidden_size,
-        "intermediate_size": 3 * hidden_size,
-        "num_hidden_layers": 1,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 1 if heads % 4 else heads // 4,
-        "head_dim": head_dim,
-        "max_position_embeddings": 16_384,
-    }
-    return _described(config)
-
-
-def wanted_models(names: list[str]) -> list[tuple[ModelDescription, torch.dtype]]:
+def wanted_models(names: list[str]) -> Wanted:
     if not names:
-        shapes = itertools.product(_HIDDEN_SIZES, _HEAD_DIMS)
-        models = list(itertools.starmap(common_model, shapes))
-        others = [(_described(config), torch.bfloat16) for config in _OTHER_MODELS]
-        return [*itertools.product(models, (torch.bfloat16, torch.float16)), *others]
-    wanted = []
+        return [(model, EngineConfig("")) for model in common_models()]
     settings = Settings.read().engine_config(on_platform=False)
-    for name in names:
-        config = replace(settings, model=name)
-        model, _ = read_model(config)
-        wanted.append((model, choose_dtype(config, model, torch.device("cuda"))))
-    return wanted
+    configs = [replace(settings, model=name) for name in names]
+    return [(read_model(config)[0], config) for config in configs]
 
 
 def _build_launchers() -> None:
@@ -102,27 +60,34 @@ def _build_launchers() -> None:
             driver.CudaLauncher(kernel.src, kernel.metadata)
 
 
-def compile_for(capability: int, wanted: list[tuple[ModelDescription, torch.dtype]]) -> int:
-    triton.knobs.compilation.store_binary_only = True
+def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
+    """Returns the number of kernels. This process can launch none afterwards."""
     pretend_gpu(capability)
-    for model, dtype in wanted:
-        dry_runner(model, dtype).load_kernels()
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+        for model, config in wanted:
+            dry_runner(model, config).load_kernels()
     check_shared_memory()
     _build_launchers()
     return len(list(compiled_kernels()))
 
 
-def main(names: list[str]) -> None:
-    context, wanted = multiprocessing.get_context("spawn"), wanted_models(names)
-    workers = min(len(SHARED_MEMORY), len(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-        counts = pool.map(compile_for, SHARED_MEMORY, itertools.repeat(wanted))
-        for capability, count in zip(SHARED_MEMORY, counts, strict=True):
-            print(f"sm_{capability}: {count} kernels")
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m builder.precompile", description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL")
+    every = list(SHARED_MEMORY)
+    parser.add_argument("--targets", nargs="+", type=int, choices=every, default=every)
+    arguments = parser.parse_args()
+    targets, cores = arguments.targets, len(os.sched_getaffinity(0))
+    processes = min(len(targets), cores)
+    work = partial(compile_for, wanted=wanted_models(arguments.models), threads=cores // processes)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(processes, context, max_tasks_per_child=1) as pool:
+        for capability, count in zip(targets, pool.map(work, targets), strict=True):
+            print(f"sm_{capability}: {count} kernels", flush=True)
 
 
 if __name__ == "__main__":
     try:
-        main(sys.argv[1:])
+        main()
     except StartupError as error:
         sys.exit(f"Cannot compile the kernels: {error}")

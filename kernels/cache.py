@@ -9,13 +9,26 @@ import os
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Any
 
 import triton
 from triton.runtime import cache
+from triton.runtime.jit import DependenciesFinder
 
 
 def use_checked_cache() -> None:
+    """Call it before the first launch."""
     triton.knobs.cache.manager_class = _CheckedCache
+    DependenciesFinder._update_hash = _hash_callee_first
+
+
+def _hash_callee_first(
+    finder: Any, callee: Any, update: Any = DependenciesFinder._update_hash
+) -> None:
+    """Triton's key for a kernel counts a callee's constants only if the callee was hashed before.
+    Keys would then depend on the order of first launches, and so on the model."""
+    hash(callee)
+    update(finder, callee)
 
 
 def hash_compiler() -> None:

@@ -24,7 +24,8 @@ class Routes(NamedTuple):
 
 
 def expert_block(experts: int) -> int:
-    return max(128, triton.next_power_of_2(experts))
+    """One size serves every published model, so that they share their compiled kernels."""
+    return max(512, triton.next_power_of_2(experts))
 
 
 @triton.jit(do_not_specialize=["experts", "room", "chosen", "renormalise"])

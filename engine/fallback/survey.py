@@ -151,9 +151,10 @@ def _describe(
     stand_in = {
         "model_type": "llama",
         "vocab_size": findings.vocab_size,
-        # transformers allocates these activations itself.
-        "hidden_size": 1,
-        "intermediate_size": 1,
+        # transformers allocates these activations itself. At any narrower width, Triton would
+        # specialise a kernel that the image does not hold.
+        "hidden_size": 16,
+        "intermediate_size": 16,
         "num_hidden_layers": len(layers),
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,

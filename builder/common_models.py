@@ -1,0 +1,84 @@
+"""The model shapes whose kernels the image holds.
+
+Kernels take widths at run time, so a shape stands for every model that is near it. Each is a
+config.json, of which a family's defaults are the rest.
+"""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prong.engine.config import EngineConfig
+from prong.engine.models.description import ModelDescription, describe_fields
+from prong.engine.models.json_fields import JsonFields
+
+Config = dict[str, Any]
+
+_HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 8192)
+_FLOAT16: Config = {"dtype": "float16"}
+_FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_INT4: Config = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn"]}}
+_GEMMA4 = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
+
+
+def dense(hidden_size: int, head_dim: int = 128) -> Config:
+    heads = hidden_size // head_dim
+    return {
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": hidden_size,
+        "intermediate_size": 3 * hidden_size,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 1 if heads % 4 else heads // 4,
+        "head_dim": head_dim,
+    }
+
+
+def _sparse(family: str, hidden_size: int, experts: int, chosen: int, width: int) -> Config:
+    """Families differ in their names for these fields, and ignore each other's."""
+    return {
+        "model_type": family,
+        "hidden_size": hidden_size,
+        **dict.fromkeys(("num_experts", "num_local_experts"), experts),
+        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), chosen),
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), width),
+    }
+
+
+def _configs() -> Iterator[Config]:
+    for shape in itertools.product(_HIDDEN_SIZES, (64, 128)):
+        yield from (dense(*shape), dense(*shape) | _FLOAT16)
+    # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
+    for hidden_size, form in itertools.product((2048, 4096, 8192), (_FP8, _INT4, _INT4 | _FLOAT16)):
+        yield dense(hidden_size) | form
+    # A vocabulary with a few added tokens has rows that are not aligned.
+    yield dense(4096) | {"vocab_size": 32_001}
+
+    yield {"model_type": "gemma3_text", "hidden_size": 1152}
+    yield {"model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128}
+    yield _GEMMA4 | {"hidden_size": 2560}
+    yield {"model_type": "phi3"}
+    yield {"model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75}
+    yield {"model_type": "qwen3_5_text"}
+
+    qwen3 = _sparse("qwen3_moe", 2048, 128, 8, 768) | {"head_dim": 128}
+    qwen3_5 = _sparse("qwen3_5_moe_text", 2048, 256, 8, 512)
+    yield from (shape | form for shape in (qwen3, qwen3_5) for form in ({}, _FP8, _INT4))
+    yield _sparse("qwen3_5_moe_text", 3072, 256, 8, 1024)
+    yield _sparse("qwen3_next", 2048, 512, 10, 512)
+    yield _sparse("gemma4_text", 2816, 128, 8, 704) | {"enable_moe_block": True}
+    yield {"model_type": "mixtral"}
+    for experts in (32, 128):
+        yield {"model_type": "gpt_oss", "num_local_experts": experts} | _MXFP4
+
+
+def described(config: Config) -> ModelDescription:
+    # Enough layers for each kind that a family has.
+    values = {"num_hidden_layers": 6, "dtype": "bfloat16"} | config
+    return describe_fields(JsonFields(Path(__file__, "config.json"), values), EngineConfig(""))
+
+
+def common_models() -> list[ModelDescription]:
+    return [described(config) for config in _configs()]
