@@ -7,8 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The interpreter runs no assembly.
-IN_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 LARGEST = tl.constexpr(448.0)
 # Keeps the scale of a row of zeros above zero.
 LEAST_PEAK = tl.constexpr(1e-12)
@@ -68,18 +66,15 @@ def encode(values, scale):
 def decode(codes, dtype: tl.constexpr):
     """Exact: the fields move into a 16-bit float's, and a product corrects the exponent's bias."""
     BRAIN: tl.constexpr = dtype == tl.bfloat16
-    if IN_PTX:
-        # Four at a time. Each byte is widened with its sign, which the mask keeps in one place.
-        shift: tl.constexpr = 4 if BRAIN else 7
-        mask: tl.constexpr = 0x87F087F0 if BRAIN else 0xBF80BF80
-        bits = tl.inline_asm_elementwise(
-            f"{{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2; "
-            f"shl.b32 a, a, {shift}; shl.b32 b, b, {shift}; "
-            f"and.b32 $0, a, {mask}; and.b32 $1, b, {mask}; }}",
-            "=r,=r,r", [codes], tl.int16, is_pure=True, pack=4,
-        )  # fmt: skip
-    else:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
+    # Four at a time. Each byte is widened with its sign, which the mask keeps in one place.
+    shift: tl.constexpr = 4 if BRAIN else 7
+    mask: tl.constexpr = 0x87F087F0 if BRAIN else 0xBF80BF80
+    bits = tl.inline_asm_elementwise(
+        f"{{ .reg .b32 a, b; prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xB3A2; "
+        f"shl.b32 a, a, {shift}; shl.b32 b, b, {shift}; "
+        f"and.b32 $0, a, {mask}; and.b32 $1, b, {mask}; }}",
+        "=r,=r,r", [codes], tl.int16, is_pure=True, pack=4,
+    )  # fmt: skip
     if BRAIN:
         return bits.to(dtype, bitcast=True) * tl.full((), 2.0**120, dtype)
     else:

@@ -11,8 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 P = ParamSpec("P")
 
-# Triton's interpreter runs the kernels themselves on CPU tensors.
-interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+# Turning this off changes no bits. It is for finding the cause of a fault on a card.
+_DEPENDENT_LAUNCH = os.environ.get("PRONG_DEPENDENT_LAUNCH") != "0"
 
 # The kernels that have been launched, for the build step that compiles them ahead of time.
 launched: set[Any] = set()
@@ -30,7 +30,7 @@ SHARED_MEMORY = {
 
 @functools.cache
 def capability() -> int:
-    return 90 if interpreting else triton.runtime.driver.active.get_current_target().arch
+    return triton.runtime.driver.active.get_current_target().arch
 
 
 def shared_memory() -> int:
@@ -44,21 +44,16 @@ def operation(twin: Callable[..., None]) -> Callable[[Callable[P, None]], Callab
         @functools.wraps(on_gpu)
         def run(*args: P.args, **kwargs: P.kwargs) -> None:
             first: Any = args[0]
-            perform(twin if first.is_cpu and not interpreting else on_gpu, args, kwargs)
+            (twin if first.is_cpu else on_gpu)(*args, **kwargs)
 
         return run
 
     return pair
 
 
-def perform(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Every operation passes here, so that a step can be recorded without a GPU."""
-    function(*args, **kwargs)
-
-
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     launched.add(kernel)
-    early = not interpreting and capability() >= 90
+    early = _DEPENDENT_LAUNCH and capability() >= 90
     kernel.run(
         *args,
         grid=grid,

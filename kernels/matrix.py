@@ -13,7 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from prong.kernels import fp8, mxfp4
-from prong.kernels.fp8 import IN_PTX
 
 Kind = Literal["plain", "fp8", "int4", "mxfp4"]
 
@@ -139,7 +138,7 @@ def _scale_and_zero(scales, at, wanted, dtype: tl.constexpr):
 @triton.jit
 def _int4_weights(words, scale, zero, SHIFT: tl.constexpr):
     """(code - zero) * scale, with one rounding."""
-    if IN_PTX and scale.dtype != tl.float32:
+    if scale.dtype != tl.float32:
         # A code in the last bits of this float is added to it: no conversion, and two at a time.
         base = tl.full((), 128.0 if scale.dtype == tl.bfloat16 else 1024.0, scale.dtype)
         bases: tl.constexpr = 0x43004300 if scale.dtype == tl.bfloat16 else 0x64006400

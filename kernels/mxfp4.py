@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.fp8 import IN_PTX
-
 GROUP = 32
 
 
@@ -23,16 +21,12 @@ def decode(words, exponents, PART: tl.constexpr, dtype: tl.constexpr):
     move into a 16-bit float's, and a product corrects the exponent's bias."""
     BRAIN: tl.constexpr = dtype == tl.bfloat16
     DOWN: tl.constexpr = 6 if BRAIN else 3
-    if IN_PTX:
-        mask: tl.constexpr = 0x70007000 >> DOWN
-        bits = tl.inline_asm_elementwise(
-            f"{{ .reg .b32 a, b; shl.b32 a, $1, {12 - 4 * PART}; shr.b32 b, a, {DOWN}; "
-            f"and.b32 b, b, {mask}; lop3.b32 $0, a, 0x80008000, b, 0xEA; }}",
-            "=r,r", [words], tl.int16, is_pure=True, pack=2,
-        )  # fmt: skip
-    else:
-        top = words << (12 - 4 * PART)
-        bits = (top & -0x8000) | ((top & 0x7000) >> DOWN)
+    mask: tl.constexpr = 0x70007000 >> DOWN
+    bits = tl.inline_asm_elementwise(
+        f"{{ .reg .b32 a, b; shl.b32 a, $1, {12 - 4 * PART}; shr.b32 b, a, {DOWN}; "
+        f"and.b32 b, b, {mask}; lop3.b32 $0, a, 0x80008000, b, 0xEA; }}",
+        "=r,r", [words], tl.int16, is_pure=True, pack=2,
+    )  # fmt: skip
     scale = (((exponents >> (8 * PART)) & 255) << 23).to(tl.float32, bitcast=True).to(dtype)
     if BRAIN:
         return bits.to(dtype, bitcast=True) * tl.full((), 2.0**126, dtype) * scale

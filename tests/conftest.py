@@ -1,47 +1,58 @@
-"""Without a GPU, the kernels are built for Triton's interpreter, and tests opt in to it."""
-
-import os
+"""Chooses the tests that this machine can run. scripts/test-gpu gives it a GPU."""
 
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
+from prong.kernels.cache import use_checked_cache
+from tests.support.gpu import DEVICES, HAS_GPU, ON_CARD, VIRTUAL
+from tests.support.models import write_tiny_model
 
-if not HAS_GPU:
-    # Triton reads this as it decorates a kernel. Child processes must not inherit it.
-    os.environ["TRITON_INTERPRET"] = "1"
-    import prong.engine.engine  # noqa: F401
-
-    del os.environ["TRITON_INTERPRET"]
-
-from prong.kernels import launch  # noqa: E402
-from tests.support.models import write_tiny_model  # noqa: E402
-
-launch.interpreting = False
+use_checked_cache()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="also run the slow GPU tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """What cannot run is deselected, so that a skip is never the usual outcome."""
+    allowed = {
+        "gpu": HAS_GPU,
+        "card": ON_CARD,
+        "virtual": VIRTUAL,
+        "slow": config.getoption("everything"),
+    }
+
+    def can_run(item):
+        if "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+        marks = {mark.name for mark in item.iter_markers()}
+        return "gpu" not in marks or all(allowed.get(mark, True) for mark in marks)
+
+    kept, left_out = [], []
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        (kept if can_run(item) else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture
-def triton_device(monkeypatch):
-    """Where the Triton kernels run: the GPU, or else the CPU through the interpreter."""
-    if HAS_GPU:
-        return torch.device("cuda")
-    monkeypatch.setattr(launch, "interpreting", True)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return torch.device("cpu")
+def gpu():
+    return torch.device("cuda")
 
 
-@pytest.fixture(params=["twin", "triton"])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    """Runs a test on both implementations of a kernel."""
-    return (
-        torch.device("cpu") if request.param == "twin" else request.getfixturevalue("triton_device")
-    )
+    """Runs a test on a kernel's twin, and on the kernel."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_is_left_for_the_next_test(request):
+    yield
+    if request.node.get_closest_marker("gpu"):
+        torch.cuda.synchronize()
 
 
 @pytest.fixture(scope="session")

@@ -23,8 +23,6 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def download(source: Tensor) -> Tensor:
     """Its contents are valid only after a later Fence has been passed."""
-    if source.is_meta:
-        return torch.zeros(source.shape, dtype=source.dtype)
     target = torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
     return target.copy_(source, non_blocking=True)
 

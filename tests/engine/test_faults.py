@@ -1,11 +1,13 @@
 import logging
 import random
+from functools import partial
 
 import pytest
 import torch
 
+from prong.engine.models import decoder, mixture, stream
+from prong.engine.sampling import sampler
 from prong.engine.search.transcript import Transcript
-from prong.kernels import launch
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 
@@ -19,14 +21,17 @@ JOBS = [
 
 
 def fail_operations(monkeypatch, when):
-    perform = launch.perform
+    """Each kernel that a step calls may run out of memory instead."""
 
-    def unreliable(*call):
+    def unreliable(operation, *args, **kwargs):
         if when():
             raise torch.OutOfMemoryError("CUDA out of memory")
-        perform(*call)
+        operation(*args, **kwargs)
 
-    monkeypatch.setattr(launch, "perform", unreliable)
+    for module in (decoder, stream, mixture, sampler):
+        for name, value in vars(module).items():
+            if hasattr(value, "__wrapped__") and value.__module__.startswith("prong.kernels"):
+                monkeypatch.setattr(module, name, partial(unreliable, value))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,57 +8,80 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prong.engine.device.graphs import capture_cuda_graph
 from tests.quantisation.checkpoints import quantise_model
+from tests.support.gpu import ON_CARD, launches, slow
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
-# Wide enough to take the tiles, and long enough to cross the segments, that real models do.
-SHAPE_FIELDS = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
-GPU_SHAPES = {
-    family: dict(zip(SHAPE_FIELDS, shape, strict=True))
-    for family, shape in [
-        ("qwen3", (4096, 32, 8, 128)),
-        ("qwen2", (896, 14, 2, 64)),
-        ("mistral", (1024, 4, 2, 256)),
-        ("qwen3_moe", (2048, 32, 4, 128)),
-        ("gpt_oss", (960, 16, 2, 64)),
-        ("qwen3_5_text", (4096, 16, 4, 256)),
-        ("qwen3_next", (2048, 16, 2, 256)),
-        ("gemma4_text", (1536, 8, 2, 256)),
-    ]
+# On a card, wide enough to take the tiles, and long enough to cross the segments, that real models
+# do. The virtual GPU keeps their heads' size and grouping, with short segments.
+WINDOW, VOCAB, INNER = (600, 20_000, 4864) if ON_CARD else (70, 512, 256)
+SHAPES = {
+    "qwen3": (4096, 32, 8, 128),
+    "qwen2": (896, 14, 2, 64),
+    "mistral": (1024, 4, 2, 256),
+    "qwen3_moe": (2048, 32, 4, 128),
+    "gpt_oss": (960, 16, 2, 64),
+    "qwen3_5_text": (4096, 16, 4, 256),
+    "qwen3_next": (2048, 16, 2, 256),
+    "gemma4_text": (1536, 8, 2, 256),
 }
-GPU_SHAPES["mistral"]["sliding_window"] = 600
-GPU_SHAPES["qwen3_moe"] |= {"num_experts": 32, "norm_topk_prob": True}
-GPU_SHAPES["gpt_oss"] |= {"num_local_experts": 8, "max_position_embeddings": 131_072}
-GPU_SHAPES["qwen3_5_text"]["full_attention_interval"] = 2
-GPU_SHAPES["qwen3_next"] |= {"full_attention_interval": 2, "num_experts": 32}
-GPU_SHAPES["gemma4_text"] |= {
-    "sliding_window": 600,
-    "attention_k_eq_v": True,
-    "num_global_key_value_heads": 1,
-    "vocab_size_per_layer_input": 20_000,
+EXPERTS = {"num_experts": 32}
+HYBRID = {"full_attention_interval": 2}
+if not ON_CARD:
+    EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+OPTIONS = {
+    "mistral": {"sliding_window": WINDOW},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+    "gpt_oss": {"num_local_experts": 8, "max_position_embeddings": 131_072},
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": HYBRID | EXPERTS,
+    "gemma4_text": {
+        "sliding_window": WINDOW,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "vocab_size_per_layer_input": VOCAB,
+    },
 }
-GPU_CASES = [
-    ("qwen3", "bfloat16"),
+# A family and a dtype, and then a checkpoint's format and the cache's.
+QUICK_GPU_CASES = [
     ("qwen2", "bfloat16"),
+    ("qwen3_5_text", "bfloat16"),
+    ("qwen3_moe", "bfloat16", "fp8_block", "auto"),
+]
+SLOW_GPU_CASES = [
+    ("qwen3", "bfloat16"),
     ("mistral", "float16"),
     ("qwen2", "float32"),
     ("qwen3_moe", "bfloat16"),
-    ("qwen3_5_text", "bfloat16"),
     ("qwen3_next", "bfloat16"),
     ("gemma4_text", "bfloat16"),
-    # With a checkpoint's format, and the cache's.
     ("qwen3", "bfloat16", "fp8_block", "auto"),
     ("qwen3", "bfloat16", "gptq", "auto"),
     ("qwen2", "bfloat16", "compressed_channel", "fp8"),
     ("qwen2", "float16", "gptq_reordered", "fp8"),
-    ("qwen3_moe", "bfloat16", "fp8_block", "auto"),
     ("gpt_oss", "bfloat16", "mxfp4", "auto"),
 ]
+GPU_CASES = [
+    *(pytest.param(case, marks=pytest.mark.gpu) for case in QUICK_GPU_CASES),
+    *(pytest.param(case, marks=[pytest.mark.gpu, pytest.mark.slow]) for case in SLOW_GPU_CASES),
+]
 CPU_CASES = [("llama", "cpu"), ("qwen3_5", "cpu"), ("gemma4_unified", "cpu")]
-GPU_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
-GPU_SIZES |= {"draws": 256, "partials": 8192}
+CARD_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
+CARD_SIZES |= {"draws": 256, "partials": 8192}
+
+
+def write_gpu_model(folder, family):
+    hidden, heads, kv_heads, head_dim = SHAPES[family]
+    if not ON_CARD:
+        hidden, heads, kv_heads = 128, heads // kv_heads, 1
+    write_tiny_model(
+        folder, family, vocab_size=VOCAB, intermediate_size=INNER, hidden_size=hidden,
+        num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim,
+        **OPTIONS.get(family, {}),
+    )  # fmt: skip
+
 
 SAMPLED = {"temperature": 0.9, "seed": 5, "logprobs": 3, "max_tokens": 40, "ignore_eos": True}
 PROBES = [
@@ -70,29 +93,22 @@ PROBES = [
 ]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*CPU_CASES, *(pytest.param(case, marks=pytest.mark.gpu) for case in GPU_CASES)],
-    ids="-".join,
-)
+@pytest.fixture(scope="module", params=[*GPU_CASES, *CPU_CASES], ids="-".join)
 def setup(request, tmp_path_factory):
     plain = folder = tmp_path_factory.mktemp("model")
+    rig, length = partial(Rig, folder, pages=4096, rows=256), 150
     if request.param in CPU_CASES:
         write_tiny_model(folder, **FAMILIES[request.param[0]])
-        rig, length, tolerance, dtype = partial(Rig, folder, pages=4096), 150, 1e-4, torch.float32
+        tolerance, dtype = 1e-4, torch.float32
     else:
-        family, dtype = request.param[0], getattr(torch, request.param[1])
-        write_tiny_model(
-            folder, family, vocab_size=20_000, intermediate_size=4864, **GPU_SHAPES[family]
-        )
-        rig = partial(
-            Rig, folder, device="cuda", dtype=dtype, capture=capture_cuda_graph, **GPU_SIZES
-        )
+        write_gpu_model(folder, request.param[0])
+        tolerance, dtype = 0, getattr(torch, request.param[1])
+        rig = partial(rig, device="cuda", dtype=dtype)
+        if ON_CARD:
+            rig, length = partial(rig, **CARD_SIZES), 1270
         if request.param[2:]:
             plain = quantise_model(folder, request.param[2])
             rig = partial(rig, settings={"kv_cache_dtype": request.param[3]})
-        length, tolerance = 1270, 0
-    rig = partial(rig, rows=256)
     prompt = random.Random(0).choices(range(3, 512), k=length)
     alone = [rig(prefix_caching=False).run(prompt, **probe) for probe in PROBES]
 
@@ -113,7 +129,7 @@ def setup(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("others", [1, 7, 63, 200])
+@pytest.mark.parametrize("others", [slow(1), 7, slow(63), slow(200)])
 def test_among_other_jobs(setup, others):
     rng, rig, prompt, replies = random.Random(others), setup.rig(), setup.prompt, []
     arrivals = [None] * others + setup.jobs
@@ -134,6 +150,7 @@ def test_among_other_jobs(setup, others):
     setup.check(map(choices, replies))
 
 
+@pytest.mark.slow
 def test_on_a_cache_hit(setup):
     rig = setup.rig()
     rig.run([*setup.prompt[:-20], 9, 9, 9], max_tokens=3)
@@ -141,11 +158,12 @@ def test_on_a_cache_hit(setup):
     assert rig.residency.cached_tokens > 3 * len(setup.prompt)
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 64, 65, 500])
+@pytest.mark.parametrize("chunk", [slow(1), slow(7), slow(64), 65, slow(500)])
 def test_in_any_prefill_chunking(setup, chunk):
     setup.check(setup.rig(prefill_tokens=chunk).run_together(setup.jobs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_after_preemption(setup, prefix_caching):
     rig, answers = setup.rig(pages=len(setup.prompt) // 16 + 18, prefix_caching=prefix_caching), []
@@ -164,20 +182,29 @@ def test_after_preemption(setup, prefix_caching):
     setup.check(answers)
 
 
-def test_eager(setup):
-    setup.check(setup.rig(capture=None).run_together(setup.jobs))
+@pytest.mark.parametrize("setup", GPU_CASES, indirect=True, ids="-".join)
+def test_eager_and_with_no_kernel_that_start_up_missed(setup):
+    rig = setup.rig(graphs=False)
+    with launches() as at_start:
+        rig.runner.load_kernels()
+    with launches() as later:
+        setup.check(rig.run_together(setup.jobs))
+    assert len(later) > 10 and later <= at_start
 
 
+@pytest.mark.slow
 def test_with_attention_folded_in_one_program(setup):
     setup.check(setup.rig(partials=1).run_together(setup.jobs))
 
 
 def test_with_speculation(setup):
     rig = setup.rig(draft_tokens=32)
-    if rig.model.recurrent:
-        pytest.skip("a recurrent state cannot take a draft back")
     setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
-    assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
+    totals = rig.stepper.totals
+    if rig.model.recurrent:
+        assert not totals.drafted_tokens, "a recurrent state cannot take a draft back"
+    else:
+        assert 0 < totals.accepted_tokens < totals.drafted_tokens
 
 
 def test_logits_are_as_close_to_float32_as_transformers_own(setup):

@@ -5,6 +5,7 @@ PRONG_SIMULATIONS sets the number of runs, of 40 jobs each.
 
 import os
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from prong.engine.request import Structure
 from prong.engine.sampling import sampler
 from prong.engine.scheduling import residency
 from prong.engine.scheduling.pages import PagePool
+from prong.engine.scheduling.spans import StepWriter
 from prong.engine.scheduling.window_pages import least_pages
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
@@ -55,6 +57,25 @@ def model(request, tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
 
 
+def check_sharing_at_each_step(rig):
+    """A GPU reads what two spans share through either one's row, so an over-claim would read
+    another job's keys. The twin reads each row's own, and would never show it."""
+    forward, cache, window = rig.runner.forward, rig.runner.decoder.cache, rig.model.window
+
+    def checked(plan):
+        forward(plan)
+        spans = torch.tensor(plan.spans).view(-1, 5).tolist()
+        for (before, start_before, *_), (row, start, _, _, shared) in pairwise(spans):
+            assert torch.equal(*cache.slot_table[[before, row], :shared]), "an over-claim"
+            if rig.capacity.window_pages:
+                # Two jobs may each hold a copy of these, and only as far back as they see.
+                seen = slice(max(start - window + 1, start_before - window + 1, 0), shared)
+                slots = cache.side_table[[before, row], seen]
+                torch.testing.assert_close(*cache.window_keys_and_values[:, :, slots].unbind(2))
+
+    rig.runner.forward = checked
+
+
 def simulate(model, seed):
     rng = random.Random(seed)
     described, prefill_tokens, side = describe(model), rng.choice([5, 33, 200]), {}
@@ -75,6 +96,7 @@ def simulate(model, seed):
         prefix_caching=rng.random() < 0.8,
         **side,
     )
+    check_sharing_at_each_step(rig)
     solo = Rig(model, dtype=torch.float64, context=200, prefix_caching=False)
     prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]
     jobs, cancelled = [], set()
@@ -112,7 +134,12 @@ def release_all_but_one(pool, pages, release=PagePool.release):
     release(pool, pages[:-1] if len(pages) == 3 else pages)
 
 
+def share_one_more(writer, stem, shared=StepWriter._shared_with_last):
+    return (count := shared(writer, stem)) and count + 1
+
+
 PLANTED_FAULTS = {
+    "spans that claim to share too much": (StepWriter, "_shared_with_last", share_one_more),
     "a leak": (PagePool, "release", release_all_but_one),
     "a false cache hit": (residency, "extend_digests", digests_that_forget_the_prefix),
     "beams that keep their rows": (sampler, "follow_beams", lambda *_, **__: None),

@@ -22,6 +22,8 @@ def share_of_the_card():
 
 
 @pytest.mark.gpu
+@pytest.mark.card
+@pytest.mark.slow
 def test_the_worst_batch_fits(tmp_path, share_of_the_card, caplog):
     write_model(SHAPES["qwen3-8b"], tmp_path)
     torch.cuda.empty_cache()

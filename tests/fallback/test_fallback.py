@@ -120,12 +120,11 @@ def test_fewer_bits_stay_close(windowed, settings):
     assert_logprobs(model, prompt, choice, tolerance=0.2)
 
 
-def test_the_kernels_agree_with_their_twins(windowed, request):
-    jobs = [(prompt, GREEDY | {"max_tokens": 2}) for prompt in prompts(15)]
-    with start(windowed[0], device="cpu") as engine:
-        (expected,) = run_together(engine, jobs)
-        device = request.getfixturevalue("triton_device")
-        if device.type == "cpu":
-            return assert_same_choices(run_together(engine, jobs)[0], expected)
-    with start(windowed[0], device="cuda") as engine:
-        assert_same_choices(run_together(engine, jobs)[0], expected)
+@pytest.mark.gpu
+def test_the_kernels_agree_with_their_twins(windowed):
+    jobs, answers = [(prompt, GREEDY | {"max_tokens": 4}) for prompt in prompts(15, 30)], []
+    for device in ("cuda", "cpu"):
+        with start(windowed[0], device=device) as engine:
+            answers.append(run_together(engine, jobs))
+    for found, expected in zip(*answers, strict=True):
+        assert_same_choices(found, expected)

@@ -19,7 +19,9 @@ def folder(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 def test_the_command_tries_everything_and_passes(folder, device):
     done = run("-m", "prong", "check", MODEL_NAME=folder, DEVICE=device)
     assert done.returncode == 0, done.stdout + done.stderr

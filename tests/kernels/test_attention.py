@@ -10,6 +10,7 @@ import torch
 from prong.kernels.attention import TILE_ROWS, Partials, attend, tile_rows
 from prong.kernels.attention_items import plan_items, window_section
 from prong.kernels.tables import TOKEN, pack
+from tests.support.gpu import slow
 
 SEGMENT, CONTEXT = 64, 320
 _stamps = itertools.count()
@@ -84,14 +85,16 @@ MIXED = [(3, 100, 70, 0), (0, 200, 1, 0), (1, 190, 4, 140), (2, 140, 1, 140), (3
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_dim", "window", "most_partials"),
     [
-        (torch.float16, 8, 2, 64, 0, 256),
-        (torch.float16, 7, 1, 80, 0, 12),
-        (torch.float16, 2, 2, 128, 50, 256),
-        (torch.float16, 2, 1, 256, 100, 1),
-        (torch.float16, 4, 2, 64, 70, 256),
-        (torch.float16, 8, 1, 512, 0, 256),
-        (torch.float32, 3, 1, 64, 0, 256),
-        pytest.param(torch.bfloat16, 32, 8, 128, 0, 256, marks=pytest.mark.gpu),
+        (torch.bfloat16, 8, 2, 64, 0, 256),
+        (torch.bfloat16, 4, 2, 64, 70, 256),
+        (torch.bfloat16, 2, 2, 128, 50, 256),
+        (torch.bfloat16, 2, 1, 256, 100, 1),
+        slow(torch.bfloat16, 32, 8, 128, 0, 256),
+        slow(torch.float16, 8, 2, 64, 0, 256),
+        slow(torch.float16, 7, 1, 80, 0, 12),
+        slow(torch.float16, 2, 1, 256, 100, 1),
+        slow(torch.float16, 8, 1, 512, 0, 256),
+        slow(torch.float32, 3, 1, 64, 0, 256),
     ],
 )
 def test_prefill_decode_and_shared_prefix(
@@ -103,14 +106,27 @@ def test_prefill_decode_and_shared_prefix(
     torch.testing.assert_close(found, scene.exact(MIXED, window), atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 def test_sinks_take_a_share_on_the_whole_and_the_split_path(device):
     scene = Scene(device, torch.float16, 6, 2, 80, sinks=True)
     torch.testing.assert_close(scene.run(MIXED).double(), scene.exact(MIXED, 0), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("window", "sinks"), [(0, False), (90, False), (90, True)])
-def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(triton_device, window, sinks):
-    scene = Scene(triton_device, torch.float16, 2, 1, 64, sinks)
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [
+        (torch.bfloat16, 64),
+        slow(torch.bfloat16, 128),
+        slow(torch.bfloat16, 256),
+        slow(torch.bfloat16, 512),
+        slow(torch.float16, 64),
+        # Its results keep every bit of the sums, and so show any change in their order.
+        (torch.float32, 64),
+    ],
+)
+def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(gpu, dtype, head_dim, window, sinks):
+    scene = Scene(gpu, dtype, 2, 1, head_dim, sinks)
     prefilled = scene.run([(1, 150, 70, 0)], window)[50]
     for spans, index, most_partials in [
         ([(1, 200, 1, 0)], 0, 256),

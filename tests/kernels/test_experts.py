@@ -14,6 +14,7 @@ from prong.kernels.routing import Routes, combine, route
 from prong.kernels.tables import TOKEN
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, assert_close, noise, table_of
 from tests.quantisation.test_products import CASES, random_matrix, rounded_to_fp8, staging_for
+from tests.support.gpu import ON_CARD, slow
 
 CLAMPED = Gate(slope=1.702, limit=0.8, shift=1.0)
 
@@ -99,10 +100,10 @@ def test_product(device, monkeypatch, dtype, gate, biased, bucket, count, expert
     assert (out[count:] == UNTOUCHED).all()
 
 
-@pytest.mark.parametrize("gate", [None, Gate()])
-@pytest.mark.parametrize("case", ["fp8_channels", "fp8_blocks", "int4_128", "int4_32"])
-def test_quantised_product(triton_device, case, gate):
-    experts, width, options = 3, 20, {"dtype": torch.float16, "device": triton_device}
+@pytest.mark.parametrize("gate", [slow(None), Gate()])
+@pytest.mark.parametrize("case", ["fp8_channels", "fp8_blocks", "int4_128", slow("int4_32")])
+def test_quantised_product(gpu, case, gate):
+    experts, width, options = 3, 20, {"dtype": torch.float16, "device": gpu}
     height = width * (2 if gate else 1)
     tall, weights = random_matrix(*CASES[case], experts * height, *options.values())
     matrix = replace(
@@ -110,7 +111,7 @@ def test_quantised_product(triton_device, case, gate):
         values=tall.values.unflatten(0, (experts, -1)),
         scales=torch.stack(tall.scales.chunk(experts, 1)),
     )
-    routes, table = routed(noise(16, experts, dtype=torch.float32, device=triton_device), 4, 2)
+    routes, table = routed(noise(16, experts, dtype=torch.float32, device=gpu), 4, 2)
     x = noise(16, *[2] * (not gate), matrix.depth, **options)
     out, rows = torch.zeros(16, 2, width, **options), x.flatten(0, -2)
     expert_linear(out, x, matrix, None, routes, table, gate, staging_for(rows))
@@ -147,18 +148,17 @@ def test_combine_adds_by_share_and_empties_the_lists(device, dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_tokens_bits_ignore_its_neighbours_and_their_nans(triton_device):
-    on_gpu = triton_device.type == "cuda"
-    experts, chosen, width, inner = (64, 8, 2048, 768) if on_gpu else (4, 2, 32, 16)
-    options = {"dtype": torch.bfloat16 if on_gpu else torch.float16, "device": triton_device}
+def test_a_tokens_bits_ignore_its_neighbours_and_their_nans(gpu):
+    experts, chosen, width, inner = (64, 8, 2048, 768) if ON_CARD else (4, 2, 144, 80)
+    options = {"dtype": torch.bfloat16, "device": gpu}
     gate_up = Matrix(noise(experts, 2 * inner, width, **options) / width**0.5)
     down = Matrix(noise(experts, width, inner, **options) / inner**0.5)
 
     def block(bucket, count, place):
         x = noise(bucket, width, seed=place, **options)
-        logits = noise(bucket, experts, dtype=torch.float32, device=triton_device, seed=place)
+        logits = noise(bucket, experts, dtype=torch.float32, device=gpu, seed=place)
         x[place] = noise(width, **options)
-        logits[place] = noise(experts, dtype=torch.float32, device=triton_device)
+        logits[place] = noise(experts, dtype=torch.float32, device=gpu)
         x[place - 1], logits[place - 1] = torch.nan, torch.nan
         routes, table = routed(logits, count, chosen)
         gated, results = (torch.empty(bucket, chosen, size, **options) for size in (inner, width))
@@ -168,8 +168,7 @@ def test_a_tokens_bits_ignore_its_neighbours_and_their_nans(triton_device):
         assert x[:count].isnan().any(1).sum() == (place > 0)
         return x[place]
 
-    # numpy, under the interpreter, adds in another order for another tile.
-    sizes = [(2**power, 2**power - 3) for power in range(4, 14)] if on_gpu else [(16, 9), (16, 16)]
+    sizes = [(2**power, 2**power - 3) for power in range(4, 14 if ON_CARD else 8)]
     alone = block(16, 1, 0)
     for bucket, count in sizes:
         assert torch.equal(block(bucket, count, count - 2), alone)

@@ -7,9 +7,9 @@ from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import TOKEN, pack
 
 
-def test_slots_past_element_two_to_the_31(triton_device):
-    """On a CPU the untouched gigabytes are never mapped."""
-    options = {"dtype": torch.float16, "device": triton_device}
+def test_slots_past_element_two_to_the_31(gpu):
+    """On the virtual GPU, the untouched gigabytes take no memory."""
+    options = {"dtype": torch.float16, "device": gpu}
     head_dim, count = 64, 3
     slots = 2**31 // head_dim + np.array([40, 7, 19])
     keys, values = (torch.empty(slots.max() + 1, 1, head_dim, **options) for _ in range(2))
@@ -19,11 +19,11 @@ def test_slots_past_element_two_to_the_31(triton_device):
     tokens = np.zeros(count, TOKEN)
     tokens["position"], tokens["slot"] = range(count), slots
     items = plan_items(tokens, np.array([count]), np.array([0]), 1, 64, 1)
-    table = torch.from_numpy(pack(tokens, items, [])).to(triton_device)
-    slot_table = torch.tensor(slots[None], device=triton_device).int()
-    partials = Partials(*(torch.empty(1, 1, n, device=triton_device) for n in (head_dim, 2)))
+    table = torch.from_numpy(pack(tokens, items, [])).to(gpu)
+    slot_table = torch.tensor(slots[None], device=gpu).int()
+    partials = Partials(*(torch.empty(1, 1, n, device=gpu) for n in (head_dim, 2)))
     out = torch.empty(count, 1, head_dim, **options)
-    rotate_and_cache(qkv, keys, values, unturned.to(triton_device), None, None, table, 1e-5)
+    rotate_and_cache(qkv, keys, values, unturned.to(gpu), None, None, table, 1e-5)
     attend(out, qkv, keys, values, slot_table, table, partials, 0, 64)
 
     assert torch.equal(values[slots, 0], qkv[:, 2])

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from prong.kernels import linear as linear_module
 from prong.kernels.activation import GELU, SILU
 from prong.kernels.embed import embed
-from prong.kernels.launch import SHARED_MEMORY
 from prong.kernels.layer_inputs import gate_layer_input
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
@@ -15,10 +13,9 @@ from prong.kernels.norm import add_normed, rms_norm
 from prong.kernels.rotary import Rotation, rotate_and_cache
 from prong.kernels.soft_cap import soft_cap
 from prong.kernels.tables import DRAW, ITEM, TOKEN, pack
-from prong.kernels.tiles import choose_tile
+from tests.support.gpu import slow
 
-# The interpreter's bfloat16 is wrong.
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+DTYPES = [slow(torch.float32), slow(torch.float16), torch.bfloat16]
 UNTOUCHED = 7.0
 
 
@@ -70,37 +67,11 @@ def test_linear(device, dtype, kind, bucket, count):
     assert (out[count:] == UNTOUCHED).all()
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_every_tile_gives_the_same_product(triton_device, monkeypatch, gated):
-    on_gpu, card = triton_device.type == "cuda", linear_module.capability()
-    tiles = {
-        choose_tile(2**rows, 2**columns, 2, gated, card, SHARED_MEMORY[card])
-        for rows in range(4, 14)
-        for columns in range(6, 18)
-    }
-    count, width, depth = (1100, 600, 4112) if on_gpu else (40, 70, 272)
-    options = {"dtype": torch.bfloat16 if on_gpu else torch.float16, "device": triton_device}
-    x, weight = noise(count, depth, **options), noise(width * (1 + gated), depth, **options) / 16
-    products = []
-    for tile in tiles:
-        monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
-        products.append(torch.empty(count, width, **options))
-        linear(products[-1], x, Matrix(weight), None, table_of(TOKEN, count, triton_device), gated)
-    assert len(products) > 8
-    for product in products[1:]:
-        # numpy, under the interpreter, adds in an order of its own.
-        assert (
-            torch.equal(product, products[0])
-            if on_gpu
-            else (product - products[0]).abs().max() < 0.01
-        )
-
-
-def test_a_tall_product_covers_every_band(triton_device):
-    options = {"dtype": torch.float32, "device": triton_device}
+def test_a_tall_product_covers_every_band(gpu):
+    options = {"dtype": torch.float32, "device": gpu}
     x, weight = noise(1024, 16, **options), noise(130, 16, **options)
     out = torch.zeros(1024, 130, **options)
-    linear(out, x, Matrix(weight), None, table_of(TOKEN, 700, triton_device))
+    linear(out, x, Matrix(weight), None, table_of(TOKEN, 700, gpu))
     assert_close(out[:700], x[:700].double() @ weight.double().T)
 
 

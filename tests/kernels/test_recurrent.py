@@ -13,6 +13,7 @@ from prong.kernels.follow_beams import follow_beams
 from prong.kernels.gates import gate_attended, gate_by_input, gated_norm
 from prong.kernels.tables import BEAMS, ENTRY, TOKEN
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, assert_close, noise, rms, table_of
+from tests.support.gpu import ON_CARD
 
 SLOTS, ROWS, LENGTH = 8, 3, 40
 
@@ -111,10 +112,8 @@ def test_three_value_heads_on_each_key_head(device):
     assert_close(*layer.step((0, 0, 4, EMPTY_STATE, 0, 0, 0)), layer.exact()[:4])
 
 
-def test_the_bits_do_not_depend_on_where_spans_are_cut(triton_device):
-    on_gpu = triton_device.type == "cuda"
-    shape = (16, 32, 128) if on_gpu else (1, 1, 16)
-    layer = Layer(triton_device, torch.bfloat16 if on_gpu else torch.float16, *shape)
+def test_the_bits_do_not_depend_on_where_spans_are_cut(gpu):
+    layer = Layer(gpu, torch.bfloat16, *((16, 32) if ON_CARD else (1, 2)), head_dim=128)
     (whole,) = layer.step((0, 0, 22, EMPTY_STATE, 0, 0, 0))
     parts = [*layer.step((1, 0, 2, EMPTY_STATE, 1, 0, 0))]
     for start, end in [(2, 3), (3, 21), (21, 22)]:

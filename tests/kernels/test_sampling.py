@@ -2,13 +2,12 @@
 
 import math
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from builder.precompile import common_model
+from builder.common_models import dense, described
 from prong.engine.device.graphs import Graphs
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule
@@ -20,7 +19,7 @@ class Bench:
     """A sampler whose model is a given matrix of logits, and whose row 0 holds `history`."""
 
     def __init__(self, logits, device, history=()):
-        model = replace(common_model(64, 16), vocab_size=logits.shape[1])
+        model = described(dense(64, 16) | {"vocab_size": logits.shape[1]})
         capacity = Capacity(pages=64, rows=8, context=1024, prefill_tokens=8, partials=1)
         buffers = allocate_buffers(model, capacity, torch.float32, device)
         self.buffers, self.cache, self._logits = buffers.sampling, buffers.cache, logits.to(device)
@@ -122,14 +121,24 @@ def test_masks_biases_and_penalties(device):
     assert not bench.buffers.counts.any()
 
 
-def test_kernel_and_twin_draw_the_same_tokens(request):
+def test_kernel_and_twin_draw_the_same_tokens(gpu):
     def tokens(device):
         bench = Bench(logits_of("normal", 5000).expand(16, -1), device)
         return bench.draw([Rule(temperature=1.5)] * 16, length=9, key=-(2**62) - 5).tokens
 
     from_twin = tokens(torch.device("cpu"))
-    assert tokens(request.getfixturevalue("triton_device")) == from_twin
+    assert tokens(gpu) == from_twin
     assert len(set(from_twin)) > 8
+
+
+def test_a_row_with_a_draft_is_left_its_last_draw(device):
+    logits, rows = logits_of("normal", 500, 7), [0, 3, 3, 3, 0, 5, 5]
+    bench, targets = Bench(logits, device), [9, *[FREE] * 6]
+    bench.cache.next_tokens.fill_(-1)
+    draws = [n for row, target in zip(rows, targets, strict=True) for n in (0, row, 1, target, 0)]
+    tokens = bench.sampler.launch(DrawPlan(draws, [Rule()] * 7)).result().tokens
+    assert tokens == [9, *logits[1:].argmax(1)] and len(set(tokens)) == 7
+    assert bench.cache.next_tokens.tolist() == [tokens[4], -1, -1, tokens[3], -1, tokens[6], -1, -1]
 
 
 @pytest.mark.parametrize("temperature", [1e-9, 1e-300])

@@ -3,8 +3,6 @@
 import copy
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -23,7 +21,6 @@ from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.description import describe
 from prong.engine.models.rope import rope_table
 from prong.engine.models.weights import weight_bytes
-from tests.engine.test_without_a_gpu import TARGETS, jobs, stand_in_capture
 from tests.models.published import PUBLISHED
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
@@ -32,7 +29,7 @@ from tests.quantisation.checkpoints import SHAPE, quantise_model
 from tests.quantisation.test_models import logits_of
 from tests.search.oracles import assert_equals_transformers, beams
 from tests.support.models import FAMILIES, GEMMAS, reference_model, write_tiny_model
-from tests.support.rig import Rig, assert_same_choices
+from tests.support.rig import Rig
 
 DENSE = [*GEMMAS, "phi3", "phi4_mini", "ministral", "ministral3"]
 PROMPT = random.Random(0).choices(range(3, 512), k=70)
@@ -230,21 +227,3 @@ def test_a_window_as_long_as_the_context_needs_no_side_cache(saved):
     torch.testing.assert_close(logits_of(rig), expected, atol=2e-4, rtol=0)
     config = EngineConfig("", max_model_len=20)
     assert not fit_capacity(config, rig.model, torch.float32, True, 10**9).window_pages
-
-
-@pytest.mark.parametrize("name", ["gemma4", "gemma4_moe"])
-def test_a_graph_replays_a_step_and_the_triton_kernels_run_it(saved, request, name):
-    rigs = [Rig(saved[name], capture=each) for each in (stand_in_capture, None)]
-    for found, expected in zip(*(rig.run_together(jobs(6)) for rig in rigs), strict=True):
-        assert_same_choices(found, expected, tolerance=0)
-    job = {"max_tokens": 1, "prompt_logprobs": 1, "temperature": 0}
-    expected = rigs[1].run(PROMPT[:4], **job)
-    rig = Rig(saved[name], device=request.getfixturevalue("triton_device"))
-    assert_same_choices(rig.run(PROMPT[:4], **job), expected)
-
-
-@pytest.mark.parametrize("capability", TARGETS if len(TARGETS) > 2 else TARGETS[:1])
-def test_steps_compile_and_need_no_variant_that_start_up_missed(capability):
-    command = [sys.executable, "-m", "tests.models.dry_dense", str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]

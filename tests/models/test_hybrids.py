@@ -2,8 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,7 +15,6 @@ from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.description import describe
 from prong.engine.models.weights import weight_bytes
 from prong.engine.request import SamplingParams
-from tests.engine.test_without_a_gpu import TARGETS, jobs, stand_in_capture
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
 from tests.models.test_weights import edit_checkpoint
@@ -195,30 +192,6 @@ def test_a_large_n_runs_in_waves_and_wide_beams_are_refused(saved):
     assert_same_choices(few.run(text(0, 40), **params), expected)
     with pytest.raises(RequestError, match=r"beam_width: .* can never fit"):
         few.submit([5, 6], use_beam_search=True, n=2)
-
-
-def test_a_graph_replays_steps(saved):
-    rigs = [Rig(saved["qwen3_next"], capture=each) for each in (stand_in_capture, None)]
-    for round_of_jobs in (jobs(8), jobs(5)[::-1]):
-        for found, expected in zip(*(rig.run_together(round_of_jobs) for rig in rigs), strict=True):
-            assert_same_choices(found, expected, tolerance=0)
-
-
-def test_beams_through_the_triton_kernels(tmp_path, request):
-    options = FAMILIES["qwen3_next"] | {"linear_num_value_heads": 2, "mlp_only_layers": [1]}
-    options |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    folder = write_tiny_model(tmp_path, **options | {"num_experts": 2})
-    params = {"use_beam_search": True, "n": 2, "max_tokens": 3, "logprobs": 0}
-    expected = Rig(folder).run([5, 6, 7, 8], **params)
-    rig = Rig(folder, device=request.getfixturevalue("triton_device"))
-    assert_same_choices(rig.run([5, 6, 7, 8], **params), expected)
-
-
-@pytest.mark.parametrize("capability", TARGETS)
-def test_steps_compile(capability):
-    command = [sys.executable, "-m", "tests.models.dry_hybrids", str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
 
 
 def test_the_engine_sizes_and_uses_states(saved):

@@ -2,8 +2,6 @@
 
 import random
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,14 +11,13 @@ from prong.engine.errors import StartupError
 from prong.engine.models import repacking
 from prong.engine.models.description import describe
 from prong.engine.models.weights import weight_bytes
-from tests.engine.test_without_a_gpu import TARGETS, jobs, stand_in_capture
 from tests.models.test_description import write_config
-from tests.models.test_weights import DEVICES, edit_checkpoint, load
+from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, MXFP4, SHAPE, gptq, quantise_model
 from tests.quantisation.test_models import logits_of, reference_logits
 from tests.search.oracles import assert_equals_transformers, beams
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
-from tests.support.rig import Rig, assert_same_choices
+from tests.support.rig import Rig
 
 MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss"]
 WIDE = SHAPE | {"num_hidden_layers": 1, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
@@ -116,7 +113,6 @@ def test_quantising_at_load_rounds_each_row_and_spares_the_router(saved, name):
         assert torch.equal(getattr(ours.experts, field).dequantised(torch.float32), rounded)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_mxfp4_stays_packed_and_equals_transformers_unpacking(saved, tmp_path, monkeypatch, device):
     monkeypatch.setattr(repacking, "WEIGHTS_AT_ONCE", 3000)
     packed = shutil.copytree(saved["gpt_oss"], tmp_path / "model")
@@ -135,21 +131,6 @@ def test_gpt_oss_120b_takes_the_memory_that_mxfp4_implies(tmp_path):
     expected = others - 2 * in_experts + in_experts * 4.25 / 8
     # Rows are padded from 2,880 columns to 2,944.
     assert expected <= weight_bytes(model, torch.bfloat16) < expected * 2944 / 2880
-
-
-def test_the_triton_kernels_run_gpt_oss_in_mxfp4(tmp_path, triton_device):
-    small = {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2}
-    options = FAMILIES["gpt_oss"] | small | {"intermediate_size": 32, "sliding_window": 9}
-    packed = write_tiny_model(tmp_path / "model", **options)
-    plain = quantise_model(packed, "mxfp4")
-    assert_logits(Rig(packed, device=triton_device), plain)
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_replayed_steps_equal_eager_ones(saved, name):
-    rigs = [Rig(saved[name], capture=each) for each in (stand_in_capture, None)]
-    for found, expected in zip(*(rig.run_together(jobs(4)) for rig in rigs), strict=True):
-        assert_same_choices(found, expected, tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -181,10 +162,3 @@ def test_a_wrong_tensor_is_named(saved, tmp_path, name, key, tensor, message):
     edit_checkpoint(folder, lambda tensors: tensors.update({f"model.layers.1.{key}": tensor}))
     with pytest.raises(StartupError, match=message):
         load(folder)
-
-
-@pytest.mark.parametrize("capability", TARGETS)
-def test_steps_compile_and_need_no_variant_that_start_up_missed(capability):
-    command = [sys.executable, "-m", "tests.models.dry_mixtures", str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]

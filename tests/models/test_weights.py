@@ -15,14 +15,6 @@ from prong.engine.models.hub import fetch_weights
 from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
 from tests.support.models import FAMILIES, GEMMAS, HYBRIDS, reference_model, write_tiny_model
 
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda",
-        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
-    ),
-]
-
 
 def load(folder, dtype=torch.float32, device="cpu"):
     description = describe(folder)
@@ -86,7 +78,6 @@ def test_every_family_loads_as_in_transformers(tmp_path, family):
     assert weight_bytes(describe(tmp_path), torch.bfloat16) == 2 * model.num_parameters()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("stored", "wanted"),
     [

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -19,11 +17,10 @@ from prong.engine.models import checkpoint, repacking
 from prong.engine.models.description import describe
 from prong.engine.models.weights import weight_bytes
 from prong.settings import EngineOptions
-from tests.engine.test_without_a_gpu import TARGETS, jobs, stand_in_capture
-from tests.models.test_weights import DEVICES, edit_checkpoint, load
+from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, SHAPE, compressed, gptq, quantise_model
 from tests.support.models import reference_model, write_tiny_model
-from tests.support.rig import Rig, assert_same_choices
+from tests.support.rig import Rig
 
 PROMPT = list(range(3, 23))
 QWEN3_8B = {
@@ -60,7 +57,6 @@ def reference_logits(folder, **options):
     return reference_model(folder)(torch.tensor([PROMPT]), **options).logits[0, :-1]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_loads_in_small_pieces(folder, monkeypatch, name, device):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 10_000)
@@ -106,19 +102,6 @@ def test_an_fp8_cache_equals_transformers_with_its_cache_rounded(original):
     error = found - reference_logits(original, past_key_values=Rounding())
     # A value on the edge between two codes may round either way.
     assert error.norm() < (found - reference_logits(original)).norm() / 10
-
-
-@pytest.mark.parametrize("name", ["fp8_tensor", "gptq_reordered"])
-def test_the_triton_kernels_run_a_model_and_a_graph_replays_them(tmp_path, request, name):
-    folder = write_tiny_model(tmp_path / "model", num_hidden_layers=1)
-    plain, settings = quantise_model(folder, name), {"kv_cache_dtype": "fp8"}
-    rigs = [Rig(folder, capture=each, settings=settings) for each in (stand_in_capture, None)]
-    for found, expected in zip(*(rig.run_together(jobs(6)) for rig in rigs), strict=True):
-        assert_same_choices(found, expected, tolerance=0)
-    device = request.getfixturevalue("triton_device")
-    found = logits_of(Rig(folder, device=device, dtype=torch.float16, settings=settings))
-    exact = reference_logits(plain)
-    assert (found - exact).norm() < 0.1 * exact.norm()
 
 
 @pytest.mark.parametrize(
@@ -206,10 +189,3 @@ def test_a_tensor_that_contradicts_the_config_is_named(folder, name, key, change
     )
     with pytest.raises(StartupError, match=message):
         load(folder)
-
-
-@pytest.mark.parametrize("capability", TARGETS)
-def test_quantised_steps_compile_and_need_no_variant_that_start_up_missed(capability):
-    command = [sys.executable, "-m", "tests.quantisation.dry_run", str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]

@@ -3,14 +3,11 @@
 import pytest
 import torch
 
-from prong.kernels import linear as linear_module
 from prong.kernels import operands
-from prong.kernels.launch import SHARED_MEMORY
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix, pack_int4
 from prong.kernels.operands import Staging
 from prong.kernels.tables import TOKEN
-from prong.kernels.tiles import choose_tile
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, noise, table_of
 
 E4M3 = torch.float8_e4m3fn
@@ -80,46 +77,16 @@ def test_product(device, dtype, case, bucket, count, gated):
     assert (out[count:] == UNTOUCHED).all()
 
 
-@pytest.mark.parametrize("capability", [86, 89])
-def test_inputs_are_rounded_by_token_from_sm_89_on(triton_device, monkeypatch, capability):
-    if linear_module.capability() < capability:
-        pytest.skip("this GPU has no FP8")
-    monkeypatch.setattr(operands, "capability", lambda: capability)
+def test_inputs_are_rounded_by_token_from_sm_89_on(gpu):
     # Every float16 that FP8 can hold, then the same at another scale, then zeros.
     every = torch.arange(0x5F01, dtype=torch.int16).view(torch.float16)
     every = torch.cat([every, -every[:-2]])
-    x = torch.stack([every, every / 7, every * 0]).to(triton_device)
-    matrix, _ = random_matrix("fp8", x.shape[1], x.shape[1], False, 2, x.dtype, triton_device)
+    x = torch.stack([every, every / 7, every * 0]).to(gpu)
+    matrix, _ = random_matrix("fp8", x.shape[1], x.shape[1], False, 2, x.dtype, gpu)
     staging = staging_for(x)
-    _, form = operands.operands(x, matrix, table_of(TOKEN, 3, triton_device), staging)
-    assert form == ("fp8" if capability == 89 else "fp8_weights")
+    _, form = operands.operands(x, matrix, table_of(TOKEN, 3, gpu), staging)
+    assert form == ("fp8" if torch.cuda.get_device_capability() >= (8, 9) else "fp8_weights")
     if form == "fp8":
         codes = staging.values[: x.numel()].view(E4M3).view(x.shape)
         found = codes.double() * staging.scales[:, None]
         assert torch.equal(found[:2], rounded_to_fp8(x[:2])) and not found[2].any()
-
-
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("form", ["fp8", "fp8_weights", "int4", "int4_fine"])
-def test_every_tile_gives_the_same_product(triton_device, monkeypatch, form, gated):
-    on_gpu, card = triton_device.type == "cuda", linear_module.capability()
-    tiles = {
-        choose_tile(2**rows, 2**columns, 2, gated, card, SHARED_MEMORY[card], form)
-        for rows in range(4, 14)
-        for columns in range(6, 18)
-    }
-    count, width, depth = (1100, 600, 4224) if on_gpu else (20, 34, 384)
-    dtype, group = torch.bfloat16 if on_gpu else torch.float16, 32 if "fine" in form else 128
-    kind = form.split("_")[0]
-    matrix, _ = random_matrix(kind, depth, group, False, width * (1 + gated), dtype, triton_device)
-    x = noise(count, depth, dtype=dtype, device=triton_device)
-    staging = staging_for(x) if form == "fp8" else None
-    products, table = [], table_of(TOKEN, count, triton_device)
-    for tile in tiles:
-        monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
-        products.append(x.new_empty(count, width))
-        linear(products[-1], x, matrix, None, table, gated, staging=staging)
-    assert len(products) > 3
-    for product in products[1:]:
-        # numpy, under the interpreter, adds in an order of its own.
-        torch.testing.assert_close(product, products[0], rtol=0, atol=0 if on_gpu else 0.01)

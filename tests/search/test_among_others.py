@@ -8,7 +8,6 @@ import torch
 
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
-from prong.kernels import launch
 from tests.search.oracles import beams
 from tests.support.models import reference_model
 from tests.support.rig import Rig, assert_same_choices, outcome
@@ -149,14 +148,3 @@ def test_many_phrases_at_the_full_width_of_the_worker(tiny):
 def test_phrases_that_cannot_fit_fail_the_job(tiny):
     with pytest.raises(RequestError, match="force_words: the search found no text"):
         Rig(tiny).run([300], **beams(4, max_tokens=2, **FORCED))
-
-
-def test_the_triton_kernels_give_the_twins_answer(tiny, triton_device, monkeypatch):
-    plain = beams(3, max_tokens=3, logit_bias={2: 4.0}, repetition_penalty=1.5, top_p=0.9)
-    forced = beams(3, max_tokens=3, force_words=((" dog",), (" the", " in")), stop=("e",))
-    jobs = [([300, 301], plain | {"logprobs": 1}), ([302], forced)]
-    found = Rig(tiny, device=triton_device).run_together(jobs)
-    monkeypatch.setattr(launch, "interpreting", False)
-    for choices, expected in zip(found, Rig(tiny).run_together(jobs), strict=True):
-        assert not isinstance(expected, str)
-        assert_same_choices(choices, expected)

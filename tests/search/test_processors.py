@@ -55,7 +55,8 @@ def test_transformers_own_classes(rig, tiny, name):
     assert_ranking(rig.run(PROMPT, **beams(3), **using(name, **THEIRS[name])), expected)
 
 
-def test_each_sampled_choice_has_its_own_instance(rig):
+def test_each_sampled_choice_has_its_own_instance(tiny, device):
+    rig = Rig(tiny, device=device, processors=LISTED, draws=2)
     found = rig.run(PROMPT, n=3, **using("Script", ids=[9, 8, 7, 6, 5, 4]))
     assert [each.token_ids for each in found] == [[9, 8, 7, 6, 5, 4]] * 3
 
@@ -90,6 +91,13 @@ def test_a_fault_fails_its_own_job_only(rig, mode, fault, error, caplog):
     failed = fail_among_neighbours(rig, job)
     assert failed.startswith(error)
     assert "SECRET" not in failed + caplog.text
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bad_index_fails_its_own_job_only(tiny, device, mode):
+    rig = Rig(tiny, device=device, processors=LISTED)
+    failed = fail_among_neighbours(rig, MODES[mode] | using("Faulty", fault="index", at=42))
+    assert failed == "logits_processors: Faulty raised IndexError"
 
 
 @pytest.mark.parametrize("mode", MODES)

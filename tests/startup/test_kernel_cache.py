@@ -1,13 +1,5 @@
-"""What the image build compiles is what a worker launches, and losing any of it costs only time.
+"""Losing any file of the kernel cache costs only time."""
 
-Each part runs in a process of its own, since this one's kernels were built for the interpreter.
-"""
-
-import json
-import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,47 +8,8 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 from prong.kernels.cache import use_checked_cache
-from tests.startup.fake_cuda import build_library
-from tests.support.worker import ROOT, environment
 
-TARGET = 90
 KEY = "ab" * 32
-
-
-def python(*arguments, **settings):
-    command = [sys.executable, *map(str, arguments)]
-    run = subprocess.run(
-        command, env=environment(**settings), cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr[-3000:]
-    return run.stdout
-
-
-def test_the_default_build_covers_well_known_models():
-    assert python("-m", "tests.startup.variants", TARGET) == ""
-
-
-def test_a_worker_launches_what_was_built_and_mends_what_is_damaged(tiny, tmp_path):
-    built, moved = tmp_path / "built", tmp_path / "moved"
-    build = f"from builder.precompile import *; compile_for({TARGET}, wanted_models(['{tiny}']))"
-    python("-c", build, TRITON_CACHE_DIR=built, DTYPE="bfloat16")
-    shutil.move(built, moved)
-    settings = build_library(tmp_path / "driver") | {"TRITON_CACHE_DIR": moved}
-
-    def start():
-        return json.loads(python("-m", "tests.startup.fake_cuda", TARGET, tiny, **settings))
-
-    whole = start()
-    assert (whole["compiled"], whole["gcc"]) == ([], 0)
-    assert whole["launches"] > len(whole["binaries"]) > 10
-    assert not {"sympy", "torch._dynamo"} & set(whole["modules"])
-
-    for pattern in ("_rms_norm.cubin", "_embed.json", "__triton_launcher*.so"):
-        path = min(moved.glob(f"*/{pattern}"))
-        os.truncate(path, path.stat().st_size // 2)
-    mended = start()
-    assert (sorted(mended["compiled"]), mended["gcc"]) == (["_embed", "_rms_norm"], 1)
-    assert mended["binaries"] == whole["binaries"]
 
 
 @pytest.fixture

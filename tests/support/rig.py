@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from prong.engine.config import EngineConfig
+from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.errors import RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
@@ -19,6 +20,7 @@ from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.stepper import Stepper, residency_for
 from prong.engine.text.tokenizer import Tokenizer
+from tests.support.gpu import EAGER
 
 _tokenizers = {}
 
@@ -32,7 +34,7 @@ class Rig:
         dtype=torch.float32,
         prefix_caching=True,
         draft_tokens=0,
-        capture=None,
+        graphs=True,
         processors=(),
         settings=None,
         **sizes,
@@ -50,7 +52,8 @@ class Rig:
         if 0 < self.model.window < sizes.get("context", small["context"]):
             small |= {"window": self.model.window, "window_pages": sizes.get("pages", 512)}
         self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
-        self.runner = Runner(self.model, weights, capacity, capture)
+        graphed = graphs and weights.embedding.is_cuda and not EAGER
+        self.runner = Runner(self.model, weights, capacity, capture_cuda_graph if graphed else None)
         # Nothing may depend on what a free page holds.
         cache = self.runner.decoder.cache
         for tensor in (

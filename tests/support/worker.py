@@ -20,14 +20,28 @@ VLLM_NAMES = frozenset([*vllm_settings.RENAMED, *vllm_settings.REFUSED, *vllm_se
 
 
 def environment(**settings):
-    """This process's environment, with no setting of Prong's or RunPod's but those given."""
+    """This process's environment, with no setting of Prong's or RunPod's but those given.
+
+    ENFORCE_EAGER passes, so that a whole run of the tests can do without graphs.
+    """
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in SETTING_NAMES | VLLM_NAMES and not name.startswith("RUNPOD_")
+        if name not in (SETTING_NAMES | VLLM_NAMES) - {"ENFORCE_EAGER"}
+        and not name.startswith("RUNPOD_")
     }
     given = {name: str(value) for name, value in settings.items()}
     return inherited | {"PYTHONPATH": str(ROOT)} | given | STAY_ON_LOOPBACK
+
+
+def python(*arguments, **settings):
+    """What a child that must succeed printed."""
+    command = [sys.executable, *map(str, arguments)]
+    run = subprocess.run(
+        command, env=environment(**settings), cwd=ROOT, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout[-1000:] + run.stderr[-3000:]
+    return run.stdout
 
 
 class Worker:

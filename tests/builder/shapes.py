@@ -1,12 +1,14 @@
 """The config.json fields of well-known models that bear on which kernels they need."""
 
-import json
+from benchmarks.quantised import quantization_config
+from tests.models.published import PUBLISHED
+from tests.quantisation.checkpoints import MXFP4
 
 _FIELDS = (
     "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings", "tie_word_embeddings",
 )  # fmt: skip
-SHAPES = {
+_DENSE = {
     "qwen3-8b": ("qwen3", 151_936, 4096, 12_288, 32, 8, 128, 40_960, False),
     "qwen3-0.6b": ("qwen3", 151_936, 1024, 3072, 16, 8, 128, 40_960, True),
     "qwen3-4b": ("qwen3", 151_936, 2560, 9728, 32, 8, 128, 40_960, True),
@@ -19,10 +21,21 @@ SHAPES = {
     "smollm2-135m": ("llama", 49_152, 576, 1536, 9, 3, 64, 8192, True),
     "smollm2-1.7b": ("llama", 49_152, 2048, 8192, 32, 32, 64, 8192, True),
 }
-
-
-def write_config(folder, name):
-    config = dict(zip(_FIELDS, SHAPES[name], strict=True)) | {"num_hidden_layers": 2}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+SHAPES = PUBLISHED | {name: dict(zip(_FIELDS, each, strict=True)) for name, each in _DENSE.items()}
+_QWEN3_5 = {"num_attention_heads": 24, "linear_num_value_heads": 48, "intermediate_size": 17_408}
+SHAPES |= {
+    "qwen3.5-27b": {"model_type": "qwen3_5_text", "hidden_size": 5120, **_QWEN3_5},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next-80b-a3b": {"model_type": "qwen3_next"},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "head_dim": 128},
+    "mixtral-8x7b": {"model_type": "mixtral"},
+    "gpt-oss-120b": {"model_type": "gpt_oss", "quantization_config": MXFP4},
+    # These run in transformers' code.
+    "gpt2": {"model_type": "gpt2"},
+    "olmo-2-7b": {"model_type": "olmo2"},
+}
+SHAPES |= {
+    f"{name}-{bits}-bit": SHAPES[name] | {"quantization_config": quantization_config(bits)}
+    for name in ("qwen3-8b", "qwen3-32b", "qwen3.5-27b", "qwen3.5-35b-a3b", "qwen3-30b-a3b")
+    for bits in (4, 8)
+}

@@ -1,0 +1,36 @@
+"""Compiles a model of each kind for a GPU that is not there, and checks what fixes the bits.
+
+python -m tests.builder.layouts CAPABILITY
+"""
+
+import re
+import sys
+from collections import defaultdict
+
+from builder.common_models import described
+from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
+from prong.engine.config import EngineConfig
+from tests.builder.shapes import SHAPES
+
+pretend_gpu(int(sys.argv[1]))
+for name in ("qwen3-8b", "qwen3-8b-4-bit", "qwen3.5-35b-a3b-8-bit", "gpt-oss-120b", "gemma-4-E2B"):
+    dry_runner(described(SHAPES[name]), EngineConfig(name)).load_kernels()
+check_shared_memory()
+
+kinds = defaultdict(set)
+for kernel in compiled_kernels():
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    if kernel.name == "_attend":
+        # Masked and unmasked tiles of keys must add their weights in one order.
+        sums = re.findall(r"addf[^}]*tt\.reduce\.return[^}]*}\) : \((.*?)\) ->", ir)
+        assert len(sums) >= 2 and len(set(sums)) == 1, sums
+    elif kernel.name == "_delta_rule":
+        assert "cp.async" in ptx, "its loop fetches no token ahead"
+    elif kernel.name in ("_linear", "_expert_linear"):
+        # The same values of K must meet in one instruction, and in FP8 in the same instruction.
+        form = next(value for value in kernel.src.constants.values() if isinstance(value, str))
+        if form == "fp8":
+            kinds[form].update(re.findall(r"wgmma\.mma|tcgen05\.mma|\bmma\.sync", ptx))
+        else:
+            kinds[form].add(max(re.findall(r"kWidth = (\d+)", ir), default="2"))
+assert len(kinds) == 4 and all(len(each) == 1 for each in kinds.values()), kinds
