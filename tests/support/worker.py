@@ -31,7 +31,8 @@ def environment(**settings):
         and not name.startswith("RUNPOD_")
     }
     given = {name: str(value) for name, value in settings.items()}
-    return inherited | {"PYTHONPATH": str(ROOT)} | given | STAY_ON_LOOPBACK
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return inherited | {"PYTHONPATH": path} | given | STAY_ON_LOOPBACK
 
 
 def python(*arguments, **settings):
