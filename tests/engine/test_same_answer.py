@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.quantisation.checkpoints import quantise_model
-from tests.support.gpu import ON_CARD, launches, slow
+from tests.support.gpu import ON_CARD, VIRTUAL, large, launches, slow
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
@@ -83,13 +83,14 @@ def write_gpu_model(folder, family):
     )  # fmt: skip
 
 
-SAMPLED = {"temperature": 0.9, "seed": 5, "logprobs": 3, "max_tokens": 40, "ignore_eos": True}
+TOKENS = 20 if VIRTUAL else 40
+SAMPLED = {"temperature": 0.9, "seed": 5, "logprobs": 3, "max_tokens": TOKENS, "ignore_eos": True}
 PROBES = [
     {**SAMPLED, "temperature": 0},
     {**SAMPLED, "n": 3, "top_p": 0.9, "top_k": 200, "presence_penalty": 0.5},
     # Few tokens repeat soon, which makes for drafts.
     {**SAMPLED, "allowed_token_ids": (7, 8), "repetition_penalty": 1.1},
-    {**SAMPLED, "use_beam_search": True, "n": 4, "max_tokens": 20},
+    {**SAMPLED, "use_beam_search": True, "n": 4, "max_tokens": TOKENS // 2},
 ]
 
 
@@ -129,7 +130,7 @@ def setup(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("others", [slow(1), 7, slow(63), slow(200)])
+@pytest.mark.parametrize("others", [large(1), 11, large(63), large(200)])
 def test_among_other_jobs(setup, others):
     rng, rig, prompt, replies = random.Random(others), setup.rig(), setup.prompt, []
     arrivals = [None] * others + setup.jobs
@@ -141,7 +142,7 @@ def test_among_other_jobs(setup, others):
             # Half of them share part of the prompt, and so its attention.
             start = prompt[: rng.choice([0, rng.randrange(len(prompt))])]
             own = rng.choices(range(512), k=rng.randint(1, len(prompt) // 3))
-            rig.submit(start + own, max_tokens=rng.randint(5, 45), top_p=0.8, seed=1)
+            rig.submit(start + own, max_tokens=rng.randint(5, TOKENS + 5), top_p=0.8, seed=1)
         else:
             replies.append(rig.submit(job[0], **job[1]))
         if rng.random() < 0.1:
@@ -158,7 +159,7 @@ def test_on_a_cache_hit(setup):
     assert rig.residency.cached_tokens > 3 * len(setup.prompt)
 
 
-@pytest.mark.parametrize("chunk", [slow(1), slow(7), slow(64), 65, slow(500)])
+@pytest.mark.parametrize("chunk", [large(1), slow(7), large(64), 65, large(500)])
 def test_in_any_prefill_chunking(setup, chunk):
     setup.check(setup.rig(prefill_tokens=chunk).run_together(setup.jobs))
 
@@ -166,18 +167,23 @@ def test_in_any_prefill_chunking(setup, chunk):
 @pytest.mark.slow
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_after_preemption(setup, prefix_caching):
-    rig, answers = setup.rig(pages=len(setup.prompt) // 16 + 18, prefix_caching=prefix_caching), []
+    rig, answers = setup.rig(prefix_caching=prefix_caching), []
+    pool = rig.residency.pool
     for prompt, params in setup.jobs:
-        # Older jobs that grow until the probe must make way for them.
-        for _ in range(2):
-            rig.submit([5] * 14, n=4 - params.get("n", 1) // 2, max_tokens=70, ignore_eos=True)
+        # An older job needs a page after the probe's fifth step, when only the probe has any.
+        older = rig.submit([5] * 11, max_tokens=8, ignore_eos=True)
         reply = rig.submit(prompt, **params)
-        probe, started, preempted = list(rig.scheduler.groups)[-1], False, False
-        while rig.stepper.busy:
+        probe = list(rig.scheduler.groups)[-1]
+        for _ in range(5):
             rig.step()
-            preempted |= started and bool(probe.waiting)
-            started |= not probe.waiting
-        assert preempted
+        assert not probe.waiting
+        taken = [pool.take() for _ in range(pool.free)]
+        while rig.stepper.busy and not probe.waiting:
+            rig.stepper.step()
+        assert probe.waiting and probe.waiting[0].output
+        older.abort()
+        pool.release(taken)
+        rig.drain()
         answers.append(choices(reply))
     setup.check(answers)
 

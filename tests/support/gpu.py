@@ -23,6 +23,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def large(*values):
+    """A case that the twins run, and of GPUs only a card."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.card])
+
+
 @contextmanager
 def launches():
     """The set of compiled kernels that are launched or captured meanwhile, as (name, handle)."""
