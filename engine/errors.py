@@ -15,15 +15,28 @@ class RequestError(Exception):
         self.problem = problem
 
 
-class EngineStoppedError(RequestError):
-    """The engine was closed or has died: the job itself may be sound."""
+class ContextTooLongError(RequestError):
+    """The prompt does not fit the context."""
+
+
+class InternalError(RequestError):
+    """A fault in the worker: the job itself may be sound, and can be sent again."""
+
+
+class EngineStoppedError(InternalError):
+    """The engine was closed, has died or has stalled."""
 
     def __init__(self, problem: str) -> None:
         super().__init__("engine", problem)
 
 
-class InternalError(RequestError):
-    """A fault in the worker: the job itself may be sound."""
+class BrokenLogitsError(InternalError):
+    """The model's own logits are not finite, so what it cached for the job is suspect too."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "model", "its logits are not finite for this job; in float16, try DTYPE=bfloat16"
+        )
 
 
 class StartupError(Exception):

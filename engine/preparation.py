@@ -7,7 +7,7 @@ from typing import Any
 from prong.engine.constraints.catalogue import CatalogueConstraint
 from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.errors import RequestError
+from prong.engine.errors import ContextTooLongError, RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.models.description import ModelDescription
 from prong.engine.plan import Rule
@@ -90,7 +90,7 @@ class Preparer:
         if not prompt:
             raise RequestError("prompt", "it has no tokens; at least one is needed")
         if len(prompt) > context:
-            raise RequestError(
+            raise ContextTooLongError(
                 "prompt",
                 f"it has {len(prompt)} tokens, and the limit is {context}; shorten it, "
                 "or set truncate_prompt_tokens",

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from prong.engine.device.memory import is_out_of_memory, release_spare_memory
-from prong.engine.errors import InternalError, RequestError, as_request_error
+from prong.engine.errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
 from prong.engine.plan import BeamMove, DrawPlan
@@ -191,7 +191,7 @@ class Stepper:
 
     def _fail(self, search: Search, error: Exception) -> None:
         error = as_request_error(error)
-        if error.field == "model":
+        if isinstance(error, BrokenLogitsError):
             self.scheduler.residency.distrust(search)
         self._end(search, error)
 

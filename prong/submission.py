@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prong import limits
-from prong.engine.errors import RequestError
+from prong.engine.errors import ContextTooLongError, RequestError
 from prong.job import Chat, Job
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _max_chars(engine: Engine, job: Job) -> int:
 
 def _refusal(engine: Engine, job: Job, field: str, chars: int) -> RequestError:
     if job.params.truncate_prompt_tokens is None:
-        return RequestError(
+        return ContextTooLongError(
             field,
             f"{chars} characters cannot fit the context of {engine.max_model_len} tokens; "
             "shorten it, or set truncate_prompt_tokens",

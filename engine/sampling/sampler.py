@@ -7,7 +7,7 @@ from torch import Tensor
 
 from prong.engine.device.graphs import Graphs, bucket, buckets
 from prong.engine.device.transfer import Fence, download, to_device, upload
-from prong.engine.errors import RequestError
+from prong.engine.errors import BrokenLogitsError, RequestError
 from prong.engine.models.decoder import Decoder
 from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
 from prong.engine.sampling.draw_table import MOST_LANES, write_table
@@ -20,11 +20,6 @@ from prong.kernels.process import process
 from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
-
-_MODEL_IS_BROKEN = (
-    "model",
-    "its logits are not finite for this job; in float16, try DTYPE=bfloat16",
-)
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class PendingDraws:
             if draw in self.hooked and np.isfinite(normalisers[draw]):
                 self.failures.setdefault(draw, RequestError(*RETURNED_NAN))
             else:
-                self.failures[draw] = RequestError(*_MODEL_IS_BROKEN)
+                self.failures[draw] = BrokenLogitsError()
         if self.failures:
             tokens[list(self.failures)] = NO_TOKEN
         with np.errstate(invalid="ignore"):

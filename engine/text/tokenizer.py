@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import orjson
 import tokenizers
 
-from prong.engine.errors import RequestError, StartupError
+from prong.engine.errors import InternalError, RequestError, StartupError
 from prong.engine.text.chat import ChatTemplate, Messages
 from prong.engine.text.side_process import OverdueError, ProcessDiedError, SideProcess
 from prong.engine.text.verbatim import verbatim_encoder
@@ -213,7 +213,7 @@ def _render_beside(
         except OverdueError:
             problem = f"the chat template took over {MAX_RENDER_S} s; send a smaller chat"
             raise RequestError("messages", problem) from None
-    raise RequestError("worker", "the chat template's process ended; send the job again")
+    raise InternalError("worker", "the chat template's process ended; send the job again")
 
 
 def _warm_up() -> None:

@@ -7,7 +7,7 @@ from prong.chat_formats import syntax
 from prong.chat_formats.chat_format import ChatFormat
 from prong.chat_formats.history import Message, template_messages
 from prong.chat_formats.syntax import CallSyntax
-from prong.engine.errors import RequestError, StartupError
+from prong.engine.errors import InternalError, RequestError, StartupError
 
 if TYPE_CHECKING:
     from prong.engine.text.tokenizer import Tokenizer
@@ -74,9 +74,9 @@ def detect_format(
 def _render(tokenizer: "Tokenizer", messages: list[Message]) -> str:
     try:
         return tokenizer.render_chat(messages, tools=_TOOLS)
-    except RequestError as error:
-        if error.field == "worker":
-            raise
+    except InternalError:
+        raise
+    except RequestError:
         return ""  # There is no template, or it refuses tools.
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from prong.engine.errors import (
+    ContextTooLongError,
     EngineStoppedError,
     InternalError,
     RequestError,
@@ -12,12 +13,18 @@ from prong.engine.errors import (
     error_line,
 )
 
-# Agent libraries shorten their history when they see this code.
-_TOO_LONG = "context_length_exceeded"
+# The status and code of each type. A type that is not listed has those of its nearest base.
+_STATUSES: dict[type, tuple[int, str | None]] = {
+    RequestError: (400, None),
+    # Agent libraries shorten their history when they see this code.
+    ContextTooLongError: (400, "context_length_exceeded"),
+    InternalError: (500, None),
+    EngineStoppedError: (503, None),
+}
 
 
 class StatusError(RequestError):
-    """A refusal whose HTTP status is not 400."""
+    """A refusal that only HTTP has, such as a wrong key or route, with its own status."""
 
     def __init__(self, status: int, field: str, problem: str, code: str | None = None) -> None:
         super().__init__(field, problem)
@@ -36,15 +43,10 @@ class ErrorReply(NamedTuple):
 
 def error_reply(error: Exception) -> ErrorReply:
     error = as_request_error(error)
-    status, code = 400, None
     if isinstance(error, StatusError):
         status, code = error.status, error.code
-    elif isinstance(error, EngineStoppedError):
-        status = 503
-    elif isinstance(error, InternalError):
-        status = 500
-    elif error.problem.endswith("set truncate_prompt_tokens"):
-        code = _TOO_LONG
+    else:
+        status, code = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
     details: dict[str, Any] = {
         "message": error_line(error),
         "type": "server_error" if status >= 500 else "invalid_request_error",
