@@ -3,13 +3,22 @@
 import glob
 import logging
 import os
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.models.hub_cache import cached_snapshots
+from prong.engine.models.hub_cache import (
+    cached_snapshots,
+    listed_sizes,
+    searched_caches,
+    truncated_files,
+)
 from prong.engine.models.json_fields import read_fields
 
 logger = logging.getLogger(__name__)
@@ -17,6 +26,7 @@ logger = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+_METADATA = (_CONFIG, "generation_config.json", "quantize_config.json")
 _TOKENIZER_SETTINGS = (
     _CONFIG,
     "tokenizer_config.json",
@@ -27,6 +37,13 @@ _TOKENIZER_SETTINGS = (
 )
 # Any one of these is a whole vocabulary; the first is the quickest to load.
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+# Between the tries of a download. The Hub may ask for longer ones, up to the limit.
+_PAUSES_S = (1, 2, 4, 8)
+_LONGEST_PAUSE_S = 60
+
+# The commit that each revision stood for when this process first looked. A branch can move, on
+# the Hub or on a shared volume, between reading a model's config and reading its weights.
+_commits: dict[tuple[object, ...], str] = {}
 
 
 @dataclass(frozen=True)
@@ -45,7 +62,7 @@ class _Source:
 
 def fetch_metadata(config: EngineConfig) -> Path:
     """A folder with config.json, and generation_config.json if the model has one."""
-    folder = _model_folder(_Source(config, config.model, config.revision))
+    folder = _model_folder(config)
     if not (folder / _CONFIG).is_file():
         raise StartupError(
             f"{config.model} has no {_CONFIG}: set MODEL_NAME to a model in transformers' format"
@@ -57,8 +74,7 @@ def fetch_tokenizer(config: EngineConfig) -> Path:
     """Unless the operator names another, the tokenizer of the very commit that is served."""
     name = config.tokenizer or config.model
     if name == config.model and not config.tokenizer_revision:
-        model = _Source(config, name, config.revision)
-        source = model.pinned_to(_model_folder(model))
+        source = _model_source(config).pinned_to(_model_folder(config))
     else:
         revision = config.tokenizer_revision
         source = _Source(config, name, revision, "TOKENIZER_NAME", "TOKENIZER_REVISION")
@@ -71,7 +87,7 @@ def fetch_tokenizer(config: EngineConfig) -> Path:
 
 
 def fetch_weights(config: EngineConfig) -> list[Path]:
-    source = _Source(config, config.model, config.revision)
+    source = _model_source(config)
     folder = _on_disk(source, _has_model) or _download_weights(source)
     names = _weight_names(folder)
     if not names:
@@ -87,12 +103,23 @@ def fetch_weights(config: EngineConfig) -> list[Path]:
 
 def weights_on_disk(config: EngineConfig) -> list[Path]:
     """Downloads nothing, and is empty if the weights have yet to come."""
-    folder = _on_disk(_Source(config, config.model, config.revision), _has_model)
+    folder = _on_disk(_model_source(config), _has_model)
     return [folder / name for name in _weight_names(folder)] if folder else []
 
 
-def _model_folder(source: _Source) -> Path:
-    return _on_disk(source, _has_model) or _download_metadata(source)
+def _model_key(config: EngineConfig) -> tuple[object, ...]:
+    return config.model, config.revision, searched_caches(config)
+
+
+def _model_source(config: EngineConfig) -> _Source:
+    return _Source(config, config.model, _commits.get(_model_key(config), config.revision))
+
+
+def _model_folder(config: EngineConfig) -> Path:
+    source = _model_source(config)
+    folder = _on_disk(source, _has_model) or _download(source, _METADATA)
+    _commits.setdefault(_model_key(config), folder.name)
+    return folder
 
 
 def _on_disk(source: _Source, is_complete: Callable[[Path], bool]) -> Path | None:
@@ -111,8 +138,11 @@ def _has_files(folder: Path, names: Sequence[str]) -> bool:
 
 def _has_model(folder: Path) -> bool:
     """Configs count only beside their weights, so that the two never come from two commits."""
+    if truncated_files(folder, [*_METADATA, _WEIGHTS_INDEX]):
+        return False
     names = _weight_names(folder)
-    return bool(names) and _has_files(folder, [_CONFIG, *names])
+    has_all = bool(names) and _has_files(folder, [_CONFIG, *names])
+    return has_all and not truncated_files(folder, map(glob.escape, names))
 
 
 def _has_vocabulary(folder: Path) -> bool:
@@ -120,7 +150,8 @@ def _has_vocabulary(folder: Path) -> bool:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return _has_vocabulary(folder) and _has_files(folder, ["tokenizer_config.json"])
+    has_all = _has_vocabulary(folder) and _has_files(folder, ["tokenizer_config.json"])
+    return has_all and not truncated_files(folder, chain(_TOKENIZER_SETTINGS, *_VOCABULARIES))
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -132,65 +163,119 @@ def _weight_names(folder: Path) -> list[str]:
     return []
 
 
-def _download_metadata(source: _Source) -> Path:
-    return _download(source, [_CONFIG, "generation_config.json", "quantize_config.json"])
-
-
 def _download_tokenizer(source: _Source) -> Path:
     # Optional files go first: a snapshot that has the vocabulary is taken to be complete.
     folder = _download(source, _TOKENIZER_SETTINGS)
     for names in _VOCABULARIES:
-        if not _has_vocabulary(folder):
+        if not _has_vocabulary(folder) or truncated_files(folder, names):
             _download(source.pinned_to(folder), names)
     return folder
 
 
 def _download_weights(source: _Source) -> Path:
-    folder = _download_metadata(source)
+    folder = _download(source, _METADATA)
     logger.info("Downloading the weights of %s", source.name)
     _download(source.pinned_to(folder), [_WEIGHTS, _WEIGHTS_INDEX])
-    if missing := [name for name in _weight_names(folder) if not (folder / name).is_file()]:
-        _download(source.pinned_to(folder), [glob.escape(name) for name in missing])
+    if names := _weight_names(folder):
+        _download(source.pinned_to(folder), [glob.escape(name) for name in names])
     return folder
 
 
 def _download(source: _Source, patterns: Sequence[str]) -> Path:
     """Returns the snapshot's folder. A pattern that matches nothing is no error."""
-    from huggingface_hub import snapshot_download
+    pauses = iter(_PAUSES_S)
+    while True:
+        try:
+            return _download_once(source, patterns)
+        # Transport errors share no base class, and differ between the library's versions.
+        except Exception as error:
+            if not _may_pass(error) or (pause_s := next(pauses, None)) is None:
+                raise StartupError(_explain(source, error)) from error
+            pause_s = min(max(pause_s, _retry_after_s(error)), _LONGEST_PAUSE_S)
+            logger.warning("Asking for %s again in %g s: %s", source.name, pause_s, _reason(error))
+        time.sleep(pause_s)
 
-    try:
-        snapshot = snapshot_download(
-            source.name,
-            revision=source.revision,
-            allow_patterns=list(patterns),
-            cache_dir=source.config.download_dir,
-            token=source.config.hf_token,
-        )
-    # Transport errors share no base class, and differ between the library's versions.
-    except Exception as error:
-        raise StartupError(_explain(source, error)) from error
-    return Path(snapshot)
+
+def _download_once(source: _Source, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import is_offline_mode, snapshot_download
+
+    fetch = partial(
+        snapshot_download,
+        source.name,
+        revision=source.revision,
+        allow_patterns=list(patterns),
+        cache_dir=source.config.download_dir,
+        token=source.config.hf_token,
+    )
+    folder = Path(str(fetch()))
+    if not listed_sizes(folder) and not is_offline_mode():
+        # The Hub failed, and the library has passed off what was cached. A dry run raises instead.
+        fetch(dry_run=True)
+        folder = Path(str(fetch()))
+    if truncated := truncated_files(folder, patterns):
+        logger.warning("The cache holds only part of %s; fetching again", ", ".join(truncated))
+        again = [glob.escape(name) for name in truncated]
+        fetch(revision=folder.name, allow_patterns=again, force_download=True)
+    return folder
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it wraps: the library reports most failures as a cache miss."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _response(error: Exception) -> Any:
+    """The Hub's refusal, or None if it never answered."""
+    return next(filter(None, (getattr(each, "response", None) for each in _causes(error))), None)
+
+
+def _may_pass(error: Exception) -> bool:
+    from huggingface_hub import errors, is_offline_mode
+
+    if response := _response(error):
+        return bool(response.status_code in (408, 429) or response.status_code >= 500)
+    is_disks = isinstance(error, OSError) and error.errno is not None
+    return not (is_disks or isinstance(error, errors.HFValidationError) or is_offline_mode())
+
+
+def _retry_after_s(error: Exception) -> int:
+    seconds = response.headers.get("Retry-After", "") if (response := _response(error)) else ""
+    return int(seconds) if seconds.isdecimal() else 0
+
+
+def _reason(error: Exception) -> str:
+    """Never the library's own message, which may hold a header or a signed URL."""
+    if response := _response(error):
+        return f"the Hub answered with status {response.status_code}"
+    *_, first = _causes(error)
+    return (isinstance(first, OSError) and first.strerror) or type(first).__name__
 
 
 def _explain(source: _Source, error: Exception) -> str:
     from huggingface_hub import errors, is_offline_mode
 
+    def is_a(*kinds: type) -> bool:
+        return any(isinstance(each, kinds) for each in _causes(error))
+
     name = source.name
-    if isinstance(error, errors.GatedRepoError):
+    if is_a(errors.GatedRepoError):
         return f"{name} is gated: accept its terms on the Hub and set HF_TOKEN to that account's"
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+    if is_a(errors.RepositoryNotFoundError, errors.HFValidationError):
         return (
             f"{name} is neither a folder nor a model on the Hub: check {source.name_setting}, "
             "and set HF_TOKEN if the model is private"
         )
-    if isinstance(error, errors.RevisionNotFoundError):
+    if is_a(errors.RevisionNotFoundError):
         return f"{name} has no revision {source.revision}: check {source.revision_setting}"
     if is_offline_mode():
         return f"no cache holds all of {name}: unset HF_HUB_OFFLINE, so that it can be downloaded"
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return (
-            f"no cache holds all of {name}, and the Hub cannot be reached: "
-            f"check the network and HF_TOKEN, or set {source.name_setting} to a folder"
-        )
-    reason = " ".join(str(error).split()) or type(error).__name__
-    return f"cannot download {name}: {reason}"
+    if not _may_pass(error):
+        advice = "check HF_TOKEN" if _response(error) else "check DOWNLOAD_DIR and its disk"
+    else:
+        advice = "start again later" if _response(error) else "check the network"
+    return (
+        f"cannot download {name} ({_reason(error)}): {advice}, "
+        f"or set {source.name_setting} to a folder"
+    )

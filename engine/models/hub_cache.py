@@ -1,20 +1,70 @@
-"""Finds a repository's snapshots in Hub caches, with no network call and no slow import."""
+"""Finds and checks a repository's snapshots in Hub caches, with no network or slow import."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from prong.engine.config import EngineConfig
+
+_ENDS_BYTES = 64
+
+
+def searched_caches(config: EngineConfig) -> tuple[str, ...]:
+    return tuple(filter(None, (*config.model_caches, config.download_dir, _default_cache())))
 
 
 def cached_snapshots(config: EngineConfig, repo: str, revision: str | None) -> Iterator[Path]:
     """In the order of search. Any of them may lack files."""
     # RunPod lower-cases some of these folders.
     wanted = f"models--{repo.replace('/', '--')}".lower()
-    for cache in filter(None, (*config.model_caches, config.download_dir, _default_cache())):
+    for cache in searched_caches(config):
         for folder in _children(Path(cache).expanduser()):
             if folder.name.lower() == wanted:
                 yield from _snapshots_at(folder, revision or "main")
+
+
+def listed_sizes(snapshot: Path) -> dict[str, int]:
+    """The Hub's size for each file, which huggingface_hub notes. Older caches have none."""
+    try:
+        listing = json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())
+        return {name: int(entry["size"]) for name, entry in listing["files"].items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
+def truncated_files(snapshot: Path, patterns: Iterable[str]) -> list[str]:
+    """The files that match a pattern and were cut short, as a full disk or a crash leaves them."""
+    sizes = listed_sizes(snapshot)
+    paths = (path for pattern in patterns for path in snapshot.glob(pattern) if path.is_file())
+    named = {path.relative_to(snapshot).as_posix(): path for path in paths}
+    return [name for name, path in named.items() if _is_truncated(path, sizes.get(name))]
+
+
+def _is_truncated(path: Path, listed_size: int | None) -> bool:
+    try:
+        size = path.stat().st_size
+        return size < listed_size if listed_size is not None else _ends_too_soon(path, size)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False  # Unreadable or damaged in some other way, which its reader reports.
+
+
+def _ends_too_soon(path: Path, size: int) -> bool:
+    """Whether it begins as JSON or safetensors, and is shorter than that format says."""
+    with path.open("rb") as file:
+        start = file.read(_ENDS_BYTES)
+        if path.suffix == ".json" and start[:1] in (b"", b"{"):
+            file.seek(max(size - _ENDS_BYTES, 0))
+            return not file.read().rstrip().endswith(b"}")
+        if path.suffix == ".safetensors" and start[8:9] in (b"", b"{"):
+            data_start = 8 + int.from_bytes(start[:8], "little")
+            if size < data_start:
+                return True
+            file.seek(8)
+            entries = json.loads(file.read(data_start - 8))
+            entries.pop("__metadata__", None)
+            return size < data_start + max(each["data_offsets"][1] for each in entries.values())
+    return False
 
 
 def _snapshots_at(folder: Path, revision: str) -> list[Path]:

@@ -18,6 +18,10 @@ class MockHub(ThreadingHTTPServer):
         self.token = None
         self.requests = []
         self.files_asked = set()
+        # By a part of a path: the statuses that its next GETs are answered with.
+        self.refusals = {}
+        # Called after each reply.
+        self.on_request = lambda: None
 
     def publish(self, files, branch="main"):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -30,6 +34,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        for part, statuses in hub.refusals.items():
+            if part in self.path and self.command == "GET" and statuses:
+                return self.reply(statuses.pop(0), {})
         _, found, rest = unquote(urlsplit(self.path).path).partition(f"/{REPO}/")
         if not found:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
@@ -65,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+        self.server.on_request()
 
     def log_message(self, *_):
         pass

@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 from threading import Thread
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
+from prong.engine.models.hub_cache import truncated_files
 from tests.models.mock_hub import REPO, MockHub
 
 START = """
@@ -17,6 +20,7 @@ from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.models import description, hub
 
+hub._PAUSES_S = (0, 0)
 config = EngineConfig(**json.loads(sys.argv[1]))
 try:
     result = {"vocab_size": description.describe(hub.fetch_metadata(config)).vocab_size}
@@ -216,3 +220,65 @@ def test_an_interrupted_download_fetches_only_what_it_lacks(hub, start, tmp_path
     hub.files_asked.clear()
     assert start() == started(online=True)
     assert hub.files_asked == {SHARDS[0]}
+
+
+def test_a_passing_refusal_at_any_stage_is_tried_again(hub, start):
+    hub.publish(model_files())
+    hub.refusals = {"/revision/": [429, 503], "/tokenizer.json": [503], SHARDS[1]: [500]}
+    assert start() == started(online=True)
+    assert not any(hub.refusals.values())
+
+
+@pytest.mark.parametrize(("status", "tries"), [(429, 3), (503, 3), (403, 1)])
+def test_a_lasting_refusal_gives_its_status(hub, start, status, tries):
+    hub.publish(model_files())
+    hub.refusals = {"/revision/": [status] * 9}
+    error = start(hf_token="my-secret")["error"]
+    assert f"status {status}" in error and "secret" not in error
+    assert len(hub.refusals["/revision/"]) == 9 - tries
+
+
+def test_an_unfinished_cache_does_not_hide_a_refusal(hub, start, tmp_path):
+    files = without(model_files(), "model")
+    write_snapshot(tmp_path / "home/hub" / FOLDER, hub.publish(model_files()), files, ref="main")
+    hub.refusals = {"/revision/": [503] * 99}
+    assert "status 503" in start()["error"]
+
+
+def test_a_branch_that_moves_during_the_start_is_not_followed(hub, start):
+    hub.publish(model_files(100))
+    hub.on_request = lambda: hub.publish(model_files(200))
+    assert start() == started(100, online=True)
+    assert sum("/main" in path for path in hub.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[SHARDS[0]], ["tokenizer.json"], ["chat_template.jinja"], list(model_files())],
+    ids=["a shard", "the vocabulary", "the template", "all"],
+)
+def test_truncated_files_in_the_cache_are_fetched_again(hub, start, tmp_path, names):
+    snapshot = tmp_path / "home/hub" / FOLDER / "snapshots" / hub.publish(model_files())
+    start()
+    for name in names:
+        os.truncate(snapshot / name, 1)
+    hub.files_asked.clear()
+    assert start() == started(online=True)
+    assert hub.files_asked == set(names)
+    assert {name: (snapshot / name).read_text() for name in model_files()} == model_files()
+
+
+def test_a_truncated_file_in_a_cache_that_is_not_ours_gives_way_to_a_download(hub, start, tmp_path):
+    files = model_files() | {"config.json": '{"model_type": "lla'}
+    write_snapshot(tmp_path / "volume" / FOLDER, hub.publish(model_files()), files, ref="main")
+    assert start(model_caches=[tmp_path / "volume"]) == started(online=True)
+    assert start(model_caches=[tmp_path / "volume"]) == started()
+
+
+def test_with_no_listing_every_cut_of_a_file_is_told_from_the_whole(tmp_path):
+    weights = safetensors.numpy.save({"a": np.ones(3), "b": np.ones(5)}, {"format": "pt"})
+    snapshot = write_snapshot(tmp_path, "a" * 40, {})
+    for name, whole in (("model.safetensors", weights), ("config.json", b'{"a": [1, 2]}')):
+        for size in range(len(whole) + 1):
+            (snapshot / name).write_bytes(whole[:size])
+            assert truncated_files(snapshot, ["*"]) == [name] * (size < len(whole))
