@@ -33,6 +33,11 @@ _DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
 class EngineStats(Totals):
     running_jobs: int = 0
     waiting_jobs: int = 0
+    # Submitted during the current step, and so not yet seen by the scheduler.
+    arriving_jobs: int = 0
+    free_rows: int = 0
+    # Of the rows or of the cache, whichever is scarcer.
+    free_share: float = 1.0
     held_pages: int = 0
     total_pages: int = 0
     cached_prompt_tokens: int = 0
@@ -60,6 +65,7 @@ class Engine:
         # A reply with its request, or with None to abort it. None alone closes the engine.
         self._inbox: queue.SimpleQueue[tuple[Reply, Request | None, bool] | None]
         self._inbox = queue.SimpleQueue()
+        self._submitted = self._added = 0
         self._lock = threading.Lock()
         self._stopped: EngineStoppedError | None = None
         self._step_began: float | None = None
@@ -74,6 +80,7 @@ class Engine:
         reply = Reply(lambda reply: self._inbox.put((reply, None, False)))
         with self._lock:
             if self._stopped is None:
+                self._submitted += 1
                 self._inbox.put((reply, request, stream))
             else:
                 reply.post([], True, self._stopped)
@@ -81,12 +88,17 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler = self._stepper.scheduler
+        # Read before the groups, so that a job on its way between the two is never missed.
+        arriving = self._submitted - self._added
         groups, pool = list(scheduler.groups), scheduler.residency.pool
         running = sum(bool(group.running) for group in groups)
         return EngineStats(
             **vars(self._stepper.totals),
             running_jobs=running,
             waiting_jobs=len(groups) - running,
+            arriving_jobs=arriving,
+            free_rows=scheduler.residency.free_rows,
+            free_share=scheduler.residency.free_share,
             held_pages=pool.total - pool.free,
             total_pages=pool.total,
             cached_prompt_tokens=scheduler.residency.cached_tokens,
@@ -139,6 +151,7 @@ class Engine:
                 self._stepper.abort(reply)
             else:
                 self._stepper.add(request, stream, reply)
+                self._added += 1
         return True
 
     def _stop(self, reason: str) -> None:

@@ -24,6 +24,10 @@ class Residency:
         return self._rows - len(self._free_rows)
 
     @property
+    def free_rows(self) -> int:
+        return len(self._free_rows)
+
+    @property
     def free_share(self) -> float:
         """Of whatever is scarcest."""
         pools = [pool for pool in (self.pool, self.side.pool) if pool.total]
