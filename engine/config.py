@@ -1,6 +1,6 @@
 """What the operator chooses, fixed for the life of an engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
@@ -13,7 +13,7 @@ class EngineConfig:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: str | None = None
-    hf_token: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
     # Hub caches that are searched, with no network call, before anything is downloaded.
     model_caches: tuple[str, ...] = ()
     download_dir: str | None = None

@@ -25,9 +25,15 @@ MAX_JSON_VALUES = 200_000
 # RunPod's. It drops a larger payload without a word.
 MAX_CHUNK_BYTES = 1_000_000
 MAX_RESULT_BYTES = 10_000_000
-# How long a chunk or a result is posted again and again.
+# The part of a stream that waits to be posted. Writing it takes several times as much memory.
+MAX_UNSENT_BYTES = 30_000_000
+# The heartbeat's URL names each job in 47 bytes, and RunPod's gateway may allow only 16 KB.
+MAX_QUEUE_JOBS = 300
+# One try at posting a chunk or a result, and all its tries together.
+MAX_POST_TRY_S = 30
 MAX_POST_S = 120
 # A call to the HTTP server, as RunPod's load balancer has it.
 MAX_BODY_BYTES = 30_000_000
+MAX_UPLOAD_S = 60
 # Those that the HTTP server holds at once, running or waiting.
 MAX_OPEN_CALLS = 4096

@@ -13,11 +13,13 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from prong import vllm_settings
+from prong import limits, vllm_settings
 from prong.engine.config import DtypeName, EngineConfig
 from prong.engine.errors import StartupError
 from prong.serving import OutputFormat, Serving
@@ -39,7 +41,7 @@ _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return value.lower() if isinstance(value, str) else value
 
 
 def _dtype_name(value: Any) -> Any:
@@ -71,14 +73,18 @@ def _token_count(value: Any) -> Any:
     """vLLM's spellings: 32k is 32,000 and 32K is 32,768; 0 and -1 leave the choice to Prong."""
     if not isinstance(value, str):
         return value
-    if match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)([kKmM])\s*", value):
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value):
         return round(float(match[1]) * _MULTIPLES[match[2]])
-    return None if value.strip() in ("0", "-1") else value
+    return None if value in ("0", "-1") else value
+
+
+def _is_jinja(value: str) -> bool:
+    return "{" in value
 
 
 def _template_text(template: str) -> str:
     """As in vLLM, a value with no Jinja in it is a path."""
-    if "{" in template:
+    if _is_jinja(template):
         return template
     try:
         return Path(template).read_text("utf-8-sig")
@@ -88,9 +94,19 @@ def _template_text(template: str) -> str:
         ) from None
 
 
+def _header_safe(token: str) -> str:
+    """An HTTP library would refuse any other token with an error that quotes it."""
+    if not re.fullmatch(r"[!-~]*", token):
+        raise ValueError("should be one word of ASCII characters; copy it again")
+    return token
+
+
+def _within_queue_limit(jobs: int) -> int:
+    return min(jobs, limits.MAX_QUEUE_JOBS)
+
+
 _Positive = Annotated[int, Field(ge=1)]
 _Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
-_Name = Annotated[str, AfterValidator(str.strip)]
 _Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -104,7 +120,7 @@ class EngineOptions(BaseModel):
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
-    hf_token: str | None = Field(None, repr=False)
+    hf_token: Annotated[str, AfterValidator(_header_safe)] | None = Field(None, repr=False)
     device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] | None = None
     dtype: Annotated[DtypeName, BeforeValidator(_dtype_name)] | None = None
     quantization: Annotated[str | None, BeforeValidator(_quantization)] = None
@@ -120,6 +136,14 @@ class EngineOptions(BaseModel):
     logits_processors: Annotated[
         tuple[str, ...], NoDecode, BeforeValidator(_comma_separated), AfterValidator(_class_paths)
     ] = ()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _strip(cls, value: Any, info: ValidationInfo) -> Any:
+        """Forms and secret files add whitespace. Only in a template does it mean anything."""
+        if not isinstance(value, str) or (info.field_name == "chat_template" and _is_jinja(value)):
+            return value
+        return value.strip()
 
     @classmethod
     def read(cls, **options: Any) -> Self:
@@ -145,16 +169,18 @@ class Settings(EngineOptions, BaseSettings):
 
     base_path: Path = Path("/runpod-volume")
     download_dir: str | None = None
-    # Jobs queue inside the engine, so this need only be more than it can run at once.
-    max_concurrency: _Positive = 512
+    max_concurrency: Annotated[int, Field(ge=1), AfterValidator(_within_queue_limit)] = (
+        limits.MAX_QUEUE_JOBS
+    )
     output_format: Annotated[OutputFormat, BeforeValidator(_lower)] = "native"
-    served_name: _Name | None = None
+    served_name: str | None = None
     tool_call_parser: Annotated[str, BeforeValidator(_lower)] | None = None
     reasoning_parser: Annotated[str, BeforeValidator(_lower)] | None = None
-    host: _Name = "127.0.0.1"
+    host: str = "127.0.0.1"
     port: _Port = 8000
     port_health: _Port | None = None
-    api_key: _Name | None = Field(None, repr=False)
+    api_key: str | None = Field(None, repr=False)
+    allow_no_api_key: bool = False
 
     @classmethod
     def read(cls, **options: Any) -> Self:

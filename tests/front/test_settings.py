@@ -61,7 +61,7 @@ def test_every_engine_option_has_a_setting(config, tmp_path):
         "model_caches": (cache,),
         "download_dir": cache,
     }
-    assert "hf_fake" not in repr(Settings.read())
+    assert "hf_fake" not in repr(Settings.read()) + repr(read)
 
 
 def test_downloads_go_to_the_volume_only_if_there_is_one_and_no_other_cache(config, tmp_path):
@@ -129,6 +129,23 @@ def test_the_served_name_stays_as_configured_and_any_key_counts(config):
     config(OPENAI_SERVED_MODEL_NAME_OVERRIDE="Mine", API_KEY="")
     assert Settings.read().serving().model_names == ("Mine", "Org/Model")
     assert Settings.read().api_key is None
+
+
+def test_whitespace_around_a_value_is_dropped(config):
+    values = {"MODEL_NAME": "Org/Model", "MODEL_REVISION": "v1", "TOKENIZER": "Org/Other"}
+    values |= {"HF_TOKEN": "hf_fake", "ENFORCE_EAGER": "true", "MAX_MODEL_LEN": "2k"}
+    values |= {"DOWNLOAD_DIR": "d", "BASE_PATH": "b", "DEVICE": "cpu", "API_KEY": "{key}"}
+    clean = config(**values), Settings.read()
+    padded = {name: f" {value} \r\n" for name, value in values.items()}
+    assert (config(**padded), Settings.read()) == clean
+    assert checked_config("m\n", hf_token="hf_fake\n") == EngineConfig("m", hf_token="hf_fake")
+
+
+@pytest.mark.parametrize("token", ["hf_secret\nhf_secret", "Bearer hf_secret", "hf_secret\u200b"])
+def test_a_token_that_no_header_can_hold_is_refused_and_not_shown(config, token):
+    with pytest.raises(StartupError, match=r"^HF_TOKEN: should be one word") as refusal:
+        config(HF_TOKEN=token)
+    assert "secret" not in str(refusal.value)
 
 
 def test_python_options_follow_the_same_rules():
