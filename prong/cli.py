@@ -1,11 +1,13 @@
 """The command line of `python handler.py`, `python -m prong` and `prong`."""
 
 import argparse
-import logging
 import os
+import signal
 import sys
 
 from prong.engine.errors import StartupError
+from prong.logs import configure_logging
+from prong.watchdog import exit_now
 
 _DESCRIPTION = """\
 An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
@@ -24,8 +26,7 @@ examples:
 
 def main() -> None:
     arguments = _parser().parse_args()
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    logging.getLogger("prong").setLevel(logging.INFO)
+    configure_logging()
     has_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
     # The imports wait until here, so that --help is instant.
     if arguments.test_input is not None or not (
@@ -35,13 +36,19 @@ def main() -> None:
 
         sys.exit(run_local(arguments.test_input))
 
+    if arguments.command != "check":
+        # Until jobs are taken there is nothing to finish. A container's first process ignores
+        # any signal that it has no handler for.
+        signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
+        signal.signal(signal.SIGINT, lambda number, _: exit_now(128 + number))
+
     from prong.settings import Settings
 
     try:
         if arguments.command == "serve":
             from prong.server.serve import run_server
 
-            run_server(Settings.read(), on_platform="RUNPOD_ENDPOINT_ID" in os.environ)
+            run_server(Settings.read(), on_platform=bool(os.getenv("RUNPOD_ENDPOINT_ID")))
         elif arguments.command == "check":
             from prong.check import run_check
 
@@ -73,6 +80,6 @@ def _parser() -> argparse.ArgumentParser:
         "--rp_log_level",
         type=str.upper,
         choices=["ERROR", "WARN", "INFO", "DEBUG"],
-        help="INFO by default; DEBUG logs every answer",
+        help="INFO by default; at DEBUG, the test server logs every answer",
     )
     return parser
