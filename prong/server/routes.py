@@ -6,9 +6,9 @@ import asyncio
 import hmac
 import os
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import TYPE_CHECKING
 
 import orjson
 from aiohttp import web
@@ -82,32 +82,41 @@ class Routes:
     async def _call(self, request: web.Request) -> web.StreamResponse:
         began, status = time.monotonic(), _CLIENT_LEFT
         response: web.StreamResponse
-        self._open_calls += 1
         try:
             self._check_key(request)
             if self._api is None:
                 raise StatusError(503, "model", "is still loading; try again soon")
-            if self._open_calls > limits.MAX_OPEN_CALLS:
-                problem = f"already has {limits.MAX_OPEN_CALLS:,} calls open; try again soon"
-                raise StatusError(503, "worker", problem)
-            call = RoutedCall(request.path, await _body(request), request.method)
-            reply = await self._api.reply(call)
-            if isinstance(reply, dict):
-                response = web.Response(body=orjson.dumps(reply), content_type=_JSON)
-                status = response.status
-            else:
-                response = web.StreamResponse(headers=_STREAM_HEADERS)
-                status = await self._stream(request, response, reply, began)
+            # A call counts as open only once it has arrived, so a stalled upload keeps nobody out.
+            data = await _read_body(request)
+            with self._open_call():
+                body = read_json(data, "body") if data else None
+                reply = await self._api.reply(RoutedCall(request.path, body, request.method))
+                if isinstance(reply, dict):
+                    response = web.Response(body=orjson.dumps(reply), content_type=_JSON)
+                    status = response.status
+                else:
+                    response = web.StreamResponse(headers=_STREAM_HEADERS)
+                    status = await self._stream(request, response, reply, began)
         except ConnectionError:
             response = web.Response(status=status)
         except Exception as error:
             response = _error_response(error)
             status = response.status
         finally:
-            self._open_calls -= 1
             route = find_route(request.path)[0] or "other"
             self._metrics.count_request(route, status, time.monotonic() - began)
         return response
+
+    @contextmanager
+    def _open_call(self) -> Iterator[None]:
+        if self._open_calls >= limits.MAX_OPEN_CALLS:
+            problem = f"already has {limits.MAX_OPEN_CALLS:,} calls open; try again soon"
+            raise StatusError(503, "worker", problem)
+        self._open_calls += 1
+        try:
+            yield
+        finally:
+            self._open_calls -= 1
 
     async def _stream(
         self,
@@ -142,17 +151,19 @@ class Routes:
             raise StatusError(401, "Authorization", problem, "invalid_api_key")
 
 
-async def _body(request: web.Request) -> Any:
+async def _read_body(request: web.Request) -> bytes:
     too_large = f"should have at most {limits.MAX_BODY_BYTES // 10**6} MB"
     if (request.content_length or 0) > limits.MAX_BODY_BYTES:
         raise StatusError(413, "body", too_large)
     try:
-        data = await request.read()
+        async with asyncio.timeout(limits.MAX_UPLOAD_S):
+            return await request.read()
+    except TimeoutError:
+        raise StatusError(408, "body", f"should arrive within {limits.MAX_UPLOAD_S} s") from None
     except web.HTTPRequestEntityTooLarge:
         raise StatusError(413, "body", too_large) from None
     except web.RequestPayloadError:
         raise RequestError("body", "does not match its length or encoding headers") from None
-    return read_json(data, "body") if data else None
 
 
 def _error_response(error: Exception) -> web.Response:

@@ -12,7 +12,7 @@ from prong.engine.errors import StartupError
 from prong.server.routes import Routes
 from prong.settings import Settings
 from prong.startup import start_engine
-from prong.watchdog import Watchdog, abandon
+from prong.watchdog import Watchdog, abandon, exit_now
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,26 @@ _BACKLOG = 2048
 
 
 def run_server(settings: Settings, *, on_platform: bool) -> None:
-    # Until the model is loaded there is nothing to finish, and Python would wait for downloads.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    """`on_platform` means behind RunPod's load balancer, which checks each caller's key itself."""
+    if not on_platform:
+        require_key(settings)
     asyncio.run(_serve(settings, on_platform))
+
+
+def require_key(settings: Settings) -> None:
+    """Raises StartupError if other machines could use the server, and nobody has asked for that."""
+    if not (settings.api_key or settings.allow_no_api_key or _is_loopback(settings.host)):
+        raise StartupError(
+            f"API_KEY: is required, since others can reach HOST={settings.host}; "
+            "set it, or set ALLOW_NO_API_KEY=true to let anyone use the model"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 async def _serve(settings: Settings, on_platform: bool) -> None:
@@ -37,8 +54,6 @@ async def _serve(settings: Settings, on_platform: bool) -> None:
     if settings.port_health not in (None, settings.port):
         await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")
     host, port = runner.addresses[0][:2]
-    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
-        logger.warning("API_KEY is unset, so whoever can reach this port can use the model")
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     logger.info("Listening on %s", url)
 
@@ -86,8 +101,7 @@ def _watch_signals() -> asyncio.Event:
         logger.info("Stopping once the running calls have finished")
         received.set()
         for number in _STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
+            loop.add_signal_handler(number, exit_now, 128 + number)
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, receive)

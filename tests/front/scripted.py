@@ -4,12 +4,14 @@ Run as a module, it is the real worker around that engine.
 """
 
 import asyncio
+import importlib
+import json
 import math
 import os
 import time
 from types import SimpleNamespace
 
-from prong import cli, limits, startup
+from prong import cli, startup
 from prong.engine.errors import EngineStoppedError
 from prong.engine.request import ChoiceDelta, TokenLogprob
 
@@ -45,6 +47,18 @@ class ScriptedEngine:
         self.replies.append(_Reply(self, request, stream))
         return self.replies[-1]
 
+    def stats(self):
+        """Has room for any number of jobs, unless one's prompt ends in "waiting"."""
+        self.replies = [reply for reply in self.replies if not reply.aborted]
+        waiting = sum(reply.script.endswith("waiting") for reply in self.replies)
+        return SimpleNamespace(
+            running_jobs=len(self.replies) - waiting,
+            waiting_jobs=waiting,
+            arriving_jobs=0,
+            free_rows=1000,
+            free_share=1.0,
+        )
+
     def stalled_for(self):
         return math.inf if self.stalled else 0.0
 
@@ -57,31 +71,31 @@ class _Reply:
 
     def __init__(self, engine, request, stream):
         self._engine, self._params, self._stream = engine, request.params, stream
-        self._script = bytes(request.prompt).decode()
+        self.script = bytes(request.prompt).decode()
         self._started = time.monotonic()
         self.aborted = False
-        print(f"submitted {self._script} at {self._started}", flush=True)
+        print(f"submitted {self.script} at {self._started}", flush=True)
 
     async def rest(self, seconds):
         await asyncio.sleep(seconds)
 
     def abort(self):
         if not self.aborted:
-            print(f"aborted {self._script}", flush=True)
+            print(f"aborted {self.script}", flush=True)
         self.aborted = True
 
     async def __aiter__(self):
-        if self._script.startswith("raise"):
-            raise KeyError(self._script)
-        if self._script == "die":
+        if self.script.startswith("raise"):
+            raise KeyError(self.script)
+        if self.script == "die":
             self._engine.failure = "it died"
-        self._engine.stalled |= self._script == "stall"
+        self._engine.stalled |= self.script == "stall"
         sent, total = 0, self._params.max_tokens
         while sent < total:
             if self._engine.failure:
                 raise EngineStoppedError(self._engine.failure)
             made = total
-            if self._script.startswith("slow"):
+            if self.script.startswith("slow"):
                 made = min(total, 1 + int((time.monotonic() - self._started) / 0.01))
             if self._engine.stalled or made == sent or (made < total and not self._stream):
                 await asyncio.sleep(0.005)
@@ -104,5 +118,10 @@ class _Reply:
 
 if __name__ == "__main__":
     startup.start_engine = ScriptedEngine
-    limits.MAX_OPEN_CALLS = int(os.environ.get("SCRIPTED_OPEN_CALLS", limits.MAX_OPEN_CALLS))
+    # Shorter waits and smaller limits, as {"module.NAME": value}.
+    for path, value in json.loads(os.environ.get("SCRIPTED_CONSTANTS", "{}")).items():
+        module, name = path.split(".")
+        constants = vars(importlib.import_module(f"prong.{module}"))
+        assert name in constants
+        constants[name] = value
     cli.main()

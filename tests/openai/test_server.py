@@ -3,19 +3,22 @@
 import json
 import signal
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from prong import limits
+from prong import StartupError, limits
+from prong.server import serve
+from prong.settings import Settings
 from tests.front.scripted import COMMAND
 from tests.support.worker import Server
 
 KEY = {"Authorization": "Bearer sesame"}
 ROUTE = "/v1/completions"
 ENDLESS = 10**6
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\n"
 
 
 def send(server, path, body=None, headers=KEY):
@@ -31,8 +34,16 @@ def fetch(*arguments, **keywords):
         return response.status, response.read().decode()
 
 
-def scripted_server(**settings):
-    return Server(COMMAND, MODEL_NAME="scripted", **settings)
+def send_raw(server, data):
+    host, _, port = server.url.removeprefix("http://").partition(":")
+    connection = socket.create_connection((host, int(port)), timeout=120)
+    connection.sendall(data)
+    return connection
+
+
+def scripted_server(constants=None, **settings):
+    constants = json.dumps(constants or {})
+    return Server(COMMAND, MODEL_NAME="scripted", SCRIPTED_CONSTANTS=constants, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -111,14 +122,92 @@ def test_a_bug_is_a_500_that_quotes_nothing(scripted):
     assert "secret" not in text
 
 
-def test_a_full_server_turns_calls_away_until_one_ends():
-    with scripted_server(SCRIPTED_OPEN_CALLS=1) as server:
-        with closing(send(server.ready(), ROUTE, {"prompt": "slow", "max_tokens": ENDLESS})):
-            server.wait(lambda: "submitted slow" in server.log())
-            status, text = fetch(server, ROUTE, {"prompt": "fast"})
-            assert status == 503 and "calls open" in text
-            assert fetch(server, "/ping")[0] == 200
-        server.wait(lambda: fetch(server, ROUTE, {"prompt": "fast"})[0] == 200)
+@pytest.mark.parametrize(
+    "request_text",
+    [
+        b"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer my-secret\x00\r\n\r\n",
+        b"POST /v1/completions HTTP/1.1\r\nAuthorization : Bearer my-secret\r\n\r\n",
+        b"GET /v1/models?my secret HTTP/1.1\r\n\r\n",
+        HEAD + b'Content-Length: 2\r\n\r\n{}{"prompt": "my secret"}\r\n\r\n',
+        HEAD + b'Transfer-Encoding: chunked\r\n\r\n{"prompt": "my secret"}\r\n',
+        HEAD + b"Content-Encoding: gzip\r\nContent-Length: 9\r\n\r\nmy secret",
+        HEAD + b"X-Long: " + b"my secret" * 2000 + b"\r\n\r\n",
+    ],
+    ids=["nul", "space", "url", "short length", "not chunked", "not gzip", "long line"],
+)
+def test_malformed_http_is_refused_and_not_quoted_in_the_log(scripted, request_text):
+    before = len(scripted.log())
+    with send_raw(scripted, request_text) as connection:
+        assert connection.recv(12).endswith(b" 400")
+    assert fetch(scripted, "/ping")[0] == 200
+    assert "secret" not in scripted.log()[before:]
+
+
+@pytest.fixture(scope="module")
+def small():
+    with scripted_server({"limits.MAX_OPEN_CALLS": 1, "limits.MAX_UPLOAD_S": 1}) as server:
+        yield server.ready()
+
+
+def test_a_full_server_turns_calls_away_until_one_ends(small):
+    with closing(send(small, ROUTE, {"prompt": "slow", "max_tokens": ENDLESS})):
+        small.wait(lambda: "submitted slow" in small.log())
+        status, text = fetch(small, ROUTE, {"prompt": "fast"})
+        assert status == 503 and "calls open" in text
+        assert fetch(small, "/ping")[0] == 200
+    small.wait(lambda: fetch(small, ROUTE, {"prompt": "fast"})[0] == 200)
+
+
+def test_stalled_uploads_keep_nobody_out_and_get_a_408(small):
+    with ExitStack() as stack:
+        stalled = HEAD + b"Content-Length: 100\r\n\r\n{"
+        uploads = [stack.enter_context(send_raw(small, stalled)) for _ in range(3)]
+        assert fetch(small, ROUTE, {"prompt": "fast"})[0] == 200
+        assert [each.recv(12) for each in uploads] == [b"HTTP/1.1 408"] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_platform", "is_allowed"),
+    [
+        ({"HOST": "0.0.0.0"}, False, False),
+        ({"HOST": "::"}, False, False),
+        ({"HOST": "a-name"}, False, False),
+        ({"HOST": "0.0.0.0", "API_KEY": " ", "ALLOW_NO_API_KEY": "false"}, False, False),
+        ({"HOST": "0.0.0.0", "API_KEY": "sesame"}, False, True),
+        ({"HOST": "0.0.0.0", "ALLOW_NO_API_KEY": "true"}, False, True),
+        ({"HOST": "0.0.0.0"}, True, True),
+        ({"HOST": "localhost"}, False, True),
+        ({"HOST": "::1"}, False, True),
+    ],
+)
+def test_a_server_that_others_can_reach_needs_a_key(monkeypatch, settings, on_platform, is_allowed):
+    async def record(*_):
+        served.append(True)
+
+    served = []
+    monkeypatch.setattr(serve, "_serve", record)
+    with nullcontext() if is_allowed else pytest.raises(StartupError, match=r"^API_KEY: is req"):
+        serve.run_server(Settings(**({"API_KEY": ""} | settings)), on_platform=on_platform)
+    assert bool(served) == is_allowed
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_while_loading_is_handled_as_a_first_process_must(tmp_path, number, status):
+    """A signal's default action gives a negative status, and does nothing to a container's."""
+    with scripted_server(SCRIPTED_GATE=tmp_path / "never") as server:
+        server.wait(lambda: "loading" in server.log())
+        server.process.send_signal(number)
+        assert server.exit_status() == status
+
+
+def test_a_second_signal_does_not_wait_for_the_calls():
+    body = {"prompt": "slow", "max_tokens": ENDLESS}
+    with scripted_server() as server, closing(send(server.ready(), ROUTE, body)):
+        server.wait(lambda: "submitted slow" in server.log())
+        server.process.send_signal(signal.SIGTERM)
+        server.wait(lambda: "Stopping once" in server.log())
+        server.process.send_signal(signal.SIGTERM)
+        assert server.exit_status() == 143
 
 
 def test_from_loading_to_sigterm(tmp_path):
