@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qs, urlsplit
 
 TIMEOUT_S = 120
@@ -19,27 +19,58 @@ TIMEOUT_S = 120
 # Without these the SDK's fitness checks connect to a public DNS server.
 STAY_ON_LOOPBACK = {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUNPOD_SKIP_GPU_CHECK": "true"}
 
+# RunPod's documented limits. It answers a larger post with a 400.
+_MOST_BYTES = {"job-stream": 1_000_000, "job-done": 10_000_000}
+
 _Check = Callable[[], Any]
+
+
+class Fate(NamedTuple):
+    """What becomes of a post."""
+
+    is_stored: bool
+    # None closes the connection with no answer.
+    status: int | None
+    # Until the worker gives up.
+    hangs: bool = False
+
+
+ACCEPTED = Fate(True, 200)
+REFUSED = Fate(False, 400)
+THROTTLED = Fate(False, 429)
+UNAVAILABLE = Fate(False, 503)
+BROKEN = Fate(False, 500)
+DROPPED = Fate(False, None)
+HUNG = Fate(False, None, hangs=True)
+# Three ways to lose an acknowledgement.
+STORED_THEN_DROPPED = Fate(True, None)
+STORED_THEN_HUNG = Fate(True, None, hangs=True)
+STORED_THEN_BAD_GATEWAY = Fate(True, 502)
 
 
 @dataclass
 class QueuedJob:
     id: str
+    # Bytes are sent as they are, for JSON that Python cannot write.
     input: object
     # A post is recorded at once, and answered after this long.
     post_delay_s: float = 0.0
-    # By "job-stream" and "job-done": how many posts get a 500 before one is accepted.
-    failing_posts: dict[str, int] = field(default_factory=dict)
+    # By "job-stream" and "job-done": what becomes of the next posts. Later ones are accepted.
+    fates: dict[str, list[Fate]] = field(default_factory=dict)
     worker: str | None = None
     # On the clock of time.monotonic, which all processes share.
     taken_at: float | None = None
     chunks: list[Any] = field(default_factory=list)
     chunk_bytes: list[int] = field(default_factory=list)
-    # The body of each job-done call. A sound worker makes one.
+    # The body of each job-done call that was stored.
     results: list[Any] = field(default_factory=list)
     result_bytes: int = 0
     is_cancelled: bool = False
     requeues: int = 0
+
+    def envelope(self) -> bytes:
+        text = self.input if isinstance(self.input, bytes) else json.dumps(self.input).encode()
+        return b'{"input": %b, "id": "%b"}' % (text, self.id.encode())
 
 
 class LoopbackQueue:
@@ -51,6 +82,10 @@ class LoopbackQueue:
         # How many jobs each poll asked for.
         self.polls: list[int] = []
         self.failing_polls = 0
+        # While one of these is cleared, a reply with jobs stalls: before its headers, or its body.
+        self.headers_may_leave, self.body_may_leave = threading.Event(), threading.Event()
+        self.headers_may_leave.set()
+        self.body_may_leave.set()
         self._waiting: deque[QueuedJob] = deque()
         self._stops: list[QueuedJob] = []
         self._ids = itertools.count()
@@ -74,7 +109,7 @@ class LoopbackQueue:
         }
 
     def submit(self, job_input: object, **link: Any) -> QueuedJob:
-        """`link` sets the job's `post_delay_s` and `failing_posts`."""
+        """`link` sets the job's `post_delay_s` and `fates`."""
         [job] = self.submit_together([job_input], **link)
         return job
 
@@ -95,6 +130,14 @@ class LoopbackQueue:
             else:
                 self._stops.append(job)
                 self._changed.notify_all()
+
+    def retry(self, job: QueuedJob) -> QueuedJob:
+        """As the platform's `/retry` does: a fresh run, under the same id."""
+        with self._changed:
+            again = self.jobs[job.id] = QueuedJob(job.id, job.input)
+            self._waiting.append(again)
+            self._changed.notify_all()
+        return again
 
     def requeue(self, worker: str) -> list[QueuedJob]:
         """As the platform does once a worker has gone: its open jobs start again elsewhere."""
@@ -136,7 +179,7 @@ class LoopbackQueue:
         self._changed.wait_for(lambda: self._closed.is_set() or ready(), self.hold_s)
         return bool(ready() and is_connected())
 
-    def _take(self, worker: str, count: int, is_connected: _Check) -> list[dict[str, object]]:
+    def _take(self, worker: str, count: int, is_connected: _Check) -> list[bytes]:
         with self._changed:
             self.polls.append(count)
             self._changed.notify_all()
@@ -145,7 +188,7 @@ class LoopbackQueue:
             jobs = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
             for job in jobs:
                 job.worker, job.taken_at = worker, time.monotonic()
-            return [{"id": job.id, "input": job.input} for job in jobs]
+            return [job.envelope() for job in jobs]
 
     def _take_stops(self, worker: str, is_connected: _Check) -> list[str]:
         def stops() -> list[str]:
@@ -156,16 +199,16 @@ class LoopbackQueue:
             self._stops = [job for job in self._stops if job.id not in job_ids]
             return job_ids
 
-    def _receive(self, kind: str, worker: str, job_id: str, body: bytes) -> bool:
-        """Whether the post was accepted."""
+    def _receive(self, kind: str, worker: str, job_id: str, body: bytes) -> Fate:
         job = self.jobs[job_id]
         posted = json.loads(body.decode(), parse_constant=_refuse_constant)
         with self._changed:
-            if job.worker != worker:
-                return False
-            if job.failing_posts.get(kind):
-                job.failing_posts = job.failing_posts | {kind: job.failing_posts[kind] - 1}
-                return False
+            if job.worker != worker or len(body) > _MOST_BYTES[kind]:
+                return REFUSED
+            fate, *later = job.fates.get(kind) or [ACCEPTED]
+            job.fates = job.fates | {kind: later}
+            if not fate.is_stored:
+                return fate
             if kind == "job-stream":
                 job.chunks.append(posted["output"])
                 job.chunk_bytes.append(len(body))
@@ -174,7 +217,7 @@ class LoopbackQueue:
                 job.result_bytes = len(body)
             self._changed.notify_all()
         self._closed.wait(job.post_delay_s)
-        return True
+        return fate
 
 
 def _refuse_constant(name: str) -> None:
@@ -215,7 +258,13 @@ class _Connection(BaseHTTPRequestHandler):
             queue.failing_polls -= 1
             self._send(500, {})
         elif jobs := queue._take(worker, int(query.get("batch_size", 1)), self._is_connected):
-            self._send(200, jobs if kind == "job-take-batch" else jobs[0])
+            body = b"[%b]" % b",".join(jobs) if kind == "job-take-batch" else jobs[0]
+            queue.headers_may_leave.wait(TIMEOUT_S)
+            self._send_headers(200, len(body))
+            if not queue.body_may_leave.is_set():
+                self.wfile.flush()
+                queue.body_may_leave.wait(TIMEOUT_S)
+            self.wfile.write(body)
         else:
             self._send(204)
 
@@ -223,9 +272,15 @@ class _Connection(BaseHTTPRequestHandler):
         kind, worker, job_id = urlsplit(self.path).path.split("/")[3:]
         size = int(self.headers["Content-Length"])
         body = self.rfile.read(size)
-        if len(body) == size:
-            is_accepted = self.server.queue._receive(kind, worker, job_id, body)
-            self._send(200 if is_accepted else 500, {})
+        if len(body) < size:
+            return
+        fate = self.server.queue._receive(kind, worker, job_id, body)
+        if fate.hangs:
+            self.connection.recv(1)
+        if fate.status is None:
+            self.close_connection = True
+        else:
+            self._send(fate.status, {})
 
     def _is_connected(self) -> bool:
         poller = select.poll()
@@ -234,11 +289,14 @@ class _Connection(BaseHTTPRequestHandler):
 
     def _send(self, status: int, value: object = None) -> None:
         body = b"" if value is None else json.dumps(value).encode()
+        self._send_headers(status, len(body))
+        self.wfile.write(body)
+
+    def _send_headers(self, status: int, size: int) -> None:
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(size))
         self.end_headers()
-        self.wfile.write(body)
 
     def log_message(self, *_: object) -> None:
         pass

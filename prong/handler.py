@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prong import payload
 from prong.answers import answer
-from prong.engine.errors import error_line
+from prong.engine.errors import RequestError, error_line
+from prong.intake import Preparing
 from prong.job import Job, parse_job
 from prong.link import Link
 from prong.routed import RoutedCall, parse_routed, without_route
@@ -20,17 +21,23 @@ from prong.vllm_output import VllmWrapper
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
+    from prong.engine.search.request import Request
     from prong.openai.api import Api
 
 Handler = Callable[[Any], AsyncGenerator[Any, None]]
 
 
 def make_handler(
-    engine: Engine, serving: Serving | None = None, *, through_queue: bool = False
+    engine: Engine,
+    serving: Serving | None = None,
+    *,
+    through_queue: bool = False,
+    preparing: Preparing = nullcontext,
 ) -> Handler:
     """The handler never raises: the SDK would send the caller a traceback.
 
-    `through_queue` holds each job to the size of result that RunPod's queue carries.
+    `through_queue` holds each job to the sizes that RunPod's queue carries.
+    `preparing` is entered around all that a job waits for before it reaches the engine.
     Raises StartupError for a parser that Prong lacks.
     """
     serving = serving or Serving()
@@ -42,13 +49,14 @@ def make_handler(
         # Imported on first use, so that the worker's start does not wait for it.
         from prong.openai.api import Api
 
-        return Api(engine, serving, link)
+        return Api(engine, serving, link, preparing)
 
     async def openai_api_async() -> Api:
         # Making it renders chats, to find the model's format.
         if not openai_api.cache_info().currsize:
-            async with making_api:
-                await asyncio.to_thread(openai_api)
+            with preparing():
+                async with making_api:
+                    await asyncio.to_thread(openai_api)
         return openai_api()
 
     if serving.tool_parser or serving.reasoning_parser:
@@ -62,36 +70,55 @@ def make_handler(
 
                 source = queued_chunks(await openai_api_async(), job)
             else:
-                source = _native_chunks(engine, job, serving, link)
+                with preparing():
+                    request = await prepare_async(engine, job)
+                source = _native_chunks(engine, job, request, serving, link)
             async with aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except Exception as error:
-            yield {"error": error_line(error)}
+            for chunk in failure_chunks(envelope, error):
+                yield chunk
 
     return handler
 
 
 def read_job(envelope: Any) -> Job | RoutedCall:
     """The job in what the queue hands over. Needs no model. Raises RequestError."""
-    job_input = envelope.get("input") if isinstance(envelope, dict) else None
+    job_input = _input(envelope)
     return parse_routed(job_input) or parse_job(without_route(job_input))
 
 
+def failure_chunks(envelope: Any, error: Exception) -> list[Any]:
+    """The yields that fail a job, in the form that its caller reads. The last is the error."""
+    call = None
+    with suppress(RequestError):
+        call = parse_routed(_input(envelope))
+    if call is None:
+        return [{"error": error_line(error)}]
+    from prong.openai.queued import queued_failure
+
+    return queued_failure(call, error)
+
+
+def is_failure(chunk: Any) -> bool:
+    return isinstance(chunk, dict) and "error" in chunk
+
+
+def _input(envelope: Any) -> Any:
+    return envelope.get("input") if isinstance(envelope, dict) else None
+
+
 async def _native_chunks(
-    engine: Engine, job: Job, serving: Serving, link: Link
+    engine: Engine, job: Job, request: Request, serving: Serving, link: Link
 ) -> AsyncGenerator[Any, None]:
-    budget = payload.ResultBudget(limited=link.limited)
     wrapper = VllmWrapper(job.params.n) if serving.output_format == "worker-vllm" else None
     room = wrapper.room if wrapper else payload.CHUNK_ROOM
-    request = await prepare_async(engine, job)
+    check = payload.check_chunk if job.stream else payload.check_result
     async with aclosing(answer(engine, job, [request], link)) as news:
         async for choices in news:
             for chunk, size in payload.chunks(choices, room if job.stream else None):
-                if wrapper is None:
-                    budget.spend(size)
-                    yield chunk
-                else:
-                    wrapped = wrapper.wrap(chunk)
-                    budget.spend(payload.posted_bytes(wrapped))
-                    yield wrapped
+                wrapped = wrapper.wrap(chunk) if wrapper else chunk
+                if link.limited:
+                    check(payload.posted_bytes(wrapped) if wrapper else size)
+                yield wrapped

@@ -11,7 +11,7 @@ import orjson
 
 from prong.engine.errors import RequestError, StartupError, error_line
 from prong.field_types import read_json
-from prong.handler import Handler, make_handler, read_job
+from prong.handler import Handler, is_failure, make_handler, read_job
 from prong.settings import Settings
 from prong.startup import start_engine
 
@@ -52,5 +52,4 @@ def _result(envelope: Any) -> dict[str, Any]:
 
 async def _collect(handler: Handler, envelope: Any) -> dict[str, Any]:
     chunks = [chunk async for chunk in handler(envelope)]
-    last = chunks[-1]
-    return last if isinstance(last, dict) and "error" in last else {"output": chunks}
+    return chunks[-1] if is_failure(chunks[-1]) else {"output": chunks}

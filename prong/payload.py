@@ -11,42 +11,45 @@ from prong.engine.errors import RequestError
 from prong.engine.request import ChoiceDelta
 from prong.job import Job
 
-_WRAPPER_BYTES = len('{"output": []}')
-_LEAST_ID_BYTES = len("0, ")
-_LEAST_LOGPROB_BYTES = len('{"token_id": 0, "token": "", "logprob": 0.0}, ')
+_WRAPPER_BYTES = len('{"output":[]}')
+_LEAST_ID_BYTES = len("0,")
+_LEAST_LOGPROB_BYTES = len('{"token_id":0,"token":"","logprob":0.0},')
 # For a token, on average.
 _AMPLE_TEXT_BYTES = 8
 CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
 
 
 def posted_bytes(value: Any) -> int:
-    """At least the size of `value` in a list that the SDK posts. Raises on a lone surrogate."""
-    text = orjson.dumps(value)
-    # The SDK puts a space after each comma and colon, and writes 1e-7 as 1e-07.
-    return len(text) + text.count(b",") + text.count(b":") + text.count(b"e-") + len(", ")
+    """The size of `value` in a list that is posted. Raises on a lone surrogate."""
+    return len(orjson.dumps(value)) + len(",")
+
+
+def fits_result(size: float) -> bool:
+    """`size` is that of a job's result, which is the list of all its yields."""
+    return size <= limits.MAX_RESULT_BYTES - _WRAPPER_BYTES
 
 
 def check_result(size: float) -> None:
-    """`size` is that of a job's result, which is the list of all its yields."""
-    if size > limits.MAX_RESULT_BYTES - _WRAPPER_BYTES:
-        raise RequestError(
-            "output",
-            f"the answer would pass RunPod's limit of {limits.MAX_RESULT_BYTES // 10**6} MB; "
-            "lower n, max_tokens, logprobs or prompt_logprobs",
-        )
+    """For an answer that is not streamed."""
+    if not fits_result(size):
+        raise _too_large("the answer would pass RunPod's limit", limits.MAX_RESULT_BYTES)
 
 
-class ResultBudget:
-    """The room left in one job's result."""
+def check_chunk(size: int) -> None:
+    """For a chunk that has been cut as small as it can be."""
+    if size > CHUNK_ROOM:
+        raise _too_large("one chunk would pass RunPod's limit", limits.MAX_CHUNK_BYTES)
 
-    def __init__(self, *, limited: bool) -> None:
-        self._limited = limited
-        self._spent = 0
 
-    def spend(self, size: int) -> None:
-        self._spent += size
-        if self._limited:
-            check_result(self._spent)
+def check_unsent(size: float) -> None:
+    """For what a stream has gathered since its last chunk."""
+    if size > limits.MAX_UNSENT_BYTES:
+        raise _too_large("the stream's unsent part would pass the limit", limits.MAX_UNSENT_BYTES)
+
+
+def _too_large(problem: str, limit: int) -> RequestError:
+    advice = "lower n, max_tokens, logprobs or prompt_logprobs"
+    return RequestError("output", f"{problem} of {limit // 10**6} MB; {advice}")
 
 
 def certain_bytes(job: Job, prompt_tokens: int, max_tokens: int) -> int:

@@ -34,12 +34,15 @@ def parse_routed(job_input: Any) -> RoutedCall | None:
     """None for a native job. Raises RequestError."""
     if not isinstance(job_input, dict) or all(job_input.get(mark) is None for mark in _MARKS):
         return None
+    if job_input.get("openai_route") is not None:
+        # RunPod's gateway writes these jobs, and may add keys of its own at any time.
+        job_input = {name: job_input.get(name) for name in ("openai_route", "openai_input")}
     fields = _RoutedFields.parse(job_input)
     method = fields.method.upper() if fields.method else None
     if fields.route is None and fields.body is None:
         route = fields.openai_route or "/v1/chat/completions"
         return RoutedCall(route, fields.openai_input, method)
-    if fields.route is None or fields.openai_route or fields.openai_input:
+    if fields.route is None or fields.openai_input:
         raise RequestError("route", "give either route and body, or openai_route and openai_input")
     return RoutedCall(fields.route, fields.body, method)
 

@@ -2,13 +2,13 @@
 
 import importlib
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from prong.handler import make_handler
+from prong.intake import Intake
 from prong.settings import Settings
 from prong.startup import start_engine
-from prong.watchdog import Watchdog, abandon, exit_now
+from prong.watchdog import Watchdog, abandon
 
 _SDK_DEFAULTS = {
     # Its own default logs every answer.
@@ -23,8 +23,6 @@ _SDK_DEFAULTS = {
 def run_worker(settings: Settings, *, through_queue: bool) -> None:
     """Without `through_queue` it runs the SDK's test server, which reads its own flags."""
     config = settings.engine_config(on_platform=through_queue)
-    # Until jobs are taken there is nothing to finish. A container's first process needs a handler.
-    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
     for name, value in _SDK_DEFAULTS.items():
         os.environ[name] = os.environ.get(name) or value
     with ThreadPoolExecutor(max_workers=1) as background:
@@ -32,8 +30,11 @@ def run_worker(settings: Settings, *, through_queue: bool) -> None:
         importing = background.submit(importlib.import_module, "prong.sdk")
         engine = start_engine(config)
     watchdog = Watchdog(engine)
-    handler = make_handler(engine, settings.serving(), through_queue=through_queue)
-    importing.result().run(handler, settings.max_concurrency, watchdog.find_fault)
+    intake = Intake(engine, settings.max_concurrency)
+    handler = make_handler(
+        engine, settings.serving(), through_queue=through_queue, preparing=intake.preparing
+    )
+    importing.result().run(handler, intake, watchdog.find_fault)
     if fault := watchdog.find_fault():
         abandon(fault)
     engine.close()

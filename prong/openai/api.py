@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from prong.chat_formats import detect_format
+from prong.intake import Preparing
 from prong.link import Link
 from prong.openai.chat import translate_chat
 from prong.openai.chat_fields import ChatFields
@@ -28,10 +30,13 @@ ApiReply = dict[str, Any] | AsyncGenerator[bytes, None]
 
 
 class Api:
-    def __init__(self, engine: Engine, serving: Serving, link: Link) -> None:
+    def __init__(
+        self, engine: Engine, serving: Serving, link: Link, preparing: Preparing = nullcontext
+    ) -> None:
         """Raises StartupError for a parser that Prong lacks."""
         self._engine = engine
         self.link = link
+        self._preparing = preparing
         self._format = detect_format(
             engine.tokenizer, serving.tool_parser, serving.reasoning_parser
         )
@@ -55,11 +60,13 @@ class Api:
         if route == CHAT:
             fields, native = ChatFields.split(call.body)
             self._check_model(fields.model)
-            translation = await translate_chat(self._engine, self._format, fields, native)
+            translating = translate_chat(self._engine, self._format, fields, native)
         else:
             fields, native = CompletionFields.split(call.body)
             self._check_model(fields.model)
-            translation = await translate_completion(self._engine, fields, native)
+            translating = translate_completion(self._engine, fields, native)
+        with self._preparing():
+            translation = await translating
         replier = Replier(self._engine, translation, self._name, self.link)
         return replier.events(fields.stream_options) if fields.stream else await replier.whole()
 

@@ -11,22 +11,24 @@ from prong.routed import RoutedCall
 
 
 async def queued_chunks(api: Api, call: RoutedCall) -> AsyncGenerator[Any, None]:
-    """A failure fails the job, with the JSON text of OpenAI's error body as its error."""
-    budget = payload.ResultBudget(limited=api.link.limited)
-    try:
-        reply = await api.reply(call)
-        if isinstance(reply, dict):
-            budget.spend(payload.posted_bytes(reply))
-            yield reply
-            return
-        async with aclosing(reply) as stream:
-            async for events in stream:
-                text = events.decode()
-                budget.spend(payload.posted_bytes(text))
-                yield text
-    except Exception as error:
-        failure = error_reply(error)
-        # A client that is reading a stream sees only its events.
-        if isinstance(call.body, dict) and call.body.get("stream") in (True, "true"):
-            yield failure.event.decode()
-        yield {"error": failure.body.decode()}
+    """Raises RequestError."""
+    reply = await api.reply(call)
+    if isinstance(reply, dict):
+        if api.link.limited:
+            payload.check_result(payload.posted_bytes(reply))
+        yield reply
+        return
+    async with aclosing(reply) as stream:
+        async for events in stream:
+            text = events.decode()
+            if api.link.limited:
+                payload.check_chunk(payload.posted_bytes(text))
+            yield text
+
+
+def queued_failure(call: RoutedCall, error: Exception) -> list[Any]:
+    """The job's error is the JSON text of OpenAI's error body."""
+    failure = error_reply(error)
+    # A client that is reading a stream sees only its events.
+    is_stream = isinstance(call.body, dict) and call.body.get("stream") in (True, "true")
+    return [*([failure.event.decode()] if is_stream else []), {"error": failure.body.decode()}]

@@ -1,7 +1,7 @@
-import json
 import math
 from types import SimpleNamespace
 
+import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,8 +15,8 @@ from tests.support.worker import join_stream
 seeded = settings(max_examples=150, derandomize=True, deadline=None)
 
 
-def sdk_bytes(value):
-    return len(json.dumps(value, ensure_ascii=False).encode())
+def json_bytes(value):
+    return len(orjson.dumps(value))
 
 
 def write(job, deltas):
@@ -55,13 +55,13 @@ def answers(draw):
 
 @seeded
 @given(answers())
-def test_the_bounds_enclose_what_the_sdk_posts(answer):
+def test_the_bounds_enclose_what_is_posted(answer):
     job, deltas = answer
     choices = write(job, deltas)
     certain = payload.certain_bytes(job, len(job.prompt), job.params.max_tokens)
     least = payload.least_bytes(job, deltas)
     assert least == certain + sum(len(delta.text) for delta in deltas)
-    assert least <= sdk_bytes(choices) <= payload.posted_bytes(choices)
+    assert least <= json_bytes(choices) <= payload.posted_bytes(choices)
 
 
 @seeded
@@ -69,7 +69,7 @@ def test_the_bounds_enclose_what_the_sdk_posts(answer):
 def test_split_chunks_fit_and_join_to_the_whole(answer):
     choices = write(*answer)
     chunks = list(payload.chunks(choices, 600))
-    assert all(sdk_bytes(chunk) <= size <= 600 for chunk, size in chunks)
+    assert all(json_bytes(chunk) <= size <= 600 for chunk, size in chunks)
     assert join_stream([chunk for chunk, _ in chunks]) == choices
 
 

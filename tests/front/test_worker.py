@@ -148,6 +148,18 @@ def test_a_cancelled_job_stops_generating(worker, tmp_path, post_delay_s):
     assert job.results == []
 
 
+def test_a_backlog_stays_in_the_queue_until_the_cache_has_room(worker, tmp_path):
+    """Eight of these jobs fill the cache, and each then runs for as long as the test does."""
+    queue, slow = worker.queue, slow_job(tmp_path / "tally", max_tokens=1000, stream=True)
+    jobs = queue.submit_together([slow | {"prompt": [5 + at] * 1000} for at in range(60)])
+    worker.wait(lambda: len(jobs[0].chunks) > 20)
+    assert 8 <= sum(job.worker is not None for job in jobs) <= 16
+    last = queue.submit({"prompt": "a", "max_tokens": 1})
+    for job in jobs[::-1]:
+        queue.cancel(job)
+    assert worker.choices(last)
+
+
 def test_bad_jobs_harm_no_other_and_no_prompt_is_quoted(worker, tmp_path):
     good = slow_job(tmp_path / "tally", seed=5, max_tokens=20)
     bad = [

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import orjson
 import pytest
 
 from prong import StartupError, limits
@@ -27,6 +28,13 @@ def test_both_spellings_of_a_call(worker):
     assert worker.run({"openai_input": chat})["output"][0]["object"] == "chat.completion"
     assert "output" in worker.run(BODY | {"openai_route": None, "openai_input": None})
     assert worker.run(BODY | {"route": "/v1/completions"})["error"].startswith("prompt: unknown")
+
+
+def test_a_key_that_runpod_adds_beside_its_route_is_ignored(worker):
+    call = {"openai_route": "/v1/completions", "openai_input": BODY}
+    [plain] = worker.run(call)["output"]
+    [added_to] = worker.run(call | {"headers": {"a": 1}, "method": 5, "route": "/"})["output"]
+    assert added_to["choices"] == plain["choices"]
 
 
 def test_a_stream_is_whole_events_and_a_slow_link_merges_them(worker):
@@ -73,7 +81,7 @@ def scripted_yields(job_input, **serving):
 
 
 def fit_the_stream(chunks):
-    return all(len(json.dumps({"output": chunk})) <= limits.MAX_CHUNK_BYTES for chunk in chunks)
+    return all(len(orjson.dumps({"output": chunk})) <= limits.MAX_CHUNK_BYTES for chunk in chunks)
 
 
 def test_a_large_chunk_is_split():
@@ -88,11 +96,13 @@ def test_a_large_chunk_is_split():
     assert chunks[-1]["usage"] == {"input": 4, "output": 2_400_000}
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_past_the_queues_limit_fails(stream):
-    body = {"prompt": "fast", "n": 11, "max_tokens": 10**6, "stream": stream}
-    *_, last = scripted_yields({"route": "/v1/completions", "body": body})
-    assert "10 MB" in json.loads(last["error"])["error"]["message"]
+def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
+    body = {"prompt": "fast", "n": 11, "max_tokens": 10**6}
+    [failure] = scripted_yields({"route": "/v1/completions", "body": body})
+    assert "10 MB" in json.loads(failure["error"])["error"]["message"]
+    chunks = scripted_yields({"route": "/v1/completions", "body": body | {"stream": True}})
+    assert fit_the_stream(chunks)
+    assert chunks[-1].endswith("data: [DONE]\n\n")
 
 
 def test_streams_rest_only_when_many_are_open_and_the_link_is_quick():
