@@ -32,7 +32,7 @@ async def answer(
 
     `least_share` is for a caller whose wording of the answer can be smaller than the native one.
     """
-    if link.limited:
+    if link.limited and not job.stream:
         certain = sum(payload.certain_bytes(job, len(r.prompt), r.max_tokens) for r in requests)
         payload.check_result(certain * least_share)
     writers = [ChoiceWriter(engine, job, request) for request in requests]
@@ -74,8 +74,12 @@ async def _checked(
     """Fails before the news is written: an answer far past the limit takes gigabytes."""
     least_bytes = 0
     async for news in source:
-        least_bytes += sum(payload.least_bytes(job, deltas) for _, deltas in news)
-        payload.check_result(least_bytes * least_share)
+        new_bytes = sum(payload.least_bytes(job, deltas) for _, deltas in news)
+        least_bytes += new_bytes
+        if job.stream:
+            payload.check_unsent(new_bytes)
+        else:
+            payload.check_result(least_bytes * least_share)
         yield news
 
 
