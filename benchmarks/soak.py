@@ -1,8 +1,9 @@
 """Sends mixed jobs through two real workers on one loopback queue, and checks how they end.
 
-Some posts are slow and some fail, some jobs are cancelled, and halfway one worker is killed, its
-jobs requeued and another started. Exits 1 if a job is lost, ends twice or changes its answer, or
-if the other worker's memory grows.
+Some posts are slow, refused or hung, and some lose their acknowledgement. Some jobs are cancelled,
+and halfway one worker is killed, its jobs requeued and another started. Exits 1 if a job is lost,
+ends twice, changes its answer, succeeds with a hole or a repeat in its stream, or fails for no
+reason, or if the other worker's memory grows.
 """
 
 import argparse
@@ -21,7 +22,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.loopback import LoopbackQueue, QueuedJob
+from benchmarks import loopback
+from benchmarks.loopback import Fate, LoopbackQueue, QueuedJob
 from benchmarks.protocol import Figures, as_json
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
@@ -43,6 +45,18 @@ _KINDS: list[dict[str, Any]] = [
     {"logit_bias": {str(2**30): 1}},
 ]
 _REFUSED_FIELDS = ("top_p:", "logit_bias:")
+_UNDELIVERED = "could not be delivered"
+# A job must come through the first of these. After one of the second, it may fail.
+_HARMLESS = [loopback.THROTTLED, loopback.UNAVAILABLE]
+_HARMFUL = [
+    loopback.REFUSED,
+    loopback.BROKEN,
+    loopback.DROPPED,
+    loopback.HUNG,
+    loopback.STORED_THEN_DROPPED,
+    loopback.STORED_THEN_HUNG,
+    loopback.STORED_THEN_BAD_GATEWAY,
+]
 _OPEN_JOBS = 96
 # Between the first third's end, when caches are full, and the run's.
 _MOST_GROWTH = 0.05
@@ -55,6 +69,8 @@ class _Soak:
         self._inputs = [self._input(number) for number in range(max(count // 10, len(_KINDS)))]
         self._numbers: dict[str, int] = {}
         self._to_cancel: set[str] = set()
+        # The kind of post that is to go wrong for a job, and how.
+        self._mishaps: dict[str, tuple[str, Fate]] = {}
         self._open: list[QueuedJob] = []
 
     def advance(self, sent: int) -> None:
@@ -68,21 +84,28 @@ class _Soak:
             self._queue.wait(lambda: not self._count_open())
 
     def tally(self) -> Figures:
-        counts: Counter[str] = Counter(lost=0, ended_twice=0, wrong=0)
+        counts: Counter[str] = Counter(lost=0, ended_twice=0, wrong=0, holed_or_repeated=0)
         answers: dict[int, Any] = {}
         # Those that ran once come first, and set what the requeued must say.
         for job in sorted(self._queue.jobs.values(), key=lambda job: job.requeues):
             counts["requeued"] += job.requeues
-            counts["ended_twice"] += len(job.results) > 1
+            kind, fate = self._mishaps.get(job.id, ("", loopback.ACCEPTED))
+            # A result whose acknowledgement was lost is sent again, unchanged.
+            repeats = int(kind == "job-done" and fate.is_stored)
+            counts["ended_twice"] += job.results[1:] not in ([], job.results[:1] * repeats)
             if job.is_cancelled or not job.results:
                 counts["cancelled" if job.is_cancelled else "lost"] += 1
             elif (error := job.results[0].get("error")) is not None:
-                counts["refused" if error.startswith(_REFUSED_FIELDS) else "wrong"] += 1
+                if _UNDELIVERED in error and fate in _HARMFUL:
+                    counts["undelivered"] += 1
+                else:
+                    counts["refused" if error.startswith(_REFUSED_FIELDS) else "wrong"] += 1
+            elif job.results[0]["output"] != job.chunks:
+                counts["holed_or_repeated"] += 1
             else:
                 answer = _joined(job.chunks)
                 is_same = answers.setdefault(self._numbers[job.id], answer) == answer
-                is_whole = job.results[0]["output"] == job.chunks
-                counts["answered" if is_same and is_whole else "wrong"] += 1
+                counts["answered" if is_same else "wrong"] += 1
         return dict(counts)
 
     def _input(self, number: int) -> dict[str, Any]:
@@ -96,14 +119,15 @@ class _Soak:
     def _send(self) -> None:
         rng = self._random
         number = rng.randrange(len(self._inputs))
-        # The SDK itself gives a post three tries.
-        failing = {rng.choice(["job-stream", "job-done"]): rng.choice([1, 4])}
+        kind = rng.choice(["job-stream", "job-done"])
+        fate = rng.choice(_HARMLESS + _HARMFUL) if rng.random() < 0.1 else loopback.ACCEPTED
+        earlier = [loopback.ACCEPTED] * rng.randrange(3) if kind == "job-stream" else []
         job = self._queue.submit(
             self._inputs[number] | {"stream": rng.random() < 0.5},
             post_delay_s=0.2 if rng.random() < 0.05 else 0.0,
-            failing_posts=failing if rng.random() < 0.02 else {},
+            fates={kind: [*earlier, fate]},
         )
-        self._numbers[job.id] = number
+        self._numbers[job.id], self._mishaps[job.id] = number, (kind, fate)
         self._open.append(job)
         if rng.random() < 0.03:
             self._to_cancel.add(job.id)
@@ -171,7 +195,7 @@ def soak(model: str, count: int) -> Figures:
         run.finish()
         # SIGTERM lets any second result arrive.
         survivor.terminate()
-        figures = {"exit_status": survivor.wait(60)} | run.tally()
+        figures = {"exit_status": survivor.wait(loopback.TIMEOUT_S)} | run.tally()
     growth = memory[-1] / memory[2] - 1
     seconds = round(time.monotonic() - began)
     return figures | {"megabytes": memory, "growth": round(growth, 3), "seconds": seconds}
@@ -187,8 +211,8 @@ def main() -> None:
             write_model(_TOY, Path(folder))
         figures = soak(arguments.model or folder, arguments.jobs)
     sys.stdout.buffer.write(as_json(figures))
-    faults = (figures[key] for key in ("lost", "ended_twice", "wrong", "exit_status"))
-    sys.exit(any(faults) or figures["growth"] > _MOST_GROWTH)
+    faults = ("lost", "ended_twice", "wrong", "holed_or_repeated", "exit_status")
+    sys.exit(any(figures[key] for key in faults) or figures["growth"] > _MOST_GROWTH)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,13 @@ def test_the_soak_counts_what_is_lost_doubled_or_changed():
         jobs[0].results, jobs[0].worker = [], "gone"
         assert queue.requeue("gone") == [jobs[0]]
         end(jobs[0], "b")
-        jobs[1].results *= 2
+        jobs[1].results.append({"error": "too"})
         jobs[2].results = []
+        jobs[3].chunks = []
+        jobs[4].chunks = jobs[4].chunks * 2
         assert run.tally() == {
-            "answered": 58,
+            "answered": 56,
+            "holed_or_repeated": 2,
             "requeued": 1,
             "wrong": 1,
             "ended_twice": 1,
