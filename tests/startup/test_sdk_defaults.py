@@ -17,7 +17,6 @@ def test_the_sdk_is_left_no_fitness_check_to_run(monkeypatch, value):
     names = ("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "RUNPOD_SKIP_GPU_CHECK")
     monkeypatch.setattr(os, "environ", {} if value is None else dict.fromkeys(names, value))
     monkeypatch.setattr(worker, "start_engine", no_engine)
-    monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
     with pytest.raises(InterruptedError):
         worker.run_worker(Settings.read(), through_queue=False)
     rp_fitness._reset_registration_state()
