@@ -34,9 +34,8 @@ class BrokenLogitsError(InternalError):
     """The model's own logits are not finite, so what it cached for the job is suspect too."""
 
     def __init__(self) -> None:
-        super().__init__(
-            "model", "its logits are not finite for this job; in float16, try DTYPE=bfloat16"
-        )
+        problem = "the model's logits are not finite for this job; in float16, try DTYPE=bfloat16"
+        super().__init__("worker", problem)
 
 
 class StartupError(Exception):

@@ -222,7 +222,7 @@ def test_nan_fails_its_own_job_and_leaves_the_prefix_cache_clean(tiny):
     rig.runner.decoder.weights.embedding[400] = torch.nan
     params = {"temperature": 0, "max_tokens": 5}
     neighbour = rig.submit(PROMPT, **params)
-    with pytest.raises(BrokenLogitsError, match=r"^model: its logits are not finite"):
+    with pytest.raises(BrokenLogitsError, match=r"^worker: the model's logits are not finite"):
         rig.run([*common, 400, 61], **params)
     assert_same_choices(choices(neighbour), Rig(tiny).run(PROMPT, **params))
     assert_same_choices(rig.run(common, **params), Rig(tiny).run(common, **params))
