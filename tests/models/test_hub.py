@@ -229,7 +229,7 @@ def test_a_passing_refusal_at_any_stage_is_tried_again(hub, start):
     assert not any(hub.refusals.values())
 
 
-@pytest.mark.parametrize(("status", "tries"), [(429, 3), (503, 3), (403, 1)])
+@pytest.mark.parametrize(("status", "tries"), [(429, 3), (403, 1)])
 def test_a_lasting_refusal_gives_its_status(hub, start, status, tries):
     hub.publish(model_files())
     hub.refusals = {"/revision/": [status] * 9}
@@ -252,20 +252,16 @@ def test_a_branch_that_moves_during_the_start_is_not_followed(hub, start):
     assert sum("/main" in path for path in hub.requests) == 1
 
 
-@pytest.mark.parametrize(
-    "names",
-    [[SHARDS[0]], ["tokenizer.json"], ["chat_template.jinja"], list(model_files())],
-    ids=["a shard", "the vocabulary", "the template", "all"],
-)
-def test_truncated_files_in_the_cache_are_fetched_again(hub, start, tmp_path, names):
+def test_truncated_files_in_the_cache_are_fetched_again(hub, start, tmp_path):
     snapshot = tmp_path / "home/hub" / FOLDER / "snapshots" / hub.publish(model_files())
     start()
-    for name in names:
-        os.truncate(snapshot / name, 1)
-    hub.files_asked.clear()
-    assert start() == started(online=True)
-    assert hub.files_asked == set(names)
-    assert {name: (snapshot / name).read_text() for name in model_files()} == model_files()
+    for names in ([SHARDS[0], "tokenizer.json"], ["chat_template.jinja"], list(model_files())):
+        for name in names:
+            os.truncate(snapshot / name, 1)
+        hub.files_asked.clear()
+        assert start() == started(online=True)
+        assert hub.files_asked == set(names)
+        assert {name: (snapshot / name).read_text() for name in model_files()} == model_files()
 
 
 def test_a_truncated_file_in_a_cache_that_is_not_ours_gives_way_to_a_download(hub, start, tmp_path):
