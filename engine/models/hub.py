@@ -33,10 +33,16 @@ _TOKENIZER_SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
 # Any one of these is a whole vocabulary; the first is the quickest to load.
-_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("tokenizer.model",),
+    ("tekken.json",),
+)
 # Between the tries of a download. The Hub may ask for longer ones, up to the limit.
 _PAUSES_S = (1, 2, 4, 8)
 _LONGEST_PAUSE_S = 60

@@ -43,6 +43,7 @@ def model_files(version=100):
         "tokenizer_config.json": f"tokenizer {version}",
         "tokenizer.json": "vocabulary",
         "chat_template.jinja": "template",
+        "chat_template.json": '{"chat_template": ""}',
         "model.safetensors.index.json": json.dumps(
             {"weight_map": {"a": SHARDS[1], "b": SHARDS[0], "c": SHARDS[1]}}
         ),
