@@ -10,11 +10,12 @@ Message = dict[str, Any]
 
 
 def _text_of(part: Any) -> str:
-    if not isinstance(part, dict) or part.get("type") != "text":
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "refusal"):
         raise ValueError('only text is supported: each part of content needs "type": "text"')
-    if not isinstance(part.get("text"), str):
-        raise ValueError('a text part needs a string under "text"')
-    return part["text"]
+    if not isinstance(part.get(kind), str):
+        raise ValueError(f'a {kind} part needs a string under "{kind}"')
+    return part[kind]
 
 
 def _with_text_content(message: Message) -> Message:

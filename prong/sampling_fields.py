@@ -64,15 +64,24 @@ _TopK = Annotated[
     int, Field(ge=-1), NOT_BOOL, AfterValidator(lambda k: k if 0 < k <= MAX_INT32 else 0)
 ]
 _Seed = Annotated[
-    int, Field(ge=-1, le=2**63 - 1), NOT_BOOL, AfterValidator(lambda s: None if s == -1 else s)
+    int,
+    Field(ge=-(2**63), le=2**63 - 1),
+    NOT_BOOL,
+    AfterValidator(lambda seed: None if seed == -1 else seed),
 ]
 _Biases = Annotated[
     dict[Annotated[TokenId, NOT_BOOL], Annotated[float, Field(ge=-100, le=100), NOT_BOOL]],
     BeforeValidator(_few_biases),
 ]
 _FROZEN = AfterValidator(tuple)
-_Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
-_Stops = Annotated[Many[_Stop], Field(max_length=limits.MAX_STOPS), ONE_OR_MANY, _FROZEN]
+_Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
+# Forms send an empty string for a field that was left blank.
+_Stops = Annotated[
+    Many[_Stop],
+    Field(max_length=limits.MAX_STOPS),
+    ONE_OR_MANY,
+    AfterValidator(lambda stops: tuple(filter(None, stops))),
+]
 _Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_CHARS)]
 _BadWords = Annotated[Many[_Phrase], Field(max_length=limits.MAX_BAD_WORDS), ONE_OR_MANY, _FROZEN]
 _Alternatives = Annotated[

@@ -11,11 +11,18 @@ from prong.field_types import NOT_BOOL, Count, JsonObject, Many, checked_json
 from prong.openai.fields import CallFields, only
 
 
-def _with_content(message: Any) -> Any:
-    """Clients send back whole replies, and one may have had no content."""
-    if isinstance(message, dict) and message.get("role") == "assistant":
-        return message | {"content": message.get("content") or ""}
-    return message
+def _for_templates(message: Any) -> Any:
+    """`message`, with what only OpenAI's API knows moved to where templates look."""
+    role = message.get("role") if isinstance(message, dict) else None
+    if role in ("tool", "function"):
+        content = message.get("content")
+        return message | {"role": "tool", "content": "" if content is None else content}
+    if role != "assistant":
+        return message
+    if (function := message.get("function_call")) and not message.get("tool_calls"):
+        message = message | {"function_call": None, "tool_calls": [{"function": function}]}
+    # Clients send back whole replies, and one may have had no content.
+    return message | {"content": message.get("content") or message.get("refusal") or ""}
 
 
 # The chat format checks each tool, and tool_choice.
@@ -59,7 +66,7 @@ class ChatFields(CallFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
         fields: dict[str, Any] = {
-            "messages": [*map(_with_content, self.messages)],
+            "messages": [*map(_for_templates, self.messages)],
             "chat_template_kwargs": self._template_variables(),
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
