@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from prong.engine.errors import RequestError, StartupError
-
-Messages = list[dict[str, Any]]
+from prong.engine.text.chat_fitting import QUESTION, ChatFitter
+from prong.engine.text.chat_repairs import Messages
 
 
 class ChatTemplate:
     def __init__(self, pretrained: Any, override: str | None) -> None:
         self._pretrained = pretrained
+        self._fitter = ChatFitter(self._try, is_operators=override is not None)
         if override is not None:
             pretrained.chat_template = override
             self._check_syntax()
@@ -21,16 +22,20 @@ class ChatTemplate:
         self._reserved = {*parameters, "self", "messages", "conversations"} - {"tools", "documents"}
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """The prompt, which holds all of the chat, reworded where the template needs that."""
         if self.source is None:
             raise RequestError("messages", "this model has no chat template; send a prompt instead")
         if reserved := sorted(self._reserved & variables.keys()):
             raise RequestError(
                 "chat_template_kwargs", f"{reserved[0]} is not a template variable; leave it out"
             )
-        try:
-            return self._pretrained.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
+        if variables.get("documents") and "documents" not in self.source:
+            raise RequestError(
+                "documents", "this model's chat template cannot show them; put them in a message"
             )
+        messages, variables = self._fitter.fit(messages, dict(variables))
+        try:
+            return self._apply(messages, variables)
         except Exception as error:  # A template is a program: it can raise anything.
             # Words that the template spells out in full cannot be the user's.
             is_own_wording = str(error) and str(error) in self.source
@@ -40,11 +45,22 @@ class ChatTemplate:
                 f"the model's chat template failed ({cause}); check the roles and their content",
             ) from None
 
+    def _apply(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        return self._pretrained.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **variables
+        )
+
+    def _try(self, messages: Messages, variables: Mapping[str, Any]) -> str | None:
+        try:
+            return self._apply(messages, variables)
+        except Exception:
+            return None
+
     def _check_syntax(self) -> None:
         from jinja2 import TemplateSyntaxError
 
         try:
-            self._pretrained.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+            self._pretrained.apply_chat_template(QUESTION, tokenize=False)
         except TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template does not compile: line {error.lineno}: {error.message}"

@@ -4,6 +4,7 @@ transformers decides what the tokenizer is, and applies chat templates. Beside t
 seconds to import, so a worker keeps it in a side process and holds only the finished backend.
 """
 
+import json
 import os
 import sys
 import threading
@@ -17,7 +18,8 @@ import orjson
 import tokenizers
 
 from prong.engine.errors import InternalError, RequestError, StartupError
-from prong.engine.text.chat import ChatTemplate, Messages
+from prong.engine.text.chat import ChatTemplate
+from prong.engine.text.chat_repairs import Messages
 from prong.engine.text.side_process import OverdueError, ProcessDiedError, SideProcess
 from prong.engine.text.verbatim import verbatim_encoder
 from prong.engine.text.vocabulary import Vocabulary
@@ -25,6 +27,7 @@ from prong.engine.text.vocabulary import Vocabulary
 # A template is a program, and may never end. A new process's start counts towards this.
 MAX_RENDER_S = 20
 _RENDER_TRIES = 3
+_TEKKEN = "tekken.json"
 
 # Unicode normalisation composes at most this many characters into one.
 _LONGEST_COMPOSITION = 4
@@ -172,6 +175,8 @@ class _Pretrained:
 
     def __init__(self, folder: Path, name: str | None, chat_template: str | None) -> None:
         self._loaded = _load(folder, name)
+        if chat_template is None and self._loaded.chat_template is None:
+            self._loaded.chat_template = _unread_template(folder)
         self.chat = ChatTemplate(self._loaded, chat_template)
 
     def parts(self) -> _Parts:
@@ -233,9 +238,12 @@ def _load(folder: Path, name: str | None) -> Any:
             with suppress(ValueError, OSError):  # A tokenizer needs no config.
                 config = AutoConfig.from_pretrained(folder, **options)
                 config.name_or_path = name
-        pretrained = AutoTokenizer.from_pretrained(
-            folder, config=config, mistral_format=False, **options
-        )
+        if (folder / _TEKKEN).is_file() and not (folder / "tokenizer.json").is_file():
+            pretrained = _load_tekken(folder)
+        else:
+            pretrained = AutoTokenizer.from_pretrained(
+                folder, config=config, mistral_format=False, **options
+            )
         backend = pretrained.backend_tokenizer
     except Exception as error:  # Each file format fails with a type of its own.
         cause = str(error).strip().partition("\n")[0]
@@ -249,6 +257,29 @@ def _load(folder: Path, name: str | None) -> Any:
     backend.no_truncation()
     pretrained.model_max_length = sys.maxsize
     return pretrained
+
+
+def _load_tekken(folder: Path) -> Any:
+    """AutoTokenizer would read the vocabulary, but know neither its BOS nor its EOS."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    pretrained = convert_tekken_tokenizer(str(folder / _TEKKEN))
+    pretrained.add_bos_token = True
+    return pretrained
+
+
+def _unread_template(folder: Path) -> str | None:
+    """A template that transformers leaves to a vision model's processor, or beside tekken.json."""
+    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+        try:
+            template = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
+        except (ValueError, AttributeError):
+            raise StartupError(
+                f"{path} is not a JSON object: mend it, or set CUSTOM_CHAT_TEMPLATE"
+            ) from None
+        if isinstance(template, str):
+            return template
+    return None
 
 
 def _encode(

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
-import orjson
-
 from prong.chat_formats import syntax as marks
 from prong.chat_formats.events import SHORT_ID_CHARS
 from prong.chat_formats.lark import schema_text
 from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Tools
 from prong.engine.errors import RequestError
+from prong.engine.text.chat_repairs import arguments_object
 
 Message = dict[str, Any]
 
@@ -28,7 +27,8 @@ def template_messages(
 ) -> list[Message]:
     names: dict[str, str] = {}
     shaped = []
-    for original in messages:
+    answers = [at for at, each in enumerate(messages) if _is_answer(each)]
+    for at, original in enumerate(messages):
         # Templates ask whether a key is there, not whether it holds anything.
         message = {key: value for key, value in original.items() if value not in (None, [])}
         message.setdefault("content", "")
@@ -42,6 +42,8 @@ def template_messages(
             if call_id in names:
                 message.setdefault("name", names[call_id])
         _place_reasoning(message, reasoning)
+        if reasoning is marks.ANALYSIS and (not answers or at > answers[-1]):
+            _place_analysis(message)
         shaped.append(message)
     if syntax in (marks.HERMES, marks.PHI) and "tool_calls" not in template:
         _write_calls_as_content(shaped, syntax)
@@ -52,28 +54,29 @@ def template_messages(
     return list(_one_call_each(shaped)) if syntax in (marks.LLAMA, marks.HARMONY) else shaped
 
 
+def _is_answer(message: Message) -> bool:
+    return message.get("role") == "assistant" and not message.get("tool_calls")
+
+
 def _calls(calls: Any, syntax: CallSyntax) -> Iterator[dict[str, Any]]:
     malformed: list[Any] = [None]
     for call in calls if isinstance(calls, list) else malformed:
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("messages", "tool_calls should list calls, each with function.name")
+        arguments = _arguments(function.get("arguments"), syntax)
         yield {
             "id": _id(call.get("id"), syntax),
             "type": "function",
-            "function": {"name": function["name"], "arguments": _object(function.get("arguments"))},
+            "function": {"name": function["name"], "arguments": arguments},
         }
 
 
-def _object(arguments: Any) -> Any:
-    """Arguments that were cut off stay text, so that a client can report the fault to the model."""
-    if not isinstance(arguments, str) or not arguments:
-        return arguments or {}
-    try:
-        parsed = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
+def _arguments(given: Any, syntax: CallSyntax) -> Any:
+    """Broken arguments stay text where calls are JSON, so that the model can see its fault."""
+    if (arguments := arguments_object(given)) is not None:
         return arguments
-    return parsed if isinstance(parsed, dict) else arguments
+    return given if isinstance(given, str) and syntax.body not in ("xml", "gemma") else {}
 
 
 def _id(call_id: Any, syntax: CallSyntax) -> str:
@@ -94,9 +97,13 @@ def _place_reasoning(message: Message, syntax: ReasoningSyntax | None) -> None:
         message["content"] = f"{syntax.opener}{thought}{syntax.closer}{message['content']}"
     elif syntax is marks.ANALYSIS:
         message["thinking"] = thought
-        # Beside a call, the template takes one text only.
-        if "tool_calls" in message and message["content"]:
-            message["thinking"], message["content"] = f"{thought}\n\n{message['content']}", ""
+
+
+def _place_analysis(message: Message) -> None:
+    """gpt-oss's template shows one text beside a call, and only until the next answer."""
+    texts = [message.get("thinking"), message["content"]]
+    if "tool_calls" in message and any(texts):
+        message["thinking"], message["content"] = "\n\n".join(map(str, filter(None, texts))), ""
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:

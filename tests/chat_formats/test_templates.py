@@ -117,7 +117,9 @@ def test_results_join_their_call_for_a_gemma_template_with_no_tool_role():
     ]
 
 
-@pytest.mark.parametrize(("sent", "shown"), [("", {}), (None, {}), ('{"a": ', '{"a": ')])
+@pytest.mark.parametrize(
+    ("sent", "shown"), [("", {}), (None, {}), ("null", {}), ('{"a": ', '{"a": ')]
+)
 def test_empty_and_broken_arguments(sent, shown):
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": sent}}]}
     [shaped] = format_of("hermes").template_messages([message])

@@ -1,10 +1,13 @@
+import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
 
+from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError, StartupError
+from prong.engine.models.hub import fetch_tokenizer
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
     SENTENCES,
@@ -123,6 +126,49 @@ def test_template_failures_keep_the_users_text_out(tmp_path):
     with pytest.raises(RequestError, match="messages: ") as caught:
         encode_chat(ours, CHAT[:1])
     assert "colour" not in str(caught.value)
+
+
+def test_only_the_operators_template_may_leave_messages_out(tmp_path):
+    folder, template = write_byte_level_tokenizer(tmp_path), "{{ messages[-1].content }}"
+    assert Tokenizer(folder, 512, template).render_chat(CHAT) == " Another"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(RequestError, match="leaves out a message with the role assistant"):
+        Tokenizer(folder, 512).render_chat(CHAT)
+
+
+def test_a_template_in_chat_template_json(tmp_path):
+    folder = write_byte_level_tokenizer(tmp_path)
+    path, own = folder / "chat_template.json", Tokenizer(folder, 512).chat_template
+    path.write_text(json.dumps({"chat_template": "{{ messages[0].content }}é"}), "utf-8-sig")
+    assert Tokenizer(folder, 512).chat_template == own
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert Tokenizer(folder, 512).render_chat(CHAT[2:]) == " Anotheré"
+    path.write_text("{")
+    with pytest.raises(StartupError, match=r"chat_template\.json is not a JSON object"):
+        Tokenizer(folder, 512)
+    assert Tokenizer(folder, 512, own).chat_template == own
+
+
+@pytest.mark.parametrize("template_file", ["chat_template.json", "tokenizer_config.json"])
+def test_a_tokenizer_in_tekken_json(tmp_path, template_file):
+    special = ["<unk>", "<s>", "</s>", "[INST]", "<pad>"]
+    pieces = [bytes([byte]) for byte in range(256)] + [b"hi"]
+    tekken = {
+        "config": {
+            "pattern": r"\w+|\W",
+            "default_vocab_size": 265,
+            "default_num_special_tokens": 8,
+        },
+        "vocab": [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces],
+        "special_tokens": [{"rank": at, "token_str": text} for at, text in enumerate(special)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    template = "{{ bos_token }}[INST]{{ messages[0].content }}"
+    (tmp_path / template_file).write_text(json.dumps({"chat_template": template}))
+    ours = Tokenizer(fetch_tokenizer(EngineConfig(str(tmp_path))), 265)
+    assert ours.encode("hi!") == [1, 8 + 256, 8 + ord("!")]
+    assert encode_chat(ours, [{"role": "user", "content": "hi"}]) == [1, 3, 8 + 256]
+    assert (ours.eos_ids, ours.special_ids) == ({2}, set(range(8)))
 
 
 def test_what_the_model_cannot_read_is_refused(tmp_path):
