@@ -66,6 +66,7 @@ class Preparer:
             skip_special_tokens=params.skip_special_tokens,
             include_stop=params.include_stop_str_in_output,
             afresh=constraint is not None,
+            content_stops=params.content_stops,
         )
         if params.use_beam_search:
             # The first call indexes the vocabulary, which must not hold up a step.

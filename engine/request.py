@@ -1,6 +1,6 @@
 """What a caller asks of the engine, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,18 @@ class Structure:
 class ProcessorCall:
     name: str
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+# Takes a reply's text, piece by piece, and returns the content that each piece settles.
+ContentReader = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class ContentStops:
+    """Stop strings that count only in a reply's content. They end a choice, and cut no text."""
+
+    texts: tuple[str, ...]
+    new_reader: Callable[[], ContentReader]
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class SamplingParams:
     bad_words: tuple[str, ...] = ()
     no_repeat_ngram_size: int = 0
     stop: tuple[str, ...] = ()
+    content_stops: ContentStops | None = None
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False

@@ -57,7 +57,7 @@ def certain_bytes(job: Job, prompt_tokens: int, max_tokens: int) -> int:
     params = job.params
     if params.structure:
         tokens = 0
-    elif params.ignore_eos and not (params.stop or params.stop_token_ids):
+    elif params.ignore_eos and not (params.stop or params.content_stops or params.stop_token_ids):
         tokens = max_tokens
     else:
         tokens = min(params.min_tokens, max_tokens)

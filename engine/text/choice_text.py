@@ -4,6 +4,8 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prong.engine.request import ContentStops
+from prong.engine.text.content_stops import ContentWatch
 from prong.engine.text.matching import MatchState
 from prong.engine.text.stops import Stops
 from prong.engine.text.token_search import NOT_TEXT
@@ -25,6 +27,7 @@ class ChoiceText:
     _unfinished: bytes
     # True until the first visible byte of prompt and output together.
     _strip_space: bool
+    _watch: ContentWatch | None
     # What could begin a stop, with NOT_TEXT for each character of a skipped token.
     _held: str = ""
     stop_reason: str | None = None
@@ -39,6 +42,7 @@ class ChoiceText:
         skip_special_tokens: bool,
         include_stop: bool,
         afresh: bool = False,
+        content_stops: ContentStops | None = None,
     ) -> "ChoiceText":
         """`afresh`: the choice will not finish a character that the prompt leaves open."""
         vocabulary = tokenizer.vocabulary
@@ -59,6 +63,7 @@ class ChoiceText:
             shared_stops.start if shared_stops else None,
             b"" if afresh else tail[finished:],
             vocabulary.strips_first_space and not tail,
+            ContentWatch.start(content_stops) if content_stops else None,
         )
 
     def fork(self) -> "ChoiceText":
@@ -70,12 +75,19 @@ class ChoiceText:
             self._match_state,
             self._unfinished,
             self._strip_space,
+            self._watch and self._watch.fork(),
             self._held,
             self.stop_reason,
         )
 
     def push(self, token_id: int, may_stop: bool) -> str:
         """Returns the text that this token releases. Without `may_stop`, no stop fires."""
+        text = self._decode(token_id, may_stop)
+        if self._watch is not None and self.stop_reason is None:
+            self.stop_reason = self._watch.push(text, may_stop)
+        return text
+
+    def _decode(self, token_id: int, may_stop: bool) -> str:
         data = self._vocabulary[token_id]
         if token_id in self._skipped_ids:
             if self._match_state is None:
