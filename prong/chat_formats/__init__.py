@@ -4,6 +4,8 @@ from prong.chat_formats.chat_format import ChatFormat
 from prong.chat_formats.detection import detect_format
 from prong.chat_formats.events import CallArguments, CallStart, Content, Event, Reasoning
 from prong.chat_formats.reader import ReplyReader
+from prong.chat_formats.stop_cutter import StopCutter
+from prong.chat_formats.tools import allowed_tools
 
 __all__ = [
     "CallArguments",
@@ -13,5 +15,7 @@ __all__ = [
     "Event",
     "Reasoning",
     "ReplyReader",
+    "StopCutter",
+    "allowed_tools",
     "detect_format",
 ]

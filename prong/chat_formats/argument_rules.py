@@ -13,7 +13,7 @@ from prong.chat_formats.schemas import (
     plain_text,
     target,
 )
-from prong.chat_formats.syntax import GEMMA_QUOTE, PARAMETER, PARAMETER_END, XML_CALL_END
+from prong.chat_formats.syntax import GEMMA_QUOTE, PARAMETER, PARAMETER_END, XML_VALUE_TAGS
 
 # Deeper values are written as JSON.
 _MAX_DEPTH = 16
@@ -44,7 +44,7 @@ class ArgumentRules:
         parameters = []
         for key, schema, is_required in properties:
             text = plain_text(schema, self._root)
-            if text and (raw := _raw_text(text, PARAMETER_END, XML_CALL_END)):
+            if text and (raw := _raw_text(text, *XML_VALUE_TAGS)):
                 value = lark.until(one_of([raw, '"null"', '"None"']) if text.nullable else raw, end)
             elif text:
                 return f'{lark.json(self._root)} "\\n"'

@@ -16,6 +16,7 @@ from prong.chat_formats.tools import (
 )
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
+from prong.engine.text.matching import MatchState
 
 
 class ChatFormat:
@@ -39,6 +40,10 @@ class ChatFormat:
         self._special_reasoning = reasoning is not None and self._any_special(
             reasoning.opener, reasoning.closer
         )
+        markers = [*special_ids, calls.opener, calls.closer]
+        markers += [reasoning.opener, reasoning.closer] if reasoning else []
+        # The bracket that ends functools[...] is text first.
+        self._markers = MatchState.start(marker for marker in markers if len(marker) > 1)
 
     def needs_special_tokens(self, tools: Tools | None) -> bool:
         """Whether the reader must be given text that was not cleared of special tokens."""
@@ -53,7 +58,19 @@ class ChatFormat:
             self.reasoning,
             self.reasoning is not None and self.reasoning.is_open_after(prompt_text_tail),
             self._special_texts if self.needs_special_tokens(tools) else frozenset(),
+            is_strict=forced or has_strict_tool(tools or ()),
         )
+
+    def content_stops(
+        self, prompt_text_tail: str, tools: Tools | None, stops: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        """Those of `stops` that the engine cannot simply look for in all of the reply's text.
+
+        A stop that spells a marker or a special token is meant for that, which is no content.
+        """
+        if not tools and not self._may_reason(prompt_text_tail):
+            return ()
+        return tuple(stop for stop in stops if not self._markers.scan(stop)[1])
 
     def structure(
         self,

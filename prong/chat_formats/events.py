@@ -84,6 +84,7 @@ class EventWriter:
         digits = secrets.token_hex(12)
         call_id = digits[:SHORT_ID_CHARS] if self._short_ids else f"call_{digits}"
         self.content.meet_marker()
+        self.reasoning.meet_marker()
         self._add(partial(CallStart, self._calls, call_id), name)
         self._calls += 1
         return partial(self._add, partial(CallArguments, self._calls - 1))

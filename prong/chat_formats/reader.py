@@ -1,34 +1,22 @@
 """One choice's text, split into content, reasoning and calls as it is generated."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 
-from prong.chat_formats.events import Event, EventWriter, Prose
-from prong.chat_formats.gemma_calls import read_gemma_call
+from prong.chat_formats.calls import Calls
+from prong.chat_formats.events import Content, Event, EventWriter, Prose
 from prong.chat_formats.harmony import read_messages
-from prong.chat_formats.json_calls import Calls, read_json_calls, read_mistral_calls
-from prong.chat_formats.source import Markers, Read, Source
-from prong.chat_formats.syntax import CHANNEL, END, START, CallSyntax, ReasoningSyntax
+from prong.chat_formats.json_calls import read_calls
+from prong.chat_formats.source import Read, Sink, Source, markers_of
+from prong.chat_formats.syntax import FUNCTION, CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Schemas
 from prong.chat_formats.xml_calls import read_xml_call
 
-_CALL_READERS: dict[str, Callable[[Calls], Read[None]]] = {
-    "object": read_json_calls,
-    "array": read_mistral_calls,
-    "named": read_mistral_calls,
-    "xml": read_xml_call,
-    "gemma": read_gemma_call,
-}
-
-
-@lru_cache(maxsize=32)
-def _markers(dropped: frozenset[str], *wanted: str) -> Markers:
-    return Markers(dropped.union(wanted))
-
 
 class ReplyReader:
-    """With no `schemas`, calls are not looked for. `dropped` texts are left out of prose."""
+    """With no `schemas`, calls are not looked for. `dropped` texts are left out of prose.
+
+    `is_strict`: a grammar checks the reply's calls, and it does not look inside reasoning.
+    """
 
     def __init__(
         self,
@@ -37,13 +25,15 @@ class ReplyReader:
         reasoning: ReasoningSyntax | None,
         is_reasoning: bool,
         dropped: frozenset[str],
+        is_strict: bool,
     ) -> None:
         self._source = Source()
         self._writer = EventWriter(bool(schemas), syntax.short_ids)
         self._calls = Calls(self._source, self._writer, syntax, schemas)
-        self._dropped = dropped
+        self._dropped, self._is_strict = dropped, is_strict
+        self._openers = (syntax.opener, *syntax.other_openers) if schemas else ()
         self._reading = (
-            read_messages(self._calls, _markers(dropped, START, CHANNEL, END))
+            read_messages(self._calls, dropped)
             if syntax.body == "harmony"
             else self._read(reasoning, is_reasoning)
         )
@@ -52,6 +42,10 @@ class ReplyReader:
         self._source.add(text)
         self._resume()
         return self._writer.drain()
+
+    def content(self, text: str) -> str:
+        """Feeds `text`, and returns only the content."""
+        return "".join(event.text for event in self.feed(text) if isinstance(event, Content))
 
     def close(self, cut_off: bool) -> list[Event]:
         """With `cut_off`, an unfinished call's arguments stay unfinished."""
@@ -69,30 +63,51 @@ class ReplyReader:
         source, calls, content = self._source, self._calls, self._writer.content
         if reasoning:
             yield from self._read_reasoning(reasoning, is_reasoning)
-        if calls.schemas and calls.syntax.bare:
+        if calls.schemas and calls.syntax.may_lead:
             source.hold()
-            yield from read_json_calls(calls, listed_only=True)
-            content.write(source.release())
-        opener = calls.syntax.opener if calls.schemas else ""
-        while (yield from self._copy_prose(content, opener)):
+            yield from read_calls(calls, has_opener=False)
+            source.put_back(source.release())
+        yield from self._read_calls_among(content)
+
+    def _read_calls_among(self, prose: Prose) -> Read[None]:
+        source, calls = self._source, self._calls
+        while opener := (yield from self._copy_prose(prose.write, *self._openers)):
             source.hold(opener)
-            yield from _CALL_READERS[calls.syntax.body](calls)
-            content.write(source.release())
+            if opener == FUNCTION or (yield from source.take_after_space(FUNCTION)):
+                yield from read_xml_call(calls, has_opener=opener != FUNCTION)
+            else:
+                yield from read_calls(calls)
+            prose.write(source.release())
 
     def _read_reasoning(self, syntax: ReasoningSyntax, is_open: bool) -> Read[None]:
         """A block counts only at the start of a reply: later, the model is talking about one."""
-        writer = self._writer
-        writer.content.write((yield from self._source.space()))
-        if (yield from self._source.take(syntax.opener)) or is_open:
-            writer.content.meet_marker()
-            writer.reasoning.meet_marker()
-            if (yield from self._copy_prose(writer.reasoning, syntax.closer)):
-                writer.reasoning.meet_marker()
+        source, content, reasoning = self._source, self._writer.content, self._writer.reasoning
+        content.write((yield from source.space()))
+        if not ((yield from source.take(syntax.opener)) or is_open):
+            return
+        content.meet_marker()
+        reasoning.meet_marker()
+        openers = () if self._is_strict else self._openers
+        end = yield from self._copy_prose(reasoning.write, syntax.closer, *openers)
+        if end and end != syntax.closer:
+            # A call in reasoning is a draft if an answer follows, and else it is the answer.
+            source.hold(end)
+            draft = [] if end in self._dropped else [end]
+            end = yield from self._copy_prose(draft.append, syntax.closer)
+            written = source.release().removesuffix(end)
+            yield from source.space()
+            if (yield from source.ahead()) or source.cut_off:
+                reasoning.write("".join(draft))
+            else:
+                source.put_back(written)
+                yield from self._read_calls_among(reasoning)
+        if end:
+            reasoning.meet_marker()
 
-    def _copy_prose(self, prose: Prose, end: str) -> Read[bool]:
-        """Whether `end` was met."""
-        markers = _markers(self._dropped, end)
-        while marker := (yield from self._source.copy_until(markers, prose.write)):
-            if marker == end:
-                return True
-        return False
+    def _copy_prose(self, sink: Sink, *ends: str) -> Read[str]:
+        """Returns the one of `ends` that was met, if any."""
+        markers = markers_of(*ends, beside=self._dropped)
+        while marker := (yield from self._source.copy_until(markers, sink)):
+            if marker in ends:
+                break
+        return marker

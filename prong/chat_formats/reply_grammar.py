@@ -53,12 +53,14 @@ class ReplyGrammar:
 
     def _prose(self) -> str:
         """Any text that the reader takes for neither a call nor reasoning."""
-        prose = without(ANY_TEXT, self.syntax.opener)
+        prose = without(ANY_TEXT, self.syntax.opener, *self.syntax.other_openers)
         if self.reasoning:
             prose += f" & ~({ANY_SPACE} {quoted(self.reasoning.opener)} {ANY_TEXT})"
-        if self.syntax.bare:
-            names = one_of(quoted(f'"{name}"') for name in self.schemas)
-            prose += f" & ~({ANY_SPACE} /[\\[{{]/ {ANY_TEXT} {names} {ANY_TEXT})"
+        if self.syntax.may_lead:
+            name = self.lark.terminal(one_of(map(quoted, self.schemas)))
+            as_json = f"/[\\[{{]/ {ANY_TEXT} /[\"']/ {name} /[\"']/"
+            as_python = f'"[" {ANY_SPACE} {name} "("'
+            prose += f" & ~({ANY_SPACE} {one_of([as_json, as_python])} {ANY_TEXT})"
         return f"({prose})"
 
     def _padding(self) -> str:

@@ -13,15 +13,6 @@ DEFINITIONS = ("$defs", "definitions")
 _MAX_COUNTED_CHARS = 256
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-_TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 @dataclass(frozen=True)
@@ -89,31 +80,3 @@ def _plain_string(schema: Any) -> PlainText | None:
         if lengths and (lengths[1] or lengths[0]) <= _MAX_COUNTED_CHARS:
             return PlainText(None, *lengths, nullable="null" in types)
     return None
-
-
-def type_name(value: Any) -> str:
-    return _TYPE_NAMES[type(value)]
-
-
-def possible_types(schema: Any, root: dict[str, Any]) -> set[str]:
-    """Every type that a value may have, and perhaps more. Integers count as numbers."""
-    types: set[str] = set()
-    waiting, seen = [schema], set()
-    while waiting:
-        node = waiting.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        node = node if isinstance(node, dict) else {}
-        branches = listed(node.get("anyOf") or node.get("oneOf") or node.get("allOf"))
-        if "type" in node:
-            types |= {"number" if each == "integer" else str(each) for each in listed(node["type"])}
-        elif "enum" in node:
-            types |= set(map(type_name, listed(node["enum"])))
-        elif "$ref" in node:
-            waiting.append(target(node["$ref"], root))
-        elif branches:
-            waiting += branches
-        else:
-            return set(_TYPE_NAMES.values())
-    return types

@@ -1,11 +1,12 @@
 """Text that arrives in chunks, read as if it were whole.
 
 Each read is a generator that yields until the text so far settles its answer, so a parser built
-from them cannot tell where the chunks were cut. None looks ahead by more than a marker's length.
+from them cannot tell where the chunks were cut. None looks ahead by more than a few words.
 """
 
 import re
 from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -25,6 +26,11 @@ class Markers:
         self.unmarked = re.compile(f"[^{firsts}]*" if firsts else "(?s).*")
 
 
+@lru_cache(maxsize=64)
+def markers_of(*texts: str, beside: frozenset[str] = frozenset()) -> Markers:
+    return Markers(beside.union(texts))
+
+
 class Source:
     def __init__(self) -> None:
         self._text = ""
@@ -35,6 +41,9 @@ class Source:
 
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
+
+    def put_back(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
 
     def hold(self, read_already: str = "") -> None:
         """Keeps what is read from here on, in case it turns out to be no markup."""
@@ -93,15 +102,19 @@ class Source:
         yield from self.space()
         return (yield from self.take(*options))
 
-    def copy_until(self, markers: Markers, sink: Sink) -> Read[str]:
-        """Reads through the next marker and returns it; at the end, nothing."""
+    def copy_to(self, markers: Markers, sink: Sink) -> Read[str]:
+        """Reads up to the next marker and returns it, unread; at the end, nothing."""
         while True:
             yield from self.copy(markers.unmarked, sink)
             count = 1
             while len(seen := (yield from self.ahead(count))) == count and seen in markers.prefixes:
                 if seen in markers.texts:
-                    return self.skip(count)
+                    return seen
                 count += 1
             if not seen:
                 return ""
             sink(self.skip(1))
+
+    def copy_until(self, markers: Markers, sink: Sink) -> Read[str]:
+        """Reads through the next marker and returns it; at the end, nothing."""
+        return self.skip(len((yield from self.copy_to(markers, sink))))

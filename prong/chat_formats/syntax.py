@@ -10,8 +10,9 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
-# Models sometimes leave the last parameter open, so this ends a value too.
-XML_CALL_END = f"\n{FUNCTION_END}\n</tool_call>"
+TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
+# Models leave end tags out, so any of these may end a value, or change where it ends.
+XML_VALUE_TAGS = (PARAMETER_END, FUNCTION_END, TOOL_CALL_END, PARAMETER, FUNCTION)
 GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END, RECIPIENT = "<|message|>", "<|end|>", "to=functions."
@@ -33,6 +34,13 @@ class CallSyntax:
     single: bool = False
     # Ids are nine letters and digits.
     short_ids: bool = False
+    # What also begins a call to a listed tool, though no grammar offers it.
+    other_openers: tuple[str, ...] = ()
+
+    @property
+    def may_lead(self) -> bool:
+        """Whether a reply that begins with a call, in JSON or as Python, is read as that call."""
+        return self.body in ("object", "array", "named")
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,10 @@ class ReasoningSyntax:
         return prompt.rstrip().endswith(self.closer)
 
 
-HERMES = CallSyntax("object", "<tool_call>", "</tool_call>", ("<tool_call>", '"arguments"'))
-QWEN_XML = CallSyntax("xml", "<tool_call>", "</tool_call>", ("<tool_call>", FUNCTION, PARAMETER))
+HERMES = CallSyntax("object", TOOL_CALL, TOOL_CALL_END, (TOOL_CALL, '"arguments"'))
+QWEN_XML = CallSyntax(
+    "xml", TOOL_CALL, TOOL_CALL_END, (TOOL_CALL, FUNCTION, PARAMETER), other_openers=(FUNCTION,)
+)
 LLAMA = CallSyntax(
     "object",
     "<|python_tag|>",
@@ -57,6 +67,7 @@ LLAMA = CallSyntax(
     arguments_key="parameters",
     bare=True,
     single=True,
+    other_openers=(FUNCTION,),
 )
 MISTRAL = CallSyntax(
     "array", "[TOOL_CALLS]", signs=("[TOOL_CALLS]",), inner_markers=(CALL_ID, ARGS), short_ids=True

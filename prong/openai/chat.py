@@ -7,10 +7,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from prong.chat_formats import CallStart, ChatFormat, Content, Event, Reasoning, ReplyReader
+from prong.chat_formats import (
+    CallStart,
+    ChatFormat,
+    Content,
+    Event,
+    Reasoning,
+    ReplyReader,
+    StopCutter,
+    allowed_tools,
+)
 from prong.choices import Choice
 from prong.engine.constraints.constraint import FIELD as STRUCTURE_FIELD
 from prong.engine.errors import RequestError
+from prong.engine.request import ContentStops, SamplingParams
+from prong.engine.text.matching import MatchState
 from prong.job import Chat, Job, parse_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.translation import Translation, native_extras
@@ -35,10 +46,13 @@ async def translate_chat(
     prompt = await chat_ids(engine, replace(job, prompt=chat))
     tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
 
-    params, tool_choice = job.params, fields.tool_choice
-    asked = (tail, fields.tools, tool_choice, fields.parallel_tool_calls, params.structure)
-    callable_tools = None if tool_choice == "none" else fields.tools
+    tools, tool_choice = allowed_tools(fields.tools, fields.tool_choice)
+    callable_tools = None if tool_choice == "none" else tools
     forced = tool_choice not in ("none", "auto")
+    new_reader = partial(chat_format.reader, tail, callable_tools, forced)
+    content_stops = chat_format.content_stops(tail, callable_tools, job.params.stop)
+    params = _with_content_stops(job.params, content_stops, new_reader)
+    asked = (tail, tools, tool_choice, fields.parallel_tool_calls, params.structure)
     skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
     try:
         if fields.tools or params.structure:
@@ -55,13 +69,25 @@ async def translate_chat(
             # The response's own structure is in the same grammar. If it is at fault, this raises.
             await prepare_async(engine, replace(job, prompt=prompt, params=params))
         raise RequestError("tools", error.problem) from None
-    new_reader = partial(chat_format.reader, tail, callable_tools, forced)
     return _ChatCompletion(job, request, fields, new_reader, engine.tokenizer.token_bytes)
+
+
+def _with_content_stops(
+    params: SamplingParams, stops: tuple[str, ...], new_reader: Callable[[], ReplyReader]
+) -> SamplingParams:
+    if not stops:
+        return params
+    return replace(
+        params,
+        stop=tuple(stop for stop in params.stop if stop not in stops),
+        content_stops=ContentStops(stops, lambda: new_reader().content),
+    )
 
 
 @dataclass(slots=True)
 class _Progress:
     reader: ReplyReader
+    cutter: StopCutter | None
     has_calls: bool = False
 
 
@@ -84,6 +110,8 @@ class _ChatCompletion(Translation):
         self._new_reader = new_reader
         self._token_bytes = token_bytes
         self._progress: dict[int, _Progress] = {}
+        stops = job.params.content_stops
+        self._stops = MatchState.start(stops.texts) if stops else None
 
     def opening(self, index: int) -> dict[str, Any]:
         # Alone, as OpenAI sends it: its client counts a first entry's logprobs twice.
@@ -92,10 +120,15 @@ class _ChatCompletion(Translation):
     def streamed(self, choice: Choice) -> dict[str, Any] | None:
         index, finish_reason = choice["index"], choice["finish_reason"]
         if (progress := self._progress.get(index)) is None:
-            progress = self._progress[index] = _Progress(self._new_reader())
+            progress = self._progress[index] = self._begin()
         events = progress.reader.feed(choice["text"])
         if finish_reason:
             events = events + progress.reader.close(finish_reason == "length")
+        if cutter := progress.cutter:
+            events = cutter.cut(events, bool(finish_reason), choice.get("stop_reason"))
+            # The reader may have held the stop back until the choice's end.
+            if finish_reason and cutter.stop_reason is not None:
+                finish_reason, choice = "stop", choice | {"stop_reason": cutter.stop_reason}
         delta = self._delta(events)
         progress.has_calls |= "tool_calls" in delta
         if finish_reason == "stop" and progress.has_calls:
@@ -118,6 +151,13 @@ class _ChatCompletion(Translation):
         if "tool_calls" in message and not message["content"]:
             message["content"] = None
         return {"index": entry["index"], "message": message, "logprobs": None} | entry
+
+    def _begin(self) -> _Progress:
+        if self._stops is None:
+            return _Progress(self._new_reader(), None)
+        params = self.job.params
+        cutter = StopCutter(self._stops, params.include_stop_str_in_output, not params.min_tokens)
+        return _Progress(self._new_reader(), cutter)
 
     def _delta(self, events: list[Event]) -> dict[str, Any]:
         delta: dict[str, Any] = {}

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from prong.chat_formats import CallArguments, CallStart, Content, Reasoning, detect_format
+from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.tokenizers import write_byte_level_tokenizer
 
@@ -115,6 +117,24 @@ def tokenizer_of(family, kind="special"):
 @cache
 def format_of(family, kind="special"):
     return detect_format(tokenizer_of(family, kind), None, None)
+
+
+@cache
+def compiler_of(tokenizer):
+    return StructureCompiler(tokenizer, tokenizer.eos_ids)
+
+
+def allowed_ids(constraint):
+    return np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))
+
+
+def accepts(tokenizer, structure, text):
+    constraint = compiler_of(tokenizer).compile(structure)
+    for token in tokenizer.encode_plain(text):
+        if token not in allowed_ids(constraint):
+            return False
+        constraint.advance(token)
+    return constraint.is_complete()
 
 
 def tool(name, parameters=None, **more):

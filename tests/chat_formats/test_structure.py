@@ -3,21 +3,21 @@
 import json
 import random
 import re
-from functools import cache
 
 import jsonschema
-import numpy as np
 import pytest
 
 from prong.chat_formats import detect_format
-from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
 from tests.chat_formats.families import (
     FAMILIES,
     MARKER_KINDS,
     UNKNOWN_SYNTAX,
+    accepts,
+    allowed_ids,
     assistant,
+    compiler_of,
     format_of,
     make_tokenizer,
     read,
@@ -57,24 +57,6 @@ every_vocabulary = pytest.mark.parametrize(
     ("family", "kind"), [(family, kind) for family in FAMILIES for kind in MARKER_KINDS]
 )
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@cache
-def compiler_of(tokenizer):
-    return StructureCompiler(tokenizer, tokenizer.eos_ids)
-
-
-def allowed_ids(constraint):
-    return np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))
-
-
-def accepts(tokenizer, structure, text):
-    constraint = compiler_of(tokenizer).compile(structure)
-    for token in tokenizer.encode_plain(text):
-        if token not in allowed_ids(constraint):
-            return False
-        constraint.advance(token)
-    return constraint.is_complete()
 
 
 def walks(tokenizer, structure, markers, count):

@@ -143,6 +143,71 @@ def test_response_format_follows_reasoning_that_the_template_opened(client, sayi
     assert reply.choices[0].message.reasoning == "Hm."
 
 
+@pytest.mark.parametrize(
+    ("fields", "content", "stop_reason"),
+    [
+        ({"stop": ["Q:"]}, "One\ntwo ", "Q:"),
+        ({"stop": "\n"}, "One", "\n"),
+        ({"stop": "Q:", "include_stop_str_in_output": True}, "One\ntwo Q:", "Q:"),
+        ({"stop": "Q:", "beam_width": 2}, "One\ntwo ", "Q:"),
+        ({"stop": ["</think>", ""]}, "", "</think>"),
+    ],
+)
+def test_stop_strings_watch_the_content_alone(
+    chat, saying, tokenizer, fields, content, stop_reason
+):
+    said = "<think>\nQ: why?\n</think>\n\nOne\ntwo Q: and a good deal more"
+    reply = chat(extra_body=saying(said) | fields)
+    [choice] = reply.choices
+    assert (choice.message.content, choice.message.reasoning.strip()) == (content, "Q: why?")
+    # OpenAI's client keeps no such field from a stream.
+    assert getattr(choice, "stop_reason", stop_reason) == stop_reason
+    assert choice.finish_reason == "stop"
+    assert reply.usage.completion_tokens <= len(tokenizer.encode(said.partition(" and")[0]))
+
+
+def test_a_stop_string_does_not_cut_a_call(chat, saying):
+    said = f"Wait.\n{call_text('a', 'Oslo')}\n{call_text('b', 'Rome')}"
+    [choice] = chat(tools=TOOLS, stop=["\n", "Oslo"], extra_body=saying(said)).choices
+    assert calls(choice) == [("a", {"city": "Oslo"}), ("b", {"city": "Rome"})]
+
+
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt(chat, saying):
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "reasoning_effort": "none"}
+    reply = chat(tool_choice=allowed("required", TOOLS[1]), n=3, seed=-5, **fields)
+    assert [calls(choice)[0][0] for choice in reply.choices] == ["b"] * 3
+    assert reply.usage.prompt_tokens == chat(max_tokens=1, **fields).usage.prompt_tokens
+    fields["tool_choice"] = allowed("auto", TOOLS[1])
+    assert chat(extra_body=saying("No."), **fields).choices[0].message.content == "No."
+    [choice] = chat(extra_body=saying(call_text("b", "Oslo")), **fields).choices
+    assert calls(choice) == [("b", {"city": "Oslo"})]
+    [choice] = chat(extra_body=saying(call_text("a", "Oslo")), max_tokens=80, **fields).choices
+    assert choice.message.tool_calls[0].function.name == "b"
+
+
+OLD_CALL = {"name": "a", "arguments": '{"city": "Oslo"}'}
+
+
+@pytest.mark.parametrize(
+    ("sent", "plain"),
+    [
+        ({"content": [{"type": "refusal", "refusal": "I will not."}]}, {"content": "I will not."}),
+        ({"content": None, "refusal": "I will not."}, {"content": "I will not."}),
+        ({"function_call": OLD_CALL}, {"tool_calls": [{"function": OLD_CALL}]}),
+    ],
+)
+def test_openais_other_spellings_reach_the_prompt(chat, sent, plain):
+    first, second = (
+        chat([*ASK, {"role": "assistant", **each}, *ASK], max_tokens=3, seed=1)
+        for each in (sent, plain)
+    )
+    assert (first.usage, first.choices) == (second.usage, second.choices)
+
+
 def test_the_manuals_example_runs(server, capsys):
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/openai.md").read_text(), re.DOTALL)
     own = code.replace("http://127.0.0.1:8000", server.url).replace("unused", "sesame")
@@ -164,6 +229,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"extra_body": {"tool": []}}, "tool", "the nearest known one is tools"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"tool_choice": allowed("auto", TOOLS[0])}, "tool_choice", "listed in tools"),
+        ({"tools": TOOLS, "tool_choice": allowed("any")}, "tool_choice", "needs a mode"),
         ({"tools": [{"type": "custom"}]}, "tools[0]", "function"),
         ({"functions": [{"name": "a"}]}, "functions", "send tools"),
         ({"logit_bias": {"512": 1}}, "logit_bias", "outside"),

@@ -1,0 +1,173 @@
+"""What a tool's schema says of one value in its arguments. Only that tells 1 from "1"."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from prong.chat_formats.schemas import has_only, listed, plain_text
+
+Node = dict[str, Any]
+
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+ANY_TYPE = frozenset(_TYPE_NAMES.values())
+# People write Python's names for types too.
+_SPELLINGS = {kind.__name__: name for kind, name in _TYPE_NAMES.items()}
+# A longer chain of references says nothing of a type.
+_MAX_DEPTH = 64
+_UNIONS = ("anyOf", "oneOf")
+
+
+def type_name(value: Any) -> str:
+    """A whole number is an integer, however it is written."""
+    return "integer" if type(value) is float and value.is_integer() else _TYPE_NAMES[type(value)]
+
+
+class ValueSchema:
+    """The schemas in `root` that may apply to a value. With none, nothing is known of it."""
+
+    def __init__(self, root: Node, nodes: list[Node]) -> None:
+        self._root, self._nodes = root, nodes
+        self.is_known = bool(nodes)
+        # By the ids of their nodes, so that the items of a long list share one.
+        self._children: dict[tuple[int, ...], ValueSchema] = {}
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        """Every type that the value may have, and perhaps more."""
+        known: dict[int, frozenset[str]] = {}
+        types = [self._types(node, known, 0) for node in self._nodes]
+        return frozenset().union(*types) or ANY_TYPE
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the syntaxes that have raw strings write this value as one."""
+        return all(plain_text(node, self._root) for node in self._nodes)
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for part in self._parts for key in _mapping(part, "properties"))
+
+    def member(self, key: str) -> "ValueSchema":
+        if key in self.keys:
+            nodes = [_mapping(part, "properties").get(key) for part in self._parts]
+            return self._child(nodes, "object")
+        nodes = []
+        for part in self._parts:
+            if part.get("additionalProperties", True) is not True:
+                # A caller's patterns are not run: any of them may apply.
+                patterned = _mapping(part, "patternProperties").values()
+                nodes += [part["additionalProperties"], *patterned]
+        return self._child(nodes, "object")
+
+    def item(self, index: int) -> "ValueSchema":
+        nodes = []
+        for part in self._parts:
+            # Before draft 2020, a tuple's items were a list under "items".
+            placed = part.get("prefixItems", part.get("items"))
+            placed = placed if isinstance(placed, list) else []
+            nodes.append(placed[index] if index < len(placed) else part.get("items"))
+        return self._child(nodes, "array")
+
+    def given(self, key: str, value: Any) -> "ValueSchema":
+        """This object's schema, less the alternatives that one of its members rules out."""
+        parts = [part for part in self._parts if _admits(part, key, value)]
+        if not any(key in _mapping(part, "properties") for part in parts):
+            return self
+        narrowed = ValueSchema(self._root, self._nodes)
+        narrowed._parts, narrowed.keys = parts, self.keys
+        return narrowed
+
+    def _child(self, found: list[Any], kind: str) -> "ValueSchema":
+        nodes = [node for node in found if isinstance(node, dict)]
+        if not nodes:
+            return UNKNOWN
+        ids = tuple(map(id, nodes))
+        if ids not in self._children:
+            branches = (n for part in self._parts for key in _UNIONS for n in listed(part.get(key)))
+            # One alternative may be any object, or any array.
+            is_free = any(has_only(each, "type") and kind in _own_types(each) for each in branches)
+            self._children[ids] = ValueSchema(self._root, [*nodes, {}] if is_free else nodes)
+        return self._children[ids]
+
+    @cached_property
+    def _parts(self) -> list[Node]:
+        """The nodes, and all that they refer to or are composed of."""
+        parts: dict[int, Node] = {}
+        waiting = list(self._nodes)
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, dict) and id(node) not in parts:
+                parts[id(node)] = node
+                waiting += self._conjuncts(node)
+                for keyword in (*_UNIONS, "then", "else"):
+                    waiting += listed(node.get(keyword))
+        return list(parts.values())
+
+    def _types(self, node: Any, known: dict[int, frozenset[str]], depth: int) -> frozenset[str]:
+        if not isinstance(node, dict) or depth > _MAX_DEPTH:
+            return ANY_TYPE
+        if id(node) not in known:
+            known[id(node)] = ANY_TYPE  # For a node that refers to itself.
+            types = _own_types(node)
+            for part in self._conjuncts(node):
+                types &= self._types(part, known, depth + 1)
+            for branches in filter(None, (listed(node.get(keyword)) for keyword in _UNIONS)):
+                types &= {t for each in branches for t in self._types(each, known, depth + 1)}
+            known[id(node)] = types | {"null"} if node.get("nullable") is True else types
+        return known[id(node)]
+
+    def _conjuncts(self, node: Node) -> Iterator[Any]:
+        yield from listed(node.get("allOf"))
+        if isinstance(reference := node.get("$ref"), str):
+            yield _pointed_at(reference, self._root)
+
+
+def _mapping(node: Node, keyword: str) -> Node:
+    value = node.get(keyword)
+    return value if isinstance(value, dict) else {}
+
+
+def _options(node: Any) -> list[Any]:
+    if not isinstance(node, dict):
+        return []
+    return [node["const"]] if "const" in node else listed(node.get("enum"))
+
+
+def _own_types(node: Node) -> frozenset[str]:
+    names = [str(name).lower() for name in listed(node.get("type"))]
+    types = {_SPELLINGS.get(name, name) for name in names} & ANY_TYPE
+    if "number" in types:
+        types.add("integer")
+    return frozenset(types or map(type_name, _options(node))) or ANY_TYPE
+
+
+def _admits(part: Node, key: str, value: Any) -> bool:
+    properties = _mapping(part, "properties")
+    if key not in properties:
+        return part.get("additionalProperties") is not False
+    options = _options(properties[key])
+    return not options or value in options
+
+
+def _pointed_at(reference: str, root: Node) -> Any:
+    """What a JSON pointer such as `#/$defs/a` names, or None."""
+    start, *steps = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(at): item for at, item in enumerate(node)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
+
+
+UNKNOWN = ValueSchema({}, [])
