@@ -26,7 +26,14 @@ def chosen_target() -> str:
     return target
 
 
+def check_memory_size() -> None:
+    size = os.environ.get("VGPU_MIB")
+    if size and not (size.isascii() and size.isdigit()):
+        sys.exit(f"VGPU_MIB is {size}, and must be a whole number.")
+
+
 def interpreter() -> Path:
+    """scripts/gpu starts this module with PRONG_GPU_PYTHON, if that is set."""
     if os.environ.get("PRONG_GPU_PYTHON"):
         return Path(sys.executable)
     # The environment comes without bytecode, and compiling torch anew takes many seconds.
@@ -55,6 +62,7 @@ def main() -> None:
         python = interpreter()
     else:
         target = chosen_target()
+        check_memory_size()
         build.check_machine()
         print(f"GPU: virtual, sm_{target}", file=sys.stderr)
         python = interpreter()

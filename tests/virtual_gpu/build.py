@@ -1,4 +1,4 @@
-"""Builds native/ into a libcuda.so.1 that stands in for CUDA's driver and runtime."""
+"""Builds native/ into a libcuda.so.1, which stands in for CUDA's driver and runtime."""
 
 import platform
 import re
@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.virtual_gpu.cache import CACHE, digest, locked
-from tests.virtual_gpu.environment import run
+from tests.virtual_gpu.cache import CACHE, digest, locked, run
 
 NATIVE = Path(__file__).parent / "native"
 OLDEST_GCC = 12  # The first with _Float16 on x86-64.
+
+MACHINE_FLAGS = "-O3", "-march=native", "-fPIC", "-fno-strict-aliasing", "-pipe"
+# PTX fuses a multiply and an add only where it says so, and its integers wrap.
+HANDLER_FLAGS = *MACHINE_FLAGS, "-ffp-contract=off", "-fwrapv", "-w"
 
 
 def check_machine() -> None:
@@ -25,30 +28,68 @@ def check_machine() -> None:
         version = subprocess.check_output([compiler, "-dumpversion"], text=True).strip()
         if int(version.partition(".")[0]) < OLDEST_GCC:
             sys.exit(f"The virtual GPU needs {compiler} {OLDEST_GCC} or later, not {version}.")
+    if re.search(r"[\s:]", str(CACHE)):
+        sys.exit(f"LD_PRELOAD cannot name {CACHE}: set XDG_CACHE_HOME to a path with no space.")
+
+
+def _cuda_headers(python: Path) -> tuple[Path, Path]:
+    """The runtime's, which come with torch, and the driver's, which come with Triton."""
+    code = "import sys; print(*sys.path, sep='\\n')"
+    folders = subprocess.check_output([python, "-c", code], text=True).splitlines()
+
+    def find(header: str, package: str) -> Path:
+        for folder in folders:
+            if Path(folder, header).exists():
+                return Path(folder, header)
+        sys.exit(f"The virtual GPU needs {package}, which {python} lacks.")
+
+    return (
+        find("nvidia/cu13/include/cuda_runtime_api.h", "torch's build for CUDA 13"),
+        find("triton/backends/nvidia/include/cuda.h", "Triton"),
+    )
+
+
+def _driver_stubs(header: Path) -> str:
+    """C in which each of the driver's functions succeeds, unless the runtime defines it."""
+    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header.read_text())))
+    aliases = (f'int {name}() __attribute__((weak, alias("succeed")));\n' for name in names)
+    return "static int succeed() { return 0; }\n" + "".join(aliases)
+
+
+def _as_one_file(pattern: str) -> str:
+    """Compiled together, the sources parse their headers once and inline each other's calls."""
+    return "".join(f'#include "{path}"\n' for path in sorted(NATIVE.glob(pattern)))
+
+
+def _build(library: Path, runtime_header: Path, driver_header: Path) -> None:
+    folder = library.parent
+    (folder / "handlers").mkdir(parents=True, exist_ok=True)
+    (folder / "stubs.c").write_text(_driver_stubs(driver_header))
+    (folder / "machine.c").write_text(_as_one_file("machine/*.c"))
+    (folder / "runtime.cpp").write_text(_as_one_file("runtime/*.cpp"))
+    inlining = "-fno-semantic-interposition"
+    run("gcc", *MACHINE_FLAGS, inlining, "-Wall", "-c", "stubs.c", "machine.c", cwd=folder)
+    run("gcc", *HANDLER_FLAGS, NATIVE / "machine/handlers.h", "-o", "handlers.h.gch", cwd=folder)
+    flags = "-O1", "-Wall", "-std=c++17", "-fPIC", inlining, "-shared"
+    headers = f"-I{runtime_header.parent}", f"-I{driver_header.parent}"
+    parts = "runtime.cpp", "machine.o", "stubs.o"
+    run("g++", *flags, *headers, *parts, f"-Wl,-soname,{library.name}", "-o", "draft", cwd=folder)
+    (folder / "draft").rename(library)
 
 
 def built_library(python: Path) -> Path:
-    """The library, compiled against the CUDA headers that came with this interpreter's torch."""
-    sources = [path.read_text() for path in sorted(NATIVE.iterdir())]
-    folder = CACHE / f"virtual-gpu-{digest(Path(__file__).read_text(), *sources)}"
-    library = folder / "libcuda.so.1"
-    with locked(folder):
-        if library.exists():
-            return library
-        folder.mkdir(exist_ok=True)
-        find = "from importlib.util import find_spec; print(find_spec('triton').origin)"
-        site = Path(subprocess.check_output([python, "-c", find], text=True).strip()).parents[1]
-        driver = site / "triton/backends/nvidia/include"
-        # The driver's other functions do nothing, and succeed.
-        names = sorted(set(re.findall(r"\bcu[A-Z]\w+", (driver / "cuda.h").read_text())))
-        stubs = (f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in names)
-        (folder / "rest.c").write_text("".join(stubs))
-        run("gcc", "-fPIC", "-c", folder / "rest.c", "-o", folder / "rest.o")
-        flags = "-O3", "-march=native", "-fPIC", "-fno-semantic-interposition"
-        run("gcc", *flags, "-c", NATIVE / "machine.c", "-o", folder / "machine.o")
-        flags = "-O2", "-std=c++17", "-fPIC", "-shared", "-Wl,-soname,libcuda.so.1"
-        headers = f"-I{site}/nvidia/cu13/include", f"-I{driver}"
-        parts = NATIVE / "runtime.cpp", folder / "rest.o", folder / "machine.o"
-        run("g++", *flags, *headers, *parts, "-o", folder / "draft.so")
-        (folder / "draft.so").rename(library)
+    """The library for these sources and this processor, built if it is the first time."""
+    headers = _cuda_headers(python)
+    sources = [path.read_text() for path in (Path(__file__), *sorted(NATIVE.glob("*/*")))]
+    features = re.findall(r"flags.*", Path("/proc/cpuinfo").read_text())[0]
+    library = CACHE / f"virtual-gpu-{digest(features, *sources)}" / "libcuda.so.1"
+    with locked(library.parent):
+        if not library.exists():
+            _build(library, *headers)
     return library
+
+
+def compile_handlers(source: Path, target: Path, library_folder: Path) -> None:
+    """gcc takes the precompiled handlers.h from the library's folder, or else the header itself."""
+    header = f"-I{library_folder}", f"-I{NATIVE / 'machine'}", "-include", "handlers.h"
+    run("gcc", *HANDLER_FLAGS, *header, "-shared", source, "-lm", "-o", target)

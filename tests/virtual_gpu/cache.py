@@ -4,10 +4,12 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prong"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "prong"
+STDERR = 2
 
 
 def digest(*texts: str) -> str:
@@ -22,3 +24,8 @@ def locked(folder: Path) -> Iterator[None]:
     with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> None:
+    """Runs an installer or a compiler, away from the stdin and stdout of the user's program."""
+    subprocess.run(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=STDERR, check=True)

@@ -1,11 +1,11 @@
 """The Python environment of scripts/gpu: the image's pins, and the project's other packages."""
 
-import subprocess
+import os
 import sys
 import tomllib
 from pathlib import Path
 
-from tests.virtual_gpu.cache import CACHE, locked
+from tests.virtual_gpu.cache import CACHE, locked, run
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,6 +15,16 @@ def requirements() -> set[str]:
     lines = (ROOT / "builder/requirements.in").read_text().splitlines()
     pins = {line.partition("#")[0].strip() for line in lines} - {""}
     return {*pins, *project["dependencies"], *project["optional-dependencies"]["dev"]}
+
+
+def _install(python: Path, wanted: set[str]) -> None:
+    """uv takes a third of pip's CPU time for this, and compiles no bytecode: most modules are never
+    imported, and Python compiles the others on first use."""
+    run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", "--no-compile", "uv")
+    # A mirror can take minutes to start sending a large wheel.
+    os.environ.setdefault("UV_HTTP_TIMEOUT", "300")
+    options = "--quiet", "--no-cache", "--python", python
+    run(python, "-m", "uv", "pip", "install", *options, *sorted(wanted))
 
 
 def installed_python() -> Path:
@@ -28,13 +38,6 @@ def installed_python() -> Path:
             run(sys.executable, "-m", "venv", "--clear", folder)
         if not (stamp.exists() and wanted <= set(stamp.read_text().splitlines())):
             stamp.unlink(missing_ok=True)
-            # Most modules are never imported, and Python compiles the others on first use.
-            options = "--quiet", "--disable-pip-version-check", "--no-compile"
-            run(python, "-m", "pip", "install", *options, *sorted(wanted))
+            _install(python, wanted)
             stamp.write_text("\n".join(sorted(wanted)))
     return python
-
-
-def run(*command: str | Path) -> None:
-    """Stdout belongs to the program that scripts/gpu was asked to run."""
-    subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, check=True)
