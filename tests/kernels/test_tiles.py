@@ -46,7 +46,7 @@ def test_every_tile_gives_the_same_bits(gpu, monkeypatch, name, gated):
     assert len(tiles) > (8 if form == "plain" else 3)
 
     # Results in float32 keep every bit of the sums.
-    products = {tile: torch.empty(COUNT, WIDTH, device=gpu) for tile in tiles}
+    products = {tile: torch.full((COUNT, WIDTH), torch.nan, device=gpu) for tile in tiles}
     for tile, product in products.items():
         monkeypatch.setattr(linear_module, "choose_tile", lambda *_, tile=tile: tile)
         linear(product, x, matrix, None, table, gated, staging=staging)

@@ -14,7 +14,7 @@ static long setting(const char *name, long usual) {
 }
 
 static Card chosen_card() {
-  size_t memory = setting("VGPU_MIB", 4096) << 20;
+  size_t memory = setting("VGPU_MIB", 16384) << 20;
   switch (setting("VGPU_ARCH", 90)) {
     case 80: return {80, 108, 163 << 10, memory};   // A100
     case 86: return {86, 84, 99 << 10, memory};     // A40
