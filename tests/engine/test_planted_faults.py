@@ -38,7 +38,7 @@ FAULTS = {
         "kernels/follow_beams.py",
         "        tl.debug_barrier()\n",
         "",
-        "tests/kernels/test_sampling.py -k beams",
+        "tests/kernels/test_sampling.py -k widest",
         "a race",
     ),
     "a missing wait for a step's results": (

@@ -9,10 +9,15 @@ import torch
 
 from builder.common_models import dense, described
 from prong.engine.device.graphs import Graphs
+from prong.engine.device.transfer import to_device
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule
+from prong.engine.sampling.lanes import beam_table
 from prong.engine.sampling.sampler import Sampler
 from prong.engine.token_mask import mask_of
+from prong.kernels.follow_beams import follow_beams
+from prong.kernels.tables import ENTRY, HEADER_WORDS
+from tests.kernels.test_layers import table_of
 
 
 class Bench:
@@ -193,3 +198,17 @@ def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
     if allowed:
         expected[rows[3], 5:90] = before[rows[0], 5:90]
     assert torch.equal(bench.cache.slot_table, expected)
+
+
+def test_the_widest_beams_take_rows_that_other_warps_overwrite(device):
+    width, generator = 1024, torch.Generator().manual_seed(0)
+    rows = torch.randperm(width, generator=generator)
+    parents = torch.randint(width, (width,), generator=generator)
+    before = torch.arange(width * 20).int().view(width, 20)
+    slot_table, next_tokens = before.clone().to(device), torch.zeros(width, device=device).int()
+    entries = table_of(ENTRY, width, device, beam=parents)[HEADER_WORDS:].view(width, -1)
+    table = to_device(beam_table([(BeamRows(rows.tolist(), 3, 17), 0)], []), device)
+    follow_beams(slot_table, next_tokens, entries, table, 1)
+    expected = before.clone()
+    expected[rows, 3:17] = before[rows[parents], 3:17]
+    assert torch.equal(slot_table.cpu(), expected)
