@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from typing import Any
+from threading import Lock
+from typing import TYPE_CHECKING, Any
 
+from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.catalogue import CatalogueConstraint
 from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.constraints.phrases import PhraseProgress
@@ -17,6 +19,9 @@ from prong.engine.search.request import Request
 from prong.engine.search.token_filter import TokenFilter
 from prong.engine.text.choice_text import ChoiceText
 from prong.engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from prong.engine.constraints.checkers import Checkers
 
 _FALLBACKS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -36,6 +41,12 @@ class Preparer:
             token for token in model.eos_ids | tokenizer.eos_ids if token < model.vocab_size
         )
         self._compiler = StructureCompiler(tokenizer, self._eos_ids)
+        self._checkers: Checkers | None = None
+        self._checkers_lock = Lock()
+
+    def close(self) -> None:
+        if self._checkers is not None:
+            self._checkers.close()
 
     def prepare(self, prompt: list[int], params: SamplingParams) -> Request:
         prompt = self._fit_prompt(prompt, params.truncate_prompt_tokens)
@@ -43,6 +54,7 @@ class Preparer:
         self._check(prompt, params, width)
         room = self._capacity.context - len(prompt)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        check = self._answer_check(params)
         constraint = self._compiler.compile(params.structure) if params.structure else None
         if isinstance(constraint, CatalogueConstraint) and not _max_tokens_ranks(params):
             max_tokens = min(max_tokens, constraint.most_tokens + 1)
@@ -83,7 +95,25 @@ class Preparer:
             constraint=constraint,
             phrases=PhraseProgress.start(tokenizer, phrases) if phrases else None,
             make_hook=self._processors.hook_factory(calls) if calls else None,
+            check=check,
         )
+
+    def _answer_check(self, params: SamplingParams) -> AnswerCheck | None:
+        if params.structure is None or not (schemas := params.structure.schemas()):
+            return None
+        with self._checkers_lock:
+            if self._checkers is None:
+                from prong.engine.constraints.checkers import Checkers
+
+                self._checkers = Checkers()
+        for schema in schemas:
+            self._checkers.admit(schema)
+        endings = {}
+        if params.include_stop_str_in_output:
+            skipped = self._tokenizer.special_ids if params.skip_special_tokens else frozenset()
+            shown = self._eos_ids.union(params.stop_token_ids) - skipped
+            endings = {token: self._tokenizer.token_text(token) for token in shown}
+        return AnswerCheck(params.structure, self._checkers, endings)
 
     def _fit_prompt(self, prompt: list[int], keep: int | None) -> list[int]:
         context = self._capacity.context

@@ -1,14 +1,34 @@
 """What a caller asks of the engine, and what it gets back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_BIAS_ENTRIES = 4096
+STRUCTURE_FIELD = "structured_outputs"
 
 FinishReason = Literal["stop", "length"]
+
+
+class SentSchema(NamedTuple):
+    """A schema's JSON text, and where the caller put it."""
+
+    text: str
+    field: str
+    tool: str | None = None
+
+
+class EmbeddedJson(Protocol):
+    """The JSON inside the answers of a grammar that was made from schemas."""
+
+    def schemas(self) -> list[SentSchema]: ...
+
+    def json_values(
+        self, text: str, finish_reason: FinishReason
+    ) -> Iterable[tuple[SentSchema, str]]:
+        """Each JSON text in an answer, with the schema that it must obey."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +37,21 @@ class Structure:
 
     kind: Literal["json", "regex", "grammar", "choice"]
     spec: str | tuple[str, ...]
+    # The job's field that it came in, which errors name.
+    sent_as: str = field(default=STRUCTURE_FIELD, compare=False)
+    embedded: EmbeddedJson | None = field(default=None, compare=False)
+
+    def schemas(self) -> list[SentSchema]:
+        if self.embedded is not None:
+            return self.embedded.schemas()
+        return [SentSchema(str(self.spec), self.sent_as)] if self.kind == "json" else []
+
+    def json_values(
+        self, text: str, finish_reason: FinishReason
+    ) -> Iterable[tuple[SentSchema, str]]:
+        if self.embedded is not None:
+            return self.embedded.json_values(text, finish_reason)
+        return [(schema, text) for schema in self.schemas()]
 
 
 @dataclass(frozen=True)

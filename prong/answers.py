@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from prong.link import Link
 from prong.submission import submitted_async
 
 if TYPE_CHECKING:
+    from prong.engine.constraints.answer_check import AnswerCheck, AnswerCollector
     from prong.engine.engine import Engine
     from prong.engine.reply import Reply
     from prong.engine.request import ChoiceDelta
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
 
     # Deltas, each list with the position of its prompt.
     _News = list[tuple[int, list[ChoiceDelta]]]
+
+# Apart from the threads that prepare jobs and write replies: a check may take seconds.
+_CHECKING = ThreadPoolExecutor(8, "prong-check")
 
 
 async def answer(
@@ -50,6 +55,8 @@ async def answer(
         source: AsyncIterator[_News] = await stack.enter_async_context(aclosing(read(replies)))
         if link.limited:
             source = await stack.enter_async_context(aclosing(_checked(source, job, least_share)))
+        if job.params.structure and requests[0].check:
+            source = await stack.enter_async_context(aclosing(_verified(source, requests[0].check)))
         if stream and not job.stream:
             source = await stack.enter_async_context(aclosing(_joined(source)))
         async for news in source:
@@ -80,6 +87,19 @@ async def _checked(
             payload.check_unsent(new_bytes)
         else:
             payload.check_result(least_bytes * least_share)
+        yield news
+
+
+async def _verified(
+    source: AsyncIterator[_News], check: AnswerCheck
+) -> AsyncGenerator[_News, None]:
+    """Holds a choice's last delta back until its answer has passed. One check runs at a time."""
+    collectors: dict[int, AnswerCollector] = defaultdict(check.start)
+    loop = asyncio.get_running_loop()
+    async for news in source:
+        for position, deltas in news:
+            for finished in collectors[position].finished(deltas):
+                await loop.run_in_executor(_CHECKING, check.verify, finished)
         yield news
 
 

@@ -1,6 +1,7 @@
 """Every spelling of a structured output, reduced to the engine's one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -9,11 +10,11 @@ from pydantic import Field, PlainValidator
 from prong import limits
 from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.errors import RequestError
-from prong.engine.request import Structure
+from prong.engine.request import STRUCTURE_FIELD, Structure
 from prong.field_types import Many, Text, json_text
 from prong.validation import Fields
 
-_ANY_OBJECT = Structure("json", '{"type":"object"}')
+_ANY_OBJECT = '{"type":"object"}'
 
 
 def _schema_text(schema: Any) -> str:
@@ -60,7 +61,7 @@ class _StructuredOutputs(Fields):
     def structures(self) -> Iterator[Structure]:
         yield from _structures(self.json_schema, self.regex, self.grammar, self.choice)
         if self.json_object:
-            yield _ANY_OBJECT
+            yield Structure("json", _ANY_OBJECT)
 
 
 class _NamedSchema(Fields):
@@ -81,9 +82,9 @@ class _ResponseFormat(Fields):
                 "response_format", 'json_schema and "type": "json_schema" need each other'
             )
         if self.json_schema:
-            yield Structure("json", self.json_schema.text)
+            yield Structure("json", self.json_schema.text, "response_format")
         elif self.type == "json_object":
-            yield _ANY_OBJECT
+            yield Structure("json", _ANY_OBJECT, "response_format")
 
 
 class StructureFields(Fields):
@@ -95,17 +96,14 @@ class StructureFields(Fields):
     guided_choice: _Options | None = None
 
     def structure(self) -> Structure | None:
-        asked = list(
-            _structures(
-                self.guided_json, self.guided_regex, self.guided_grammar, self.guided_choice
-            )
-        )
+        guided = (self.guided_json, self.guided_regex, self.guided_grammar, self.guided_choice)
+        asked = [replace(each, sent_as=f"guided_{each.kind}") for each in _structures(*guided)]
         for spelling in (self.structured_outputs, self.response_format):
             if spelling:
                 asked += spelling.structures()
         if any(other != asked[0] for other in asked[1:]):
             raise RequestError(
-                "structured_outputs",
+                STRUCTURE_FIELD,
                 "the job asks for several different structures; give only one, "
                 "counting response_format and the guided_ fields",
             )

@@ -16,6 +16,7 @@ from prong.job import Chat, Job
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
     from prong.engine.reply import Reply
+    from prong.engine.request import ChoiceDelta
     from prong.engine.search.request import Request
 
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
@@ -58,6 +59,18 @@ def submitted(engine: Engine, request: Request, stream: bool) -> Iterator[Reply]
         yield reply
     finally:
         reply.abort()
+
+
+def verified(request: Request, reply: Reply) -> Iterator[list[ChoiceDelta]]:
+    """The reply's deltas, with a choice's last held back until its answer has passed."""
+    if (check := request.check) is None:
+        yield from reply
+        return
+    collector = check.start()
+    for deltas in reply:
+        for answer in collector.finished(deltas):
+            check.verify(answer)
+        yield deltas
 
 
 @asynccontextmanager

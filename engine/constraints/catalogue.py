@@ -50,7 +50,7 @@ class Catalogue:
             + _CACHED_MASKS * mask_words(tokenizer.vocab_size) * 4
         )
 
-    def start(self) -> "CatalogueConstraint":
+    def start(self, field: str) -> "CatalogueConstraint":
         return CatalogueConstraint(self, "", 0, len(self.paths))
 
 

@@ -1,12 +1,11 @@
 """Compiles structured outputs, each once while it stays in use."""
 
-from collections import OrderedDict
-from concurrent.futures import Future
 from threading import Lock
 from typing import TYPE_CHECKING
 
 from prong.engine.constraints.catalogue import Catalogue
-from prong.engine.constraints.constraint import CompiledStructure, Constraint
+from prong.engine.constraints.constraint import CompiledStructure, Constraint, blamed_on
+from prong.engine.constraints.sized_cache import SizedCache
 from prong.engine.request import Structure
 from prong.engine.text.tokenizer import Tokenizer
 
@@ -25,44 +24,46 @@ class StructureCompiler:
         self._tokenizer = tokenizer
         self._non_text_ids = tokenizer.special_ids | eos_ids
         self._eos_ids = eos_ids
-        self._cache_bytes = cache_bytes
-        self._cache: OrderedDict[Structure, CompiledStructure] = OrderedDict()
-        self._compiling: dict[Structure, Future[CompiledStructure]] = {}
-        self._cache_lock = Lock()
+        self._cache = SizedCache[CompiledStructure](cache_bytes)
         self._grammars: GrammarCompiler | None = None
         self._grammars_lock = Lock()
 
     def compile(self, structure: Structure) -> Constraint:
         """A constraint at the start of its text, for the caller alone."""
-        with self._cache_lock:
-            if structure in self._cache:
-                self._cache.move_to_end(structure)
-                return self._cache[structure].start()
-            own: Future[CompiledStructure] = Future()
-            outcome = self._compiling.setdefault(structure, own)
-        if outcome is own:
-            try:
-                own.set_result(self._remember(structure, self._build(structure)))
-            except BaseException as error:  # Whoever waits for this structure must wake.
-                own.set_exception(error)
-            with self._cache_lock:
-                del self._compiling[structure]
-        return outcome.result().start()
-
-    def _remember(self, structure: Structure, compiled: CompiledStructure) -> CompiledStructure:
-        with self._cache_lock:
-            self._cache[structure] = compiled
-            held = sum(entry.estimated_bytes for entry in self._cache.values())
-            while held > self._cache_bytes and len(self._cache) > 1:
-                held -= self._cache.popitem(last=False)[1].estimated_bytes
-        return compiled
+        with blamed_on(structure.sent_as):
+            key = structure.kind, structure.spec
+            return self._cache.get(key, lambda: self._build(structure)).start(structure.sent_as)
 
     def _build(self, structure: Structure) -> CompiledStructure:
         if not isinstance(structure.spec, str):
             return Catalogue(self._tokenizer, structure.spec, self._non_text_ids)
+        lark = _lark(structure.kind, structure.spec)
         with self._grammars_lock:
             if self._grammars is None:
                 from prong.engine.constraints.grammar import GrammarCompiler
 
                 self._grammars = GrammarCompiler(self._tokenizer, self._non_text_ids, self._eos_ids)
-        return self._grammars.compile(structure.kind, structure.spec)
+        return self._grammars.compile(structure.kind, lark)
+
+
+def schema_rule(text: str) -> str:
+    """The body of a Lark rule for a JSON schema. Like all that follows, it loads llguidance."""
+    from prong.engine.constraints.schema import prepare_schema
+
+    return prepare_schema(text).rule
+
+
+def embeddable_rule(kind: str, spec: str) -> str:
+    """A structure as the body of one rule in a larger grammar, whose faults are then its own."""
+    from prong.engine.constraints.grammar import find_fault, invalid
+
+    lark = _lark(kind, spec)
+    if kind != "json" and (fault := find_fault(lark)):
+        raise invalid(kind, fault)
+    return f"%lark {{\n{lark}\n}}"
+
+
+def _lark(kind: str, spec: str) -> str:
+    from prong.engine.constraints.grammar import to_lark
+
+    return f"start: {schema_rule(spec)}" if kind == "json" else to_lark(kind, spec)

@@ -1,11 +1,20 @@
 """What the engine asks of a structured output while a choice is generated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.errors import RequestError
+from prong.engine.request import STRUCTURE_FIELD as FIELD
 from prong.engine.token_mask import TokenMask
 
-FIELD = "structured_outputs"
+# Between two JSON tokens.
+MAX_WHITESPACE = 16
+
+
+class UnsatisfiableError(RequestError):
+    """No value fits a schema."""
 
 
 class Constraint(Protocol):
@@ -28,8 +37,29 @@ class CompiledStructure(Protocol):
 
     estimated_bytes: int
 
-    def start(self) -> Constraint: ...
+    def start(self, field: str) -> Constraint:
+        """`field` is what the constraint's errors name."""
 
 
 def structure_error(problem: str) -> RequestError:
     return RequestError(FIELD, problem)
+
+
+@contextmanager
+def blamed_on(field: str, tool: str | None = None) -> Iterator[None]:
+    """Makes a `structure_error` name what the caller sent."""
+    try:
+        yield
+    except RequestError as error:
+        if error.field != FIELD:
+            raise
+        where = "" if tool is None else f"in the parameters of {tool}, "
+        raise RequestError(field, where + error.problem) from None
+
+
+def check_length(name: str, spec: str) -> None:
+    if len(spec) > MAX_GRAMMAR_CHARS:
+        raise structure_error(
+            f"the {name} has {len(spec)} characters, and the limit is {MAX_GRAMMAR_CHARS}; "
+            "send a smaller one"
+        )

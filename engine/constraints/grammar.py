@@ -9,16 +9,24 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from prong.engine.constraints.constraint import FIELD, structure_error
+from prong.engine.constraints.constraint import FIELD, check_length, structure_error
 from prong.engine.constraints.deep_stack import call_with_stack
-from prong.engine.constraints.limits import MAX_GBNF_RULES, MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PARTS
+from prong.engine.constraints.escapes import EscapeGuard
+from prong.engine.constraints.limits import (
+    MAX_GBNF_RULES,
+    MAX_OPTIONAL_PARTS,
+    MAX_OPTIONAL_PROPERTIES,
+)
 from prong.engine.constraints.optional_parts import most_optional_parts
-from prong.engine.constraints.schema import prepare_schema
 from prong.engine.constraints.time_allowance import TimeAllowance
+from prong.engine.errors import RequestError
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of
 
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# An optional property takes four items of a row, and a union's branches share the row.
+_LIMITS = LLParserLimits(
+    max_items_in_row=10 * MAX_OPTIONAL_PROPERTIES, max_lexer_states=50_000, verbose_errors=False
+)
 # Otherwise, where the grammar fixes the text, the mask holds only the token that the tokenizer
 # would pick, and llguidance calls back into Python to find it.
 _ALLOW_EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
@@ -46,7 +54,8 @@ class _TextTokens:
             for token_id, data in enumerate(tokenizer.vocabulary.by_id)
         ]
         self.mask = mask_of(np.flatnonzero(list(map(len, self.tokens))), tokenizer.vocab_size)
-        self.tokens.append(b"<end>")
+        self.escapes = EscapeGuard(self.tokens, self.eos_token_id + 1)
+        self.tokens = [*self.tokens, b"<end>", *self.escapes.probes]
 
     def __call__(self, data: bytes) -> list[int]:
         return self._tokenizer.encode_verbatim([data.decode()], FIELD)[0]
@@ -60,36 +69,30 @@ class GrammarCompiler:
         self._nameable_ids = non_text_ids - eos_ids
         self._vocab_size = tokenizer.vocab_size
         self._text_mask = tokens.mask
+        self._escapes = tokens.escapes
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
 
-    def compile(self, kind: str, spec: str) -> "Grammar":
-        name = _NAMES[kind]
-        if len(spec) > MAX_GRAMMAR_CHARS:
-            raise structure_error(
-                f"the {name} has {len(spec)} characters; the limit is {MAX_GRAMMAR_CHARS}"
-            )
+    def compile(self, kind: str, lark: str) -> "Grammar":
+        """`kind` is what the caller wrote, and `lark` was made from."""
         # A special token is allowed only where a grammar names its id, as in <[7]>.
-        named = self._nameable_ids.intersection(map(int, _TOKEN_REFERENCE.findall(spec)))
+        named = self._nameable_ids.intersection(map(int, _TOKEN_REFERENCE.findall(lark)))
         mask = self._text_mask | mask_of(list(named), self._vocab_size)
         try:
-            grammar = Grammar(self._tokenizer, _to_lark(kind, spec), mask)
+            grammar = Grammar(self._tokenizer, lark, mask, self._escapes)
         except ValueError as error:
-            # A position in Lark means something only to whoever wrote the Lark.
-            cause = _cause(str(error), keep_position=kind == "grammar")
-            raise structure_error(f"the {name} is invalid or unsupported: {cause}") from None
-        first = grammar.start()
+            raise invalid(kind, str(error)) from None
+        first = grammar.start(FIELD)
         if not first.is_complete() and not first.allowed().any():
-            raise structure_error(f"the {name} matches no text that this model can write")
+            raise structure_error(f"the {_NAMES[kind]} matches no text that this model can write")
         return grammar
 
 
 class Grammar:
-    def __init__(self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask) -> None:
-        if most_optional_parts(lark) > MAX_OPTIONAL_PARTS:
-            raise ValueError(
-                f"a pattern or terminal may have {MAX_OPTIONAL_PARTS} optional parts at most; "
-                "write a{0,9} for a run of a?"
-            )
+    def __init__(
+        self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask, escapes: EscapeGuard
+    ) -> None:
+        check_optional_parts(lark)
+        self.escapes = escapes if "%json" in lark else None
         self._tokenizer = tokenizer
         self._lark = lark + _ALLOW_EVERY_SPELLING
         self.text_mask = text_mask
@@ -99,9 +102,9 @@ class Grammar:
         # llguidance does not say: this is a lexer of a few thousand states, and the rules.
         self.estimated_bytes = (4 << 20) + 100 * len(lark)
 
-    def start(self) -> "GrammarConstraint":
+    def start(self, field: str) -> "GrammarConstraint":
         origin = self.origin
-        return GrammarConstraint(self, origin, origin.deep_copy(), None, TimeAllowance())
+        return GrammarConstraint(self, origin, origin.deep_copy(), None, TimeAllowance(), field)
 
     def replace(self, origin: LLMatcher) -> LLMatcher:
         """A newer origin than this one."""
@@ -110,11 +113,8 @@ class Grammar:
         return self.origin
 
     def _new_matcher(self) -> LLMatcher:
-        # llguidance recurses along chains of rules and $refs, by up to 1 KB of stack a character.
-        # On an ordinary stack, a chain of 2,000 ends the process.
-        return call_with_stack(
-            lambda: LLMatcher(self._tokenizer, self._lark, log_level=0, limits=_LIMITS),
-            mebibytes=8 + len(self._lark) // 512,
+        return _with_stack_for(
+            self._lark, lambda: LLMatcher(self._tokenizer, self._lark, log_level=0, limits=_LIMITS)
         )
 
 
@@ -125,10 +125,13 @@ class GrammarConstraint:
     _matcher: LLMatcher
     _history: _History
     _time: TimeAllowance
+    _field: str
 
     def fork(self) -> "GrammarConstraint":
         matcher = self._matcher.deep_copy()
-        return GrammarConstraint(self._grammar, self._origin, matcher, self._history, self._time)
+        return GrammarConstraint(
+            self._grammar, self._origin, matcher, self._history, self._time, self._field
+        )
 
     def advance(self, token_id: int) -> None:
         self._run(lambda matcher: matcher.consume_token(token_id))
@@ -137,8 +140,11 @@ class GrammarConstraint:
     def allowed(self) -> TokenMask:
         text_mask = self._grammar.text_mask
         self._time.earn()
-        bits = self._time.spend(lambda: self._run(LLMatcher.compute_bitmask))
-        return np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
+        bits = self._time.spend(lambda: self._run(LLMatcher.compute_bitmask), self._field)
+        mask = np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
+        if (escapes := self._grammar.escapes) is None:
+            return mask
+        return escapes.narrow(mask, bits, self._history[1] if self._history else None)
 
     def is_complete(self) -> bool:
         return self._run(LLMatcher.is_accepting)
@@ -150,8 +156,10 @@ class GrammarConstraint:
             self._replay_on_new_lexer()
             result = step(self._matcher)
             if self._has_failed():
-                cause = _cause(self._matcher.get_error(), keep_position=False)
-                raise structure_error(f"the structure could not be followed ({cause}); simplify it")
+                cause = cause_of(self._matcher.get_error(), keep_position=False)
+                raise RequestError(
+                    self._field, f"the structure could not be followed ({cause}); simplify it"
+                )
         return result
 
     def _has_failed(self) -> bool:
@@ -169,37 +177,49 @@ class GrammarConstraint:
         self._matcher.consume_tokens(ids[::-1])
 
 
-def embeddable_lark(kind: str, spec: str) -> str:
-    """A structure as the body of one rule in a larger Lark grammar."""
-    try:
-        return f"%lark {{\n{_to_lark(kind, spec)}\n}}"
-    except ValueError as error:
-        cause = _cause(str(error), keep_position=True)
-        raise structure_error(f"the {_NAMES[kind]} is invalid or unsupported: {cause}") from None
-
-
-def _to_lark(kind: str, spec: str) -> str:
-    if kind == "json":
-        return f"start: %json {prepare_schema(spec)}"
+def to_lark(kind: str, spec: str) -> str:
+    """A regex, or a grammar in either dialect."""
+    check_length(kind, spec)
     if kind == "regex":
         return f"start: /{regex_to_lark(spec, use_ascii='')}/"
     if spec.count("::=") > MAX_GBNF_RULES:
-        raise ValueError(f"GBNF may have {MAX_GBNF_RULES} rules at most")
+        raise invalid(kind, f"GBNF may have {MAX_GBNF_RULES} rules at most")
     try:
         return any_to_lark(spec)
     except Exception as error:  # The GBNF reader raises plain Exceptions.
-        raise ValueError(f"read as GBNF, since it has no Lark `start:` rule: {error}") from None
+        raise invalid(kind, f"read as GBNF, since it has no Lark `start:` rule: {error}") from None
 
 
-def _cause(message: str, *, keep_position: bool) -> str:
+def find_fault(lark: str) -> str:
+    """Why llguidance refuses a grammar, whatever the vocabulary. Empty if it does not."""
+    return _with_stack_for(lark, lambda: LLMatcher.validate_grammar(lark, limits=_LIMITS))
+
+
+def check_optional_parts(lark: str) -> None:
+    if most_optional_parts(lark) > MAX_OPTIONAL_PARTS:
+        raise ValueError(
+            f"a pattern or terminal may have {MAX_OPTIONAL_PARTS} optional parts at most; "
+            "write a{0,9} for a run of a?"
+        )
+
+
+def invalid(kind: str, fault: str) -> RequestError:
+    # A position in Lark means something only to whoever wrote the Lark.
+    cause = cause_of(fault, keep_position=kind == "grammar")
+    return structure_error(f"the {_NAMES[kind]} is invalid or unsupported: {cause}")
+
+
+def _with_stack_for(lark: str, compile_it: Callable[[], _Result]) -> _Result:
+    # llguidance recurses along chains of rules and $refs, by up to 1 KB of stack a character.
+    # On an ordinary stack, a chain of 2,000 ends the process.
+    return call_with_stack(compile_it, mebibytes=8 + len(lark) // 512)
+
+
+def cause_of(message: str, *, keep_position: bool) -> str:
     """llguidance's reason, without its quotations of the caller's text."""
     if regex_reason := re.search(r"^error: (.*)", message, re.MULTILINE):
         return regex_reason[1]
     reason = message.partition("\n")[0]
-    if keywords := re.search(r"Unimplemented keys: \[.*?\]", reason):
-        return keywords[0]
-    if "coerce_one_of" in reason:
-        return "the branches of a oneOf may overlap; use anyOf"
     if "precomputation failed" in reason:
         return "its patterns are too complex; simplify them"
     if not keep_position:

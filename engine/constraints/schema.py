@@ -1,82 +1,135 @@
-"""Readies a JSON schema for llguidance, refusing what it would accept and then not enforce."""
+"""A JSON schema's two forms: one for the grammar, and one for checking the finished answer."""
 
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import orjson
 
-from prong.engine.constraints.constraint import structure_error
-from prong.engine.constraints.limits import MAX_PROPERTIES
+from prong.engine.constraints.canonical_schema import Schema, as_document, canonical
+from prong.engine.constraints.constraint import (
+    FIELD,
+    MAX_WHITESPACE,
+    UnsatisfiableError,
+    check_length,
+    structure_error,
+)
+from prong.engine.constraints.grammar import cause_of, check_optional_parts, find_fault, invalid
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
+from prong.engine.constraints.relaxed_schema import Feature, Relaxer
+from prong.engine.constraints.sized_cache import SizedCache
 
-MAX_WHITESPACE = 16
+_OPTIONS = {
+    "whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}",
+    # Otherwise \u can spell only control characters, and "Z\u00fcrich" becomes "Z\u0000ich".
+    "json_allow_general_unicode_escapes": True,
+}
+# Words of llguidance's refusals, and the feature that each points to.
+_SUSPECTS = {
+    "min/maxProperties": Feature.PROPERTY_COUNTS,
+    "patternProperty": Feature.PATTERN_PROPERTIES,
+    "circular references": Feature.RECURSION,
+}
+_UNSATISFIABLE = re.compile(
+    r"[^:]*: [^:]*: Unsatisfiable schema(?:.*\n  while processing \S*/([0-9]+)\n)?"
+)
+_MAX_EMPTY_DEFINITIONS = 16
+# Of single keywords, at a millisecond or two each. The rest are left to the check.
+_MAX_TRIALS = 500
+# Rewriting spells classes out, and repeats what a reference points into.
+_MAX_REWRITTEN_CHARS = 4 * MAX_GRAMMAR_CHARS
 
-# llguidance reads every number as a float64.
-_MAX_EXACT = 2**53 - 1
-_BOUND_SIGNS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
-_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
-_DATA_KEYWORDS = {"const", "enum", "default", "examples"}
+
+@dataclass(frozen=True)
+class PreparedSchema:
+    # The JSON text of all that the schema asks.
+    canonical: str
+    # The body of a Lark rule, for as much of that as llguidance can enforce.
+    rule: str
+    estimated_bytes: int
 
 
-def prepare_schema(text: str) -> str:
+_prepared = SizedCache[PreparedSchema](64 << 20)
+
+
+def prepare_schema(text: str) -> PreparedSchema:
+    """Raises RequestError for a schema that is invalid, past a limit, or fitted by no value."""
+    return _prepared.get(text, lambda: _prepare(text))
+
+
+def _prepare(text: str) -> PreparedSchema:
+    check_length("schema", text)
     try:
         schema = orjson.loads(text)
     except orjson.JSONDecodeError as error:
         raise structure_error(f"the schema is not JSON (at character {error.pos})") from None
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict | bool):
         raise structure_error("the schema must be a JSON object")
-    for subschema in _subschemas(schema):
-        _keep_numbers_exact(subschema)
-        _check_property_count(subschema)
-    # This replaces the caller's own options, which could turn keywords off.
-    schema["x-guidance"] = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"}
     try:
-        return orjson.dumps(schema).decode()
-    except orjson.JSONEncodeError:
+        definitions = canonical(schema)
+        whole = _text(as_document(definitions))
+        # Many of a tool's parameters differ only in their descriptions.
+        shared = _prepared.get((whole,), lambda: _with_rule(whole, definitions))
+        return replace(shared, estimated_bytes=shared.estimated_bytes + len(text))
+    except (RecursionError, orjson.JSONEncodeError):
         raise structure_error("the schema is nested too deeply; flatten it with $ref") from None
+    except ValueError as error:
+        raise invalid("json", str(error)) from None
 
 
-def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Looks under unknown keywords too, since a $ref can point anywhere."""
-    waiting: list[Any] = [schema]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, list):
-            waiting += node
-        elif isinstance(node, dict):
-            yield node
-            for keyword, value in node.items():
-                if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                    waiting += value.values()
-                elif keyword not in _DATA_KEYWORDS:
-                    waiting.append(value)
+def _with_rule(whole: str, definitions: list[Schema]) -> PreparedSchema:
+    rule = _tightest_rule(definitions)
+    return PreparedSchema(whole, rule, 1000 + len(whole) + len(rule))
 
 
-def _keep_numbers_exact(schema: dict[str, Any]) -> None:
-    for keyword, sign in _BOUND_SIGNS.items():
-        bound = schema.get(keyword)
-        # Tightening a far bound, such as int64's, lets nothing invalid through.
-        if isinstance(bound, int | float) and bound * sign > _MAX_EXACT:
-            schema[keyword] = sign * _MAX_EXACT
-    waiting = [schema.get(keyword) for keyword in ("const", "enum", *_BOUND_SIGNS)]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list | dict):
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int | float) and abs(value) > _MAX_EXACT:
-            raise structure_error("the schema demands a number past 2^53; use a string for it")
+def _tightest_rule(definitions: list[Schema]) -> str:
+    """Gives up one feature after another, until llguidance takes the schema."""
+    find_fault_once = cache(find_fault)
+    taken: dict[str, bool] = {}
+    features, emptied = ~Feature(0), 0
+
+    def compiles(schema: Schema) -> bool:
+        lark = f"start: {_rule({'allOf': [schema]})}"
+        if lark not in taken and len(taken) < _MAX_TRIALS:
+            taken[lark] = not find_fault(lark)
+        return taken.get(lark, False)
+
+    while True:
+        rule = _rule(as_document(Relaxer(definitions, features, compiles).definitions()))
+        check_optional_parts(rule)
+        if not (fault := find_fault_once(f"start: {rule}")):
+            return rule
+        if empty := _UNSATISFIABLE.match(fault):
+            place = int(empty[1] or 0)
+            if not place:
+                cause = cause_of(fault, keep_position=False).rpartition("schema: ")[2]
+                raise UnsatisfiableError(FIELD, f"no value fits the schema: {cause}")
+            # llguidance refuses a definition that nothing fits, even where it is optional.
+            if emptied < _MAX_EMPTY_DEFINITIONS and place < len(definitions):
+                definitions[place] = False
+                emptied += 1
+                continue
+        if not features:
+            raise ValueError(fault)
+        features = _without_suspect(features, fault.partition("\n")[0])
 
 
-def _check_property_count(schema: dict[str, Any]) -> None:
-    properties = schema.get("properties")
-    if isinstance(properties, dict) and len(properties) > MAX_PROPERTIES:
-        raise structure_error(f"an object may list {MAX_PROPERTIES} properties at most")
-    # A grammar cannot stop a free key from repeating, and a repeat counts only once.
-    least, required = schema.get("minProperties"), schema.get("required")
-    has_free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
-    named = len(required) if isinstance(required, list) else 0
-    if has_free_keys and isinstance(least, int | float) and least > named + 1:
-        raise structure_error(
-            "minProperties can exceed the number of required properties by one at most"
-        )
+def _without_suspect(features: Feature, fault: str) -> Feature:
+    """Conditions can cause any fault, so they go first, and come back if they were not the cause."""
+    if Feature.CONDITIONS not in features:
+        for words, suspect in _SUSPECTS.items():
+            if words in fault and suspect in features:
+                return features & ~suspect | Feature.CONDITIONS
+    return features & ~next(iter(features))
+
+
+def _rule(schema: dict[str, Any]) -> str:
+    return f"%json {_text(schema | {'x-guidance': _OPTIONS})}"
+
+
+def _text(schema: dict[str, Any]) -> str:
+    text = orjson.dumps(schema).decode()
+    if len(text) > _MAX_REWRITTEN_CHARS:
+        raise ValueError("it is too large with its references written out")
+    return text

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import thread_time
 from typing import TypeVar
 
-from prong.engine.constraints.constraint import structure_error
+from prong.engine.errors import RequestError
 
 # In seconds of this thread's CPU time, so a busy machine fails no job.
 A_MASK = 0.01
@@ -26,13 +26,14 @@ class TimeAllowance:
     def earn(self) -> None:
         self._left = min(self._left + A_MASK, MOST_SAVED)
 
-    def spend(self, work: Callable[[], _Result]) -> _Result:
+    def spend(self, work: Callable[[], _Result], field: str) -> _Result:
         started = thread_time()
         result = work()
         self._left -= thread_time() - started
         if self._left < 0:
-            raise structure_error(
+            raise RequestError(
+                field,
                 "the structure takes too long to follow; simplify it, and let no text parse "
-                "in many ways"
+                "in many ways",
             )
         return result

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.constraint import Constraint
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.plan import Hook, Rule
@@ -26,3 +27,5 @@ class Request:
     constraint: Constraint | None
     phrases: PhraseProgress | None
     make_hook: Callable[[], Hook] | None
+    # For whoever reads the reply, where the structure holds a schema.
+    check: AnswerCheck | None

@@ -14,9 +14,12 @@ from prong.chat_formats.schemas import (
     target,
 )
 from prong.chat_formats.syntax import GEMMA_QUOTE, PARAMETER, PARAMETER_END, XML_VALUE_TAGS
+from prong.engine.constraints.constraint import UnsatisfiableError
 
 # Deeper values are written as JSON.
 _MAX_DEPTH = 16
+# As zod writes `never`, and an optional value outside an object.
+_NEVER: tuple[Any, ...] = (False, {"not": {}})
 _PLAIN_KEY = re.compile(r"[\w.$@-]+( [\w.$@-]+)*")
 # With one of these, a part of a schema means something else when taken out of the whole.
 _POSITIONAL = re.compile(
@@ -74,6 +77,7 @@ class ArgumentRules:
                 lark.define(name, self._gemma_value(definition, depth + 1))
             return self._referenced[schema["$ref"]]
         if has_only(schema, "anyOf") and (branches := listed(schema.get("anyOf"))):
+            branches = [each for each in branches if each not in _NEVER] or branches
             return lark.rule(one_of(self._gemma_value(each, depth + 1) for each in branches))
         native = self._gemma_object(schema, depth) or self._gemma_array(schema, depth)
         return native or self._json(schema)
@@ -113,7 +117,9 @@ class ArgumentRules:
             and schema.get("additionalProperties", False) is False
             and isinstance(properties, dict)
             and all(_PLAIN_KEY.fullmatch(key) for key in properties)
-            and all(isinstance(value, dict) for value in properties.values())
+            and all(
+                isinstance(value, dict) and value not in _NEVER for value in properties.values()
+            )
             and all(isinstance(key, str) and key in properties for key in required)
         ):
             needed = set(required)
@@ -122,7 +128,11 @@ class ArgumentRules:
 
     def _json(self, schema: Any) -> str:
         refers = isinstance(schema, dict) and '"$ref"' in schema_text(schema)
-        return self._lark.json(schema | self._definitions if refers else schema)
+        try:
+            return self._lark.json(schema | self._definitions if refers else schema)
+        except UnsatisfiableError:
+            # The whole can be met, so this part is optional. The check refuses a call that has it.
+            return self._lark.json({})
 
 
 def _raw_text(text: PlainText, *ends: str) -> str | None:

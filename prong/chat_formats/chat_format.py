@@ -1,6 +1,7 @@
 """One model's way with tool calls and reasoning."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from prong.chat_formats.history import Message, template_messages
 from prong.chat_formats.lark import Lark
@@ -105,7 +106,8 @@ class ChatFormat:
             several=parallel and name is None and not self.calls.single,
             response=None if forced else response,
         )
-        return Structure("grammar", grammar.text(prompt_text_tail))
+        new_reader = partial(self.reader, prompt_text_tail, tools if schemas else None, forced)
+        return grammar.structure(prompt_text_tail, new_reader)
 
     def template_messages(
         self, messages: list[Message], tools: Tools | None = None

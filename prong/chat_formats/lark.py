@@ -10,8 +10,9 @@ from typing import Any
 
 import orjson
 
+from prong.engine.constraints.compiler import schema_rule
+from prong.engine.constraints.constraint import MAX_WHITESPACE
 from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
-from prong.engine.constraints.schema import MAX_WHITESPACE, prepare_schema
 from prong.engine.errors import RequestError
 
 ANY_TEXT = "/(?s:.*)/"
@@ -80,7 +81,7 @@ class Lark:
         return self.rule(body, "T")
 
     def json(self, schema: Any) -> str:
-        return self.rule(f"%json {prepare_schema(schema_text(schema))}")
+        return self.rule(schema_rule(schema_text(schema)))
 
     def literal(self, text: str) -> str:
         """`text`, with the special tokens that it spells as those tokens."""

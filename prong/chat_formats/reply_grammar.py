@@ -1,13 +1,18 @@
 """The grammar of a whole reply: reasoning, and then an answer or calls."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from prong.chat_formats import syntax as marks
 from prong.chat_formats.argument_rules import ArgumentRules
 from prong.chat_formats.events import SHORT_ID_CHARS
 from prong.chat_formats.lark import ANY_SPACE, ANY_TEXT, SPACE, Lark, one_of, quoted, without
+from prong.chat_formats.reader import ReplyReader
+from prong.chat_formats.reply_values import ReplyValues
 from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Schemas
+from prong.engine.constraints.compiler import embeddable_rule, schema_rule
+from prong.engine.constraints.constraint import blamed_on
 from prong.engine.request import Structure
 
 _SHORT_ID = f"/[a-zA-Z0-9]{{{SHORT_ID_CHARS}}}/"
@@ -25,7 +30,17 @@ class ReplyGrammar:
     several: bool
     response: Structure | None
 
-    def text(self, prompt_tail: str) -> str:
+    def structure(self, prompt_tail: str, new_reader: Callable[[], ReplyReader]) -> Structure:
+        """`new_reader` reads a reply, for the check of its JSON."""
+        values = ReplyValues(self.schemas, self.response, new_reader)
+        # Each alone at first, so that an error can say whose it is.
+        for schema in values.schemas():
+            with blamed_on(schema.field, schema.tool):
+                schema_rule(schema.text)
+        field = self.response.sent_as if self.response and not self.schemas else "tools"
+        return Structure("grammar", self._text(prompt_tail), field, values)
+
+    def _text(self, prompt_tail: str) -> str:
         if self.syntax.body == "harmony":
             return self.lark.text(self._harmony())
         lark, reasoning = self.lark, self.reasoning
@@ -82,11 +97,12 @@ class ReplyGrammar:
 
     def _call(self, name: str) -> str:
         lark, syntax, schema = self.lark, self.syntax, self.schemas[name]
-        if syntax.body == "xml":
-            start, arguments = quoted(f"{marks.FUNCTION}{name}>\n"), ArgumentRules(lark, schema)
-            return f"{start} {arguments.xml()} {quoted(marks.FUNCTION_END)}"
-        if syntax.body == "gemma":
-            return f"{quoted(marks.GEMMA_CALL + name)} {ArgumentRules(lark, schema).gemma()}"
+        with blamed_on("tools", name):
+            if syntax.body == "xml":
+                start = quoted(f"{marks.FUNCTION}{name}>\n")
+                return f"{start} {ArgumentRules(lark, schema).xml()} {quoted(marks.FUNCTION_END)}"
+            if syntax.body == "gemma":
+                return f"{quoted(marks.GEMMA_CALL + name)} {ArgumentRules(lark, schema).gemma()}"
         if syntax.body == "named":
             call_id = f"({lark.literal(marks.CALL_ID)} {_SHORT_ID})?"
             return f"{quoted(name)} {call_id} {lark.literal(marks.ARGS)} {lark.json(schema)}"
@@ -125,6 +141,5 @@ class ReplyGrammar:
         kind, spec = self.response.kind, self.response.spec
         if not isinstance(spec, str):
             return self.lark.rule(one_of(map(quoted, spec)))
-        from prong.engine.constraints.grammar import embeddable_lark
-
-        return self.lark.rule(embeddable_lark(kind, spec))
+        with blamed_on(self.response.sent_as):
+            return self.lark.rule(embeddable_rule(kind, spec))

@@ -217,7 +217,7 @@ def test_bad_tools_are_refused(tools, choice, message):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "array", "uniqueItems": True},
+        {"not": {}},
         {"$ref": "#/$defs/absent"},
         {"type": "string", "minLength": "3"},
         {"type": [{}]},
@@ -225,7 +225,7 @@ def test_bad_tools_are_refused(tools, choice, message):
         7,
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(family, schema):
+def test_a_schema_that_is_invalid_or_that_nothing_fits_is_refused(family, schema):
     with pytest.raises(RequestError):
         tools = [tool("f", record(a=schema))]
         structure = format_of(family).structure("", tools, "required", True, None)

@@ -9,6 +9,7 @@ from llguidance import LLParserLimits
 
 from prong.engine.constraints import grammar, time_allowance
 from prong.engine.constraints.compiler import StructureCompiler
+from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
 from prong.engine.errors import RequestError
 from prong.engine.request import Structure
 from prong.engine.text.tokenizer import Tokenizer
@@ -151,18 +152,19 @@ def test_masks_allow_every_spelling_and_nothing_else(tmp_path, kind, spec, patte
     [
         ("json", '{"SECRET"', "not JSON"),
         ("json", "[]", "JSON object"),
-        ("json", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
-        ("json", '{"not": {}, "x-guidance": {"lenient": true}}', "not"),
-        ("json", '{"oneOf": [{"type": "number"}, {"type": "integer"}]}', "oneOf"),
-        ("json", '{"type": "string", "pattern": "(?=a)SECRET"}', "look-around"),
+        ("json", '{"not": {}}', "no value fits"),
+        ("json", '{"type": "integer", "minimum": 3, "maximum": 2}', "minimum (3) is greater"),
+        ("json", '{"const": "SECRET", "maxLength": 2}', "no value fits"),
+        ("json", '{"required": ["SECRET"], "type": "object", "maxProperties": 0}', "no value fits"),
         ("json", '{"$ref": "#/SECRET"}', "does not exist"),
-        ("json", '{"type": "integer", "minimum": 3, "maximum": 2}', "Unsatisfiable"),
-        ("json", '{"items": {"enum": [1152921504606846977]}}', "2^53"),
-        ("json", '{"properties": {"const": {"minProperties": 2}}}', "minProperties"),
+        ("json", '{"type": "SECRET"}', "type should be"),
+        ("json", '{"items": {"minLength": "SECRET"}}', "minLength should be a whole number"),
+        ("json", '{"properties": {"SECRET": 7}}', "subschema should be"),
+        pytest.param("json", '{"not":' * 500 + "{}" + "}" * 500, "too deeply", id="deep"),
         ("regex", "(SECRET", "unclosed group"),
         ("regex", r"SECRET\bc", "lookarounds"),
         ("regex", r"[^\s\S]", "matches no text"),
-        pytest.param("regex", "a" * (grammar.MAX_GRAMMAR_CHARS + 1), "limit", id="long"),
+        pytest.param("regex", "a" * (MAX_GRAMMAR_CHARS + 1), "limit", id="long"),
         pytest.param("regex", "b" * 99 + "a?" * 3001, "optional parts", id="optional"),
         pytest.param("regex", "(a|)b*(?:|c)d{0,2}" * 751, "optional parts", id="spelled"),
         pytest.param("json", json.dumps({"pattern": "a?" * 3001}), "optional parts", id="pattern"),

@@ -25,6 +25,10 @@ LIMITS = {
 }
 
 
+def wide(count):
+    return {"guided_json": {"properties": {str(at): {} for at in range(count)}}}
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -62,12 +66,10 @@ JOBS = {
     "TOP_LOGPROBS": ("logprobs", lambda n: {"logprobs": n}),
     "BIAS_ENTRIES": ("logit_bias", lambda n: {"logit_bias": dict.fromkeys(range(n), 1)}),
     "GRAMMAR_CHARS": ("guided_regex", lambda n: {"guided_regex": "a" * n}),
-    "GBNF_RULES": ("structured_outputs", lambda n: {"guided_grammar": 'a ::= "a"\n' * n}),
-    "OPTIONAL_PARTS": ("structured_outputs", lambda n: {"guided_regex": "a?" * n}),
-    "PROPERTIES": (
-        "structured_outputs",
-        lambda n: {"guided_json": {"properties": {str(at): {} for at in range(n)}}},
-    ),
+    "GBNF_RULES": ("guided_grammar", lambda n: {"guided_grammar": 'a ::= "a"\n' * n}),
+    "OPTIONAL_PARTS": ("guided_regex", lambda n: {"guided_regex": "a?" * n}),
+    "PROPERTIES": ("guided_json", wide),
+    "OPTIONAL_PROPERTIES": ("guided_json", wide),
 }
 
 
@@ -127,11 +129,11 @@ def test_no_chat_is_rendered_on_the_event_loop(llm, monkeypatch, job):
     ("tool", "response", "choice", "field"),
     [
         ({"not": {}}, None, "required", "tools"),
-        ({"minProperties": 5}, None, "required", "tools"),
+        ({"minProperties": "5"}, None, "required", "tools"),
         ({"not": {}}, {}, "required", "tools"),
         ({"not": {}}, {}, "auto", "tools"),
-        ({}, {"not": {}}, "auto", "structured_outputs"),
-        ({}, {"not": {}}, "none", "structured_outputs"),
+        ({}, {"not": {}}, "auto", "guided_json"),
+        ({}, {"not": {}}, "none", "guided_json"),
     ],
 )
 def test_a_grammars_error_names_its_source(llm, tool, response, choice, field):

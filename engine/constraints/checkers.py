@@ -1,0 +1,63 @@
+"""The processes that check JSON against schemas, so that no check holds up the engine."""
+
+import queue
+
+from prong.engine.constraints import violations
+from prong.engine.constraints.constraint import blamed_on, structure_error
+from prong.engine.constraints.limits import MAX_CHECK_BYTES, MAX_CHECK_SECONDS
+from prong.engine.constraints.schema import PreparedSchema, prepare_schema
+from prong.engine.constraints.sized_cache import SizedCache
+from prong.engine.errors import EngineStoppedError
+from prong.engine.request import SentSchema
+from prong.engine.text.side_process import ProcessDiedError, SideProcess
+
+# A job uses one at a time, so this many must be slow at once for another to wait.
+PROCESSES = 4
+
+
+class Checkers:
+    """Safe to share between threads. Its methods block, and raise RequestError."""
+
+    def __init__(self) -> None:
+        # The last one back is the first one out, so a light load starts only one process.
+        self._idle: queue.LifoQueue[SideProcess | None] = queue.LifoQueue()
+        for _ in range(PROCESSES):
+            self._idle.put(None)
+        self._admitted = SizedCache[PreparedSchema](16 << 20)
+        self._is_closed = False
+
+    def admit(self, schema: SentSchema) -> None:
+        """Refuses a schema that no answer could be checked against."""
+
+        def tried() -> PreparedSchema:
+            self.find_violation(schema, "null")
+            return prepare_schema(schema.text)
+
+        self._admitted.get(schema, tried)
+
+    def find_violation(self, schema: SentSchema, text: str) -> violations.Violation | None:
+        with blamed_on(schema.field, schema.tool):
+            canonical = prepare_schema(schema.text).canonical
+            process = self._idle.get()
+            try:
+                if self._is_closed:
+                    raise EngineStoppedError("it was closed")
+                process = process or SideProcess(violations.confine, hidden=())
+                return process.call(violations.find_violation, canonical, text, MAX_CHECK_SECONDS)
+            except violations.MalformedSchemaError as error:
+                raise structure_error(f"the schema is invalid or unsupported: {error}") from None
+            except ProcessDiedError:
+                raise structure_error(
+                    f"checking an answer against the schema takes over {MAX_CHECK_SECONDS} s or "
+                    f"{MAX_CHECK_BYTES // 10**6} MB; simplify the schema"
+                ) from None
+            finally:
+                self._idle.put(process)
+
+    def close(self) -> None:
+        """Waits for the checks that are running."""
+        self._is_closed = True
+        for process in [self._idle.get() for _ in range(PROCESSES)]:
+            if process is not None:
+                process.close()
+            self._idle.put(None)

@@ -1,0 +1,50 @@
+"""A cache of values that are slow to build, bounded by their size."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from threading import Lock
+from typing import Generic, Protocol, TypeVar
+
+
+class Sized(Protocol):
+    @property
+    def estimated_bytes(self) -> int: ...
+
+
+_Value = TypeVar("_Value", bound=Sized)
+
+
+class SizedCache(Generic[_Value]):
+    """Safe to share between threads. The value that was used longest ago leaves first."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._room = most_bytes
+        self._values: OrderedDict[Hashable, _Value] = OrderedDict()
+        self._building: dict[Hashable, Future[_Value]] = {}
+        self._lock = Lock()
+
+    def get(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
+        """Callers that ask for one key together share one `build`, and what it raises."""
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
+            own: Future[_Value] = Future()
+            outcome = self._building.setdefault(key, own)
+        if outcome is own:
+            try:
+                own.set_result(self._remember(key, build()))
+            except BaseException as error:  # Whoever waits for this key must wake.
+                own.set_exception(error)
+            with self._lock:
+                del self._building[key]
+        return outcome.result()
+
+    def _remember(self, key: Hashable, value: _Value) -> _Value:
+        with self._lock:
+            self._values[key] = value
+            self._room -= value.estimated_bytes
+            while self._room < 0 and len(self._values) > 1:
+                self._room += self._values.popitem(last=False)[1].estimated_bytes
+        return value
