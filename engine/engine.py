@@ -114,6 +114,7 @@ class Engine:
         self._inbox.put(None)
         self._thread.join()
         self.tokenizer.close()
+        self._preparer.close()
         self._stepper.release_runner()
         gc.collect()
         release_spare_memory()

@@ -11,7 +11,7 @@ from prong.job import Job, parse_job
 from prong.link import Link
 from prong.settings import checked_config
 from prong.startup import load_engine
-from prong.submission import prepare, prepare_async, submitted
+from prong.submission import prepare, prepare_async, submitted, verified
 
 Prompt = str | Sequence[int] | None
 
@@ -58,7 +58,7 @@ class LLM:
         request = prepare(self.engine, job)
         writer = ChoiceWriter(self.engine, job, request)
         with submitted(self.engine, request, job.stream) as reply:
-            for deltas in reply:
+            for deltas in verified(request, reply):
                 if choices := writer.write(deltas):
                     yield choices
 

@@ -12,6 +12,7 @@ from prong.engine.models.read_ahead import ReadAhead
 from tests.support.worker import ROOT, environment
 
 NOT_NEEDED = {"transformers", "huggingface_hub", "jinja2", "sympy", "torch._dynamo", "llguidance"}
+NOT_NEEDED |= {"jsonschema_rs", "jsonschema_specifications", "referencing"}
 WATCHED_RUN = """
 import json, sys
 from prong.local import run_local
