@@ -38,12 +38,13 @@ class Checkers:
     def find_violation(self, schema: SentSchema, text: str) -> violations.Violation | None:
         with blamed_on(schema.field, schema.tool):
             canonical = prepare_schema(schema.text).canonical
-            process = self._idle.get()
+            process, is_spent = self._idle.get(), True
             try:
                 if self._is_closed:
                     raise EngineStoppedError("it was closed")
                 process = process or SideProcess(violations.confine, hidden=())
-                return process.call(violations.find_violation, canonical, text, MAX_CHECK_SECONDS)
+                found, is_spent = process.call(violations.check, canonical, text, MAX_CHECK_SECONDS)
+                return found
             except violations.MalformedSchemaError as error:
                 raise structure_error(f"the schema is invalid or unsupported: {error}") from None
             except ProcessDiedError:
@@ -52,7 +53,9 @@ class Checkers:
                     f"{MAX_CHECK_BYTES // 10**6} MB; simplify the schema"
                 ) from None
             finally:
-                self._idle.put(process)
+                if is_spent and process is not None:
+                    process.close()
+                self._idle.put(None if is_spent else process)
 
     def close(self) -> None:
         """Waits for the checks that are running."""

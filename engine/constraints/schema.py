@@ -116,7 +116,7 @@ def _tightest_rule(definitions: list[Schema]) -> str:
 
 
 def _without_suspect(features: Feature, fault: str) -> Feature:
-    """Conditions can cause any fault, so they go first, and come back if they were not the cause."""
+    """Conditions can cause any fault, so they go first, and return if they were not the cause."""
     if Feature.CONDITIONS not in features:
         for words, suspect in _SUSPECTS.items():
             if words in fault and suspect in features:

@@ -11,6 +11,8 @@ import threading
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import psutil
+
 from prong.engine.constraints.limits import MAX_CHECK_BYTES
 
 if TYPE_CHECKING:
@@ -42,9 +44,16 @@ class MalformedSchemaError(Exception):
 def confine() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_CHECK_BYTES, MAX_CHECK_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     threading.stack_size(_STACK_BYTES)
     # A panic's message may quote the answer.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def check(schema: str, text: str, cpu_seconds: float) -> tuple[Violation | None, bool]:
+    """Also says whether the process has grown so far that it could fail the next job's check."""
+    violation = find_violation(schema, text, cpu_seconds)
+    return violation, psutil.Process().memory_info().rss > MAX_CHECK_BYTES // 4
 
 
 def find_violation(schema: str, text: str, cpu_seconds: float) -> Violation | None:
