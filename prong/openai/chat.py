@@ -18,8 +18,6 @@ from prong.chat_formats import (
     allowed_tools,
 )
 from prong.choices import Choice
-from prong.engine.constraints.constraint import FIELD as STRUCTURE_FIELD
-from prong.engine.errors import RequestError
 from prong.engine.request import ContentStops, SamplingParams
 from prong.engine.text.matching import MatchState
 from prong.job import Chat, Job, parse_job
@@ -54,21 +52,13 @@ async def translate_chat(
     params = _with_content_stops(job.params, content_stops, new_reader)
     asked = (tail, tools, tool_choice, fields.parallel_tool_calls, params.structure)
     skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
-    try:
-        if fields.tools or params.structure:
-            structure = await off_loop(chat_format.structure, *asked)
-        else:
-            structure = chat_format.structure(*asked)
-        enforced = replace(params, structure=structure, skip_special_tokens=skip)
-        job = replace(job, prompt=prompt, params=enforced)
-        request = await prepare_async(engine, job)
-    except RequestError as error:
-        if error.field != STRUCTURE_FIELD or not callable_tools:
-            raise
-        if params.structure and not forced:
-            # The response's own structure is in the same grammar. If it is at fault, this raises.
-            await prepare_async(engine, replace(job, prompt=prompt, params=params))
-        raise RequestError("tools", error.problem) from None
+    if fields.tools or params.structure:
+        structure = await off_loop(chat_format.structure, *asked)
+    else:
+        structure = chat_format.structure(*asked)
+    enforced = replace(params, structure=structure, skip_special_tokens=skip)
+    job = replace(job, prompt=prompt, params=enforced)
+    request = await prepare_async(engine, job)
     return _ChatCompletion(job, request, fields, new_reader, engine.tokenizer.token_bytes)
 
 
