@@ -160,7 +160,7 @@ def _copy_scalar(source: Source, sink: Sink, schema: ValueSchema, bare_text: boo
         word = text.rstrip()
         is_whole = yield from source.ahead()
         sink((_word_as_json(word, schema, bare_text) if is_whole else word) + text[len(word) :])
-    elif "string" in schema.types:
+    elif "string" in schema.types or schema.is_open:
         yield from copy_string(source, sink)
     else:
         pieces: list[str] = []
@@ -173,7 +173,8 @@ def _word_as_json(word: str, schema: ValueSchema, bare_text: bool) -> str:
     literal = _CONSTANTS.get(word, word)
     if _LITERAL.fullmatch(literal):
         # Models write null for a value that they leave out, whatever the schema says.
-        is_text = literal != "null" and "string" in schema.types and not _fits(literal, schema)
+        may_stand = literal == "null" or schema.is_open or _fits(literal, schema)
+        is_text = "string" in schema.types and not may_stand
     else:
         is_text = bare_text and bool(_BARE_TEXT.fullmatch(word))
     return f'"{escaped(word)}"' if is_text else literal

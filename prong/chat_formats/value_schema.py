@@ -1,13 +1,15 @@
 """What a tool's schema says of one value in its arguments. Only that tells 1 from "1"."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
-from prong.chat_formats.schemas import has_only, listed, plain_text
+from prong.chat_formats.schemas import listed, plain_text
 
 Node = dict[str, Any]
+# The schemas that one node gives a member or an item.
+_Find = Callable[[Node], list[Any]]
 
 _TYPE_NAMES = {
     str: "string",
@@ -32,17 +34,20 @@ def type_name(value: Any) -> str:
 
 
 class ValueSchema:
-    """The schemas in `root` that may apply to a value. With none, nothing is known of it."""
+    """The schemas in `root` that may apply to a value. With none, nothing is known of it.
 
-    def __init__(self, root: Node, nodes: list[Node]) -> None:
+    `is_open`: under some alternative none of them applies, so a value of any type may be valid.
+    """
+
+    def __init__(self, root: Node, nodes: list[Node], is_open: bool = False) -> None:
         self._root, self._nodes = root, nodes
-        self.is_known = bool(nodes)
-        # By the ids of their nodes, so that the items of a long list share one.
-        self._children: dict[tuple[int, ...], ValueSchema] = {}
+        self.is_known, self.is_open = bool(nodes), is_open
+        # By key or index. Unlisted keys share one, and so do the items of a long list.
+        self._children: dict[str | int | None, ValueSchema] = {}
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """Every type that the value may have, and perhaps more."""
+        """Every type that these schemas allow, and perhaps more."""
         known: dict[int, frozenset[str]] = {}
         types = [self._types(node, known, 0) for node in self._nodes]
         return frozenset().union(*types) or ANY_TYPE
@@ -57,46 +62,56 @@ class ValueSchema:
         return frozenset(key for part in self._parts for key in _mapping(part, "properties"))
 
     def member(self, key: str) -> "ValueSchema":
-        if key in self.keys:
-            nodes = [_mapping(part, "properties").get(key) for part in self._parts]
-            return self._child(nodes, "object")
-        nodes = []
-        for part in self._parts:
-            if part.get("additionalProperties", True) is not True:
-                # A caller's patterns are not run: any of them may apply.
-                patterned = _mapping(part, "patternProperties").values()
-                nodes += [part["additionalProperties"], *patterned]
-        return self._child(nodes, "object")
+        listed_key = key if key in self.keys else None
+        return self._child(listed_key, "object", partial(_member_schemas, listed_key))
 
     def item(self, index: int) -> "ValueSchema":
-        nodes = []
-        for part in self._parts:
-            # Before draft 2020, a tuple's items were a list under "items".
-            placed = part.get("prefixItems", part.get("items"))
-            placed = placed if isinstance(placed, list) else []
-            nodes.append(placed[index] if index < len(placed) else part.get("items"))
-        return self._child(nodes, "array")
+        index = min(index, self._most_placed)
+        return self._child(index, "array", partial(_item_schemas, index))
 
     def given(self, key: str, value: Any) -> "ValueSchema":
         """This object's schema, less the alternatives that one of its members rules out."""
         parts = [part for part in self._parts if _admits(part, key, value)]
         if not any(key in _mapping(part, "properties") for part in parts):
             return self
-        narrowed = ValueSchema(self._root, self._nodes)
+        narrowed = ValueSchema(self._root, self._nodes, self.is_open)
         narrowed._parts, narrowed.keys = parts, self.keys
         return narrowed
 
-    def _child(self, found: list[Any], kind: str) -> "ValueSchema":
-        nodes = [node for node in found if isinstance(node, dict)]
-        if not nodes:
-            return UNKNOWN
-        ids = tuple(map(id, nodes))
-        if ids not in self._children:
-            branches = (n for part in self._parts for key in _UNIONS for n in listed(part.get(key)))
-            # One alternative may be any object, or any array.
-            is_free = any(has_only(each, "type") and kind in _own_types(each) for each in branches)
-            self._children[ids] = ValueSchema(self._root, [*nodes, {}] if is_free else nodes)
-        return self._children[ids]
+    def _child(self, place: str | int | None, kind: str, find: _Find) -> "ValueSchema":
+        if place not in self._children:
+            nodes = [node for part in self._parts for node in find(part) if isinstance(node, dict)]
+            self._children[place] = (
+                ValueSchema(self._root, nodes, self.is_open or not self._always_binds(kind, find))
+                if nodes
+                else UNKNOWN
+            )
+        return self._children[place]
+
+    def _always_binds(self, kind: str, find: _Find) -> bool:
+        """Whether every alternative that is of this `kind` has a schema for the child."""
+        types: dict[int, frozenset[str]] = {}
+        known: dict[int, bool] = {}
+
+        def binds(node: Any, depth: int) -> bool:
+            if not isinstance(node, dict) or depth > _MAX_DEPTH:
+                return node is False
+            if id(node) not in known:
+                known[id(node)] = False  # For a node that refers to itself.
+                own, unions = find(node), filter(None, (listed(node.get(k)) for k in _UNIONS))
+                known[id(node)] = (
+                    (bool(own) and True not in own)
+                    or kind not in self._types(node, types, 0)
+                    or any(binds(part, depth + 1) for part in self._conjuncts(node))
+                    or any(all(binds(each, depth + 1) for each in union) for union in unions)
+                )
+            return known[id(node)]
+
+        return all(binds(node, 0) for node in self._nodes)
+
+    @cached_property
+    def _most_placed(self) -> int:
+        return max((len(_placed_items(part)) for part in self._parts), default=0)
 
     @cached_property
     def _parts(self) -> list[Node]:
@@ -134,6 +149,30 @@ class ValueSchema:
 def _mapping(node: Node, keyword: str) -> Node:
     value = node.get(keyword)
     return value if isinstance(value, dict) else {}
+
+
+def _member_schemas(key: str | None, node: Node) -> list[Any]:
+    """`key` is None for one that no part of the schema lists."""
+    if key is not None and key in (properties := _mapping(node, "properties")):
+        return [properties[key]]
+    # A caller's patterns are not run: any of them may apply.
+    others = [node.get("additionalProperties", True), *_mapping(node, "patternProperties").values()]
+    if key is None:
+        return [] if others[0] is True else others
+    # A listed key takes its type only from where it is listed.
+    return others if others == [False] else []
+
+
+def _placed_items(node: Node) -> list[Any]:
+    # Before draft 2020, a tuple's items were a list under "items".
+    placed = node.get("prefixItems", node.get("items"))
+    return placed if isinstance(placed, list) else []
+
+
+def _item_schemas(index: int, node: Node) -> list[Any]:
+    if index < len(placed := _placed_items(node)):
+        return [placed[index]]
+    return [node["items"]] if isinstance(node.get("items"), dict | bool) else []
 
 
 def _options(node: Any) -> list[Any]:

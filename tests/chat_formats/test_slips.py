@@ -1,7 +1,9 @@
 """Calls that a model plainly meant and misspelled, and calls that cannot be read."""
 
 import json
+import random
 
+import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +19,7 @@ from tests.chat_formats.families import (
     tool,
     written,
 )
+from tests.constraints.schemas import any_schema, random_value
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 SCHEMA = record(
@@ -224,11 +227,38 @@ def test_values_have_the_schemas_types(family, schema):
         ({"prefixItems": [INTEGER], "items": STRING}, [5, "5"]),
         ({"patternProperties": {"^s": STRING}}, {"n": 5}),
         ({"type": ["integer", "string"]}, "5"),
+        ({"anyOf": [record(id=INTEGER), {"additionalProperties": STRING}]}, {"id": "5"}),
+        ({"anyOf": [record(id=STRING), {"additionalProperties": INTEGER}]}, {"id": 5}),
+        ({"anyOf": [record(id=INTEGER), {"properties": {"k": STRING}}]}, {"id": "5"}),
+        ({"anyOf": [record(id=INTEGER), record(id=True)]}, {"id": "5"}),
+        ({"anyOf": [record(row=record(id=INTEGER)), {}]}, {"row": {"id": "5"}}),
+        ({"if": {"required": ["k"]}, "then": {"properties": {"id": INTEGER}}}, {"id": "5"}),
+        ({"anyOf": [{"items": INTEGER}, {"type": "array", "maxItems": 3}]}, ["5"]),
     ],
 )
 def test_a_value_that_its_schema_allows_is_not_changed(schema, value):
     text = hermes(json.dumps({"v": value}))
     assert_means(reply_to("hermes", text, [tool("f", record(v=schema))]), {"v": value})
+
+
+@pytest.mark.parametrize(
+    "other", [{"type": "null"}, record(k=STRING), record(id=INTEGER, k=STRING)]
+)
+def test_a_type_on_which_the_alternatives_agree_is_given(other):
+    tools = [tool("f", record(v={"anyOf": [record(id=INTEGER), other]}))]
+    assert_means(reply_to("hermes", hermes('{"v": {"id": "5"}}'), tools), {"v": {"id": 5}})
+
+
+def test_no_valid_value_is_changed_under_any_schema():
+    rng, valid = random.Random(0), 0
+    for _ in range(400):
+        schema = record(v=any_schema(rng)) | {"$defs": {"inner": any_schema(rng, 1)}}
+        oracle = jsonschema.Draft202012Validator(schema)
+        for meant in filter(oracle.is_valid, ({"v": random_value(rng)} for _ in range(20))):
+            text = hermes(json.dumps(meant))
+            assert_means(read(format_of("hermes"), [text], [tool("f", schema)]), meant)
+            valid += 1
+    assert valid > 1000
 
 
 VALUES = st.recursive(
