@@ -4,15 +4,14 @@ Only the plain shapes are known here. The grammar has every other value written 
 llguidance enforces all of its keywords, and the readers take both forms.
 """
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote
 
 DEFINITIONS = ("$defs", "definitions")
 # Counting further, while watching for an end marker, outgrows llguidance's lexer.
 _MAX_COUNTED_CHARS = 256
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,17 @@ def counts(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | No
 
 
 def target(reference: Any, root: dict[str, Any]) -> Any:
-    """The definition that a $ref names, or None."""
-    found = _REFERENCE.fullmatch(reference) if isinstance(reference, str) else None
-    definitions = root.get(found[1]) if found else None
-    return definitions.get(found[2]) if found and isinstance(definitions, dict) else None
+    """What a $ref such as `#/$defs/a` points at, or None."""
+    if not isinstance(reference, str):
+        return None
+    start, *steps = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(at): item for at, item in enumerate(node)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
 
 
 def plain_text(schema: Any, root: dict[str, Any]) -> PlainText | None:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
-from urllib.parse import unquote
 
-from prong.chat_formats.schemas import listed, plain_text
+from prong.chat_formats.schemas import listed, plain_text, target
 
 Node = dict[str, Any]
 # The schemas that one node gives a member or an item.
@@ -142,8 +141,7 @@ class ValueSchema:
 
     def _conjuncts(self, node: Node) -> Iterator[Any]:
         yield from listed(node.get("allOf"))
-        if isinstance(reference := node.get("$ref"), str):
-            yield _pointed_at(reference, self._root)
+        yield target(node.get("$ref"), self._root)
 
 
 def _mapping(node: Node, keyword: str) -> Node:
@@ -195,18 +193,6 @@ def _admits(part: Node, key: str, value: Any) -> bool:
         return part.get("additionalProperties") is not False
     options = _options(properties[key])
     return not options or value in options
-
-
-def _pointed_at(reference: str, root: Node) -> Any:
-    """What a JSON pointer such as `#/$defs/a` names, or None."""
-    start, *steps = unquote(reference).split("/")
-    node: Any = root if start == "#" else None
-    for step in steps:
-        if isinstance(node, list):
-            node = {str(at): item for at, item in enumerate(node)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
 
 
 UNKNOWN = ValueSchema({}, [])
