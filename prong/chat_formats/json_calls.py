@@ -1,9 +1,15 @@
 """Reading calls written as JSON objects, or as a name and its arguments."""
 
+import re
+
 from prong.chat_formats.calls import NAME, OUTER_KEYS, Calls
 from prong.chat_formats.json_text import as_json, read_string
 from prong.chat_formats.source import Read
 from prong.chat_formats.syntax import ARGS, ARGUMENT_KEYS, CALL_ID, GEMMA_CALL
+
+# Parentheses that words follow, as in "[f(x) for x in xs]".
+_MENTION = re.compile(r"""\([^()="']*\) +\w""")
+_MENTION_CHARS = 64
 
 
 def read_calls(calls: Calls, has_opener: bool = True) -> Read[None]:
@@ -51,6 +57,8 @@ def _read_named(calls: Calls, has_opener: bool) -> Read[bool]:
         if has_ended := is_marked and bool((yield from source.peek(calls.syntax.closer))):
             calls.start(name)("{}")
         return has_ended
+    if not has_opener and _MENTION.match((yield from source.ahead(_MENTION_CHARS))):
+        return False
     write = calls.start(name)
     if is_wrapped := (yield from source.peek("({")):
         source.skip(1)

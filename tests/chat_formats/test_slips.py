@@ -190,6 +190,8 @@ def test_what_cannot_be_read_is_no_valid_call(family, text):
         ("xml", "<function=other>\n</function>"),
         ("llama", "f(a=1) gives 1."),
         ("llama", "[other(a=1)]"),
+        ("llama", "[f(x) for x in xs]"),
+        ("hermes", "[f() is the one to use]"),
         ("hermes", '{"name": "f"}'),
     ],
 )
