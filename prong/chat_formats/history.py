@@ -1,5 +1,6 @@
 """OpenAI's messages, reshaped into what chat templates read."""
 
+import json
 import re
 from collections.abc import Iterator
 from hashlib import sha256
@@ -134,8 +135,13 @@ def _write_calls_as_content(messages: list[Message], syntax: CallSyntax) -> None
         if not functions:
             continue
         bodies = [functions] if syntax.body == "array" else functions
-        calls = "\n".join(syntax.opener + schema_text(body) + syntax.closer for body in bodies)
+        calls = "\n".join(syntax.opener + _compact(body) + syntax.closer for body in bodies)
         message["content"] = f"{message['content']}{calls}"
+
+
+def _compact(value: Any) -> str:
+    # orjson refuses an integer past 64 bits, which a model is free to write.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _put_tools_in_system_message(messages: list[Message], tools: Tools) -> None:

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.chat_formats.families import (
+    FAMILIES,
     Reply,
     accepts,
     assistant,
@@ -261,6 +262,12 @@ def test_no_valid_value_is_changed_under_any_schema():
             assert_means(read(format_of("hermes"), [text], [tool("f", schema)]), meant)
             valid += 1
     assert valid > 1000
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_with_a_long_integer_can_be_sent_back(family):
+    meant = {"a": 10**25 + 1}
+    assert_means(reply_to(family, written(family, assistant(calls=[("f", meant)]))), meant)
 
 
 VALUES = st.recursive(
