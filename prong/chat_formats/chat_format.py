@@ -73,6 +73,12 @@ class ChatFormat:
             return ()
         return tuple(stop for stop in stops if not self._markers.scan(stop)[1])
 
+    def is_cut_off(self, finish_reason: str, stop_reason: object) -> bool:
+        """Whether a reply was ended before the model could give its answer."""
+        closer = self.reasoning.closer if self.reasoning else None
+        stops_reasoning = closer and isinstance(stop_reason, str) and closer in stop_reason
+        return finish_reason == "length" or bool(stops_reasoning)
+
     def structure(
         self,
         prompt_text_tail: str,

@@ -59,7 +59,8 @@ async def translate_chat(
     enforced = replace(params, structure=structure, skip_special_tokens=skip)
     job = replace(job, prompt=prompt, params=enforced)
     request = await prepare_async(engine, job)
-    return _ChatCompletion(job, request, fields, new_reader, engine.tokenizer.token_bytes)
+    token_bytes = engine.tokenizer.token_bytes
+    return _ChatCompletion(job, request, fields, chat_format, new_reader, token_bytes)
 
 
 def _with_content_stops(
@@ -91,13 +92,14 @@ class _ChatCompletion(Translation):
         job: Job,
         request: Request,
         fields: ChatFields,
+        chat_format: ChatFormat,
         new_reader: Callable[[], ReplyReader],
         token_bytes: Callable[[int], bytes],
     ) -> None:
         self.job, self.requests = job, [request]
         self._include_reasoning = fields.include_reasoning
         self._parallel = fields.parallel_tool_calls
-        self._new_reader = new_reader
+        self._format, self._new_reader = chat_format, new_reader
         self._token_bytes = token_bytes
         self._progress: dict[int, _Progress] = {}
         stops = job.params.content_stops
@@ -113,7 +115,8 @@ class _ChatCompletion(Translation):
             progress = self._progress[index] = self._begin()
         events = progress.reader.feed(choice["text"])
         if finish_reason:
-            events = events + progress.reader.close(finish_reason == "length")
+            is_cut_off = self._format.is_cut_off(finish_reason, choice.get("stop_reason"))
+            events = events + progress.reader.close(is_cut_off)
         if cutter := progress.cutter:
             events = cutter.cut(events, bool(finish_reason), choice.get("stop_reason"))
             # The reader may have held the stop back until the choice's end.

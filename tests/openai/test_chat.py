@@ -172,6 +172,13 @@ def test_a_stop_string_does_not_cut_a_call(chat, saying):
     assert calls(choice) == [("a", {"city": "Oslo"}), ("b", {"city": "Rome"})]
 
 
+def test_a_stop_at_the_end_of_reasoning_makes_no_call_of_a_draft(chat, saying):
+    said = f"<think>\nPerhaps {call_text('a', 'Oslo')}\n</think>\n\nNo need."
+    [choice] = chat(tools=TOOLS, stop="</think>", extra_body=saying(said)).choices
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+    assert "Oslo" in choice.message.reasoning
+
+
 def allowed(mode, *tools):
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
 
