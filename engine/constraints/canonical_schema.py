@@ -36,7 +36,6 @@ _DRAFTS = {
     "draft-07": drafts.DRAFT7,
     "2019-09": drafts.DRAFT201909,
 }
-_REF_STANDS_ALONE = (drafts.DRAFT4, drafts.DRAFT6, drafts.DRAFT7)
 # A definition that holds another's target repeats it, so the whole can outgrow its text.
 _MAX_SUBSCHEMAS = MAX_GRAMMAR_CHARS // 4
 
@@ -179,8 +178,6 @@ class _Rewriter:
         if not isinstance(schema, dict):
             raise _invalid("a subschema", "an object, true or false")
         draft = _draft_of(schema, draft)
-        if "$ref" in schema and draft in _REF_STANDS_ALONE:
-            schema = {"$ref": schema["$ref"]}
         if not is_target and _address_of(schema, draft):
             resolver = resolver.in_subresource(draft.create_resource(schema))
 

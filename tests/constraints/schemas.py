@@ -124,6 +124,10 @@ WRITTEN = {
         DRAFT_7 | {"items": [WHOLE, {"$ref": "#/items/0"}], "additionalItems": False},
         *([1, 2], [1, "2"], "type", True),
     ),
+    "beside an old reference": (
+        DRAFT_7 | {"$ref": "#/definitions/ab", "required": ["a"], "definitions": {"ab": AB}},
+        *({"a": 1}, {"b": 1}, "required", True),
+    ),
     "old bound": (
         DRAFT_4 | {"minimum": 1, "exclusiveMinimum": True},
         *(2, 1, "exclusiveMinimum", True),
