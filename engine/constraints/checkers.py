@@ -1,18 +1,21 @@
 """The processes that check JSON against schemas, so that no check holds up the engine."""
 
 import queue
+import signal
 
 from prong.engine.constraints import violations
 from prong.engine.constraints.constraint import blamed_on, structure_error
 from prong.engine.constraints.limits import MAX_CHECK_BYTES, MAX_CHECK_SECONDS
 from prong.engine.constraints.schema import PreparedSchema, prepare_schema
 from prong.engine.constraints.sized_cache import SizedCache
-from prong.engine.errors import EngineStoppedError
+from prong.engine.errors import EngineStoppedError, InternalError
 from prong.engine.request import SentSchema
 from prong.engine.text.side_process import ProcessDiedError, SideProcess
 
 # A job uses one at a time, so this many must be slow at once for another to wait.
 PROCESSES = 4
+# How a check ends its process by taking too much time, memory or stack.
+_PAST_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)
 
 
 class Checkers:
@@ -47,7 +50,10 @@ class Checkers:
                 return found
             except violations.MalformedSchemaError as error:
                 raise structure_error(f"the schema is invalid or unsupported: {error}") from None
-            except ProcessDiedError:
+            except ProcessDiedError as error:
+                if error.exit_code not in _PAST_A_LIMIT:
+                    problem = "the process that checks answers ended; send the job again"
+                    raise InternalError("worker", problem) from None
                 raise structure_error(
                     f"checking an answer against the schema takes over {MAX_CHECK_SECONDS} s or "
                     f"{MAX_CHECK_BYTES // 10**6} MB; simplify the schema"

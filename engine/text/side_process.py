@@ -25,6 +25,11 @@ _GREETING_BYTES = 512
 class ProcessDiedError(Exception):
     """The call got no answer. The next call starts a new process."""
 
+    def __init__(self, exit_code: int | None = None) -> None:
+        super().__init__(exit_code)
+        # Below zero, the signal that ended it.
+        self.exit_code = exit_code
+
 
 class OverdueError(Exception):
     """The call took too long, so the process was ended. The next call starts a new one."""
@@ -52,8 +57,10 @@ class SideProcess:
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             # Its sockets close a moment before it counts as ended.
             process.kill()
-            process.wait()
-            raise (OverdueError if isinstance(error, TimeoutError) else ProcessDiedError) from error
+            exit_code = process.wait()
+            if isinstance(error, TimeoutError):
+                raise OverdueError from error
+            raise ProcessDiedError(exit_code) from error
         if failure is not None:
             # Pickle would call the constructor, with arguments that it may not take.
             kind, arguments, attributes = failure

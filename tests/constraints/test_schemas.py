@@ -8,10 +8,12 @@ import json
 import random
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import jsonschema_rs
+import psutil
 import pydantic
 import pytest
 
@@ -22,7 +24,7 @@ from prong.engine.constraints.constraint import UnsatisfiableError
 from prong.engine.constraints.limits import MAX_OPTIONAL_PROPERTIES
 from prong.engine.constraints.patterns import regular_parts, respelled
 from prong.engine.constraints.schema import prepare_schema
-from prong.engine.errors import RequestError
+from prong.engine.errors import InternalError, RequestError
 from prong.engine.request import SentSchema, Structure
 from prong.engine.text.tokenizer import Tokenizer
 from tests.constraints.schemas import PYDANTIC, TEXT, WHOLE, WRITTEN, any_schema, random_value
@@ -236,6 +238,22 @@ def test_an_endless_check_fails_alone(monkeypatch):
     with pytest.raises(RequestError, match=r"^guided_json: checking an answer .* takes over 1 s"):
         endless.result()
     assert passed > 10
+    assert checkers.find_violation(sent(ENDLESS), "[]") is None
+    checkers.close()
+
+
+def test_a_check_that_is_killed_is_the_workers_fault():
+    checkers, others = Checkers(), psutil.Process().children()
+    checkers.admit(sent(ENDLESS))
+    [process] = [each for each in psutil.Process().children() if each not in others]
+    idle_s = process.cpu_times().user
+    with ThreadPoolExecutor(1) as pool:
+        endless = pool.submit(checkers.find_violation, sent(ENDLESS), "[" * 60 + "]" * 60)
+        while process.cpu_times().user < idle_s + 0.05:
+            time.sleep(0.01)
+        process.kill()
+    with pytest.raises(InternalError, match="send the job again"):
+        endless.result()
     assert checkers.find_violation(sent(ENDLESS), "[]") is None
     checkers.close()
 
