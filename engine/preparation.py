@@ -9,7 +9,7 @@ from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.catalogue import CatalogueConstraint
 from prong.engine.constraints.compiler import StructureCompiler
 from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.errors import ContextTooLongError, RequestError
+from prong.engine.errors import ContextTooLongError, EngineStoppedError, RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.models.description import ModelDescription
 from prong.engine.plan import Rule
@@ -43,8 +43,11 @@ class Preparer:
         self._compiler = StructureCompiler(tokenizer, self._eos_ids)
         self._checkers: Checkers | None = None
         self._checkers_lock = Lock()
+        self._is_closed = False
 
     def close(self) -> None:
+        with self._checkers_lock:
+            self._is_closed = True
         if self._checkers is not None:
             self._checkers.close()
 
@@ -102,6 +105,8 @@ class Preparer:
         if params.structure is None or not (schemas := params.structure.schemas()):
             return None
         with self._checkers_lock:
+            if self._is_closed:
+                raise EngineStoppedError("it was closed")
             if self._checkers is None:
                 from prong.engine.constraints.checkers import Checkers
 

@@ -218,3 +218,12 @@ def test_the_checking_process_starts_with_the_first_schema_and_ends_with_the_eng
         llm.generate("a", guided_json={"const": 1})
         assert len(children() - without) == 1
     assert children() <= before
+
+
+def test_a_closed_engine_starts_no_checking_process(model):
+    before = psutil.Process().children()
+    llm = LLM(model, device="cpu", kv_cache_tokens=256)
+    llm.close()
+    with pytest.raises(RequestError, match="it was closed"):
+        llm.generate([1], guided_json={"const": 1})
+    assert set(psutil.Process().children()) <= set(before)
