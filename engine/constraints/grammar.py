@@ -31,6 +31,8 @@ _LIMITS = LLParserLimits(
 # would pick, and llguidance calls back into Python to find it.
 _ALLOW_EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _TOKEN_REFERENCE = re.compile(r"<\[([0-9]{1,9})\]>")
+# The parser is one choice's own, so a second try would only take as long to fail again.
+_PARSER_LIMIT = re.compile(r"Too many items|Current row has")
 _NAMES = {"json": "schema", "regex": "regex", "grammar": "grammar"}
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"?|(?<!\w)'(?:\\.|[^'\\])*'?|(?<= )/.*""")
 
@@ -151,15 +153,15 @@ class GrammarConstraint:
 
     def _run(self, step: Callable[[LLMatcher], _Result]) -> _Result:
         result = step(self._matcher)
-        if self._has_failed():
+        if self._has_failed() and not _PARSER_LIMIT.search(self._matcher.get_error()):
             # All copies of a matcher share one lexer, which other jobs may have filled or broken.
             self._replay_on_new_lexer()
             result = step(self._matcher)
-            if self._has_failed():
-                cause = cause_of(self._matcher.get_error(), keep_position=False)
-                raise RequestError(
-                    self._field, f"the structure could not be followed ({cause}); simplify it"
-                )
+        if self._has_failed():
+            cause = cause_of(self._matcher.get_error(), keep_position=False)
+            raise RequestError(
+                self._field, f"the structure could not be followed ({cause}); simplify it"
+            )
         return result
 
     def _has_failed(self) -> bool:

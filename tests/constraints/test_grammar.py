@@ -219,6 +219,13 @@ def test_lexer_states_left_by_other_jobs_fail_no_job(tokenizer, compiler, monkey
     assert accepts(tokenizer, compiler.compile(structure), "x" * 300)
 
 
+def test_a_mask_past_the_parsers_limit_is_not_tried_again(compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(step_max_items=1))
+    monkeypatch.setattr(grammar.Grammar, "replace", lambda *_: pytest.fail("It was replayed."))
+    with pytest.raises(RequestError, match="Too many items"):
+        compiler.compile(Structure("grammar", "start: s\ns: s s | /[a-z]/"))
+
+
 def test_a_slow_grammar_fails_its_own_job(compiler, monkeypatch):
     def masks_made(seconds_each):
         clock = itertools.count(step=seconds_each)
