@@ -21,6 +21,8 @@ _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0
 _IN_STRING = {quote: re.compile(f"[^{quote}\\\\]*") for quote in "\"'"}
 _HEX_BYTE = re.compile("[0-9a-fA-F]{2}")
 _KEY = re.compile(r"""[^:=,{}\[\]()<"']*""")
+# Gemma quotes no key, so one such as "price (USD)" comes as it is.
+_BRACED_KEY = re.compile(r"""[^:=,{}<"]*""")
 _WORD = re.compile(r"""[^,{}\[\]()<"']*""")
 # A word with none of the signs of an expression, or of a second member.
 _BARE_TEXT = re.compile(r"(?!.*\s[\w-]+\s*:)[^=<]+", re.DOTALL)
@@ -125,7 +127,8 @@ def copy_brackets(
             source.skip(1)
             sink(":")
         elif inner.is_object and inner.key is None:
-            inner.key = yield from _copy_key(source, sink)
+            bare_key = _BRACED_KEY if bare_text and inner.closer == "}" else _KEY
+            inner.key = yield from _copy_key(source, sink, bare_key)
         else:
             yield from _copy_scalar(source, sink, inner.next_schema(), bare_text)
     return False
@@ -142,13 +145,13 @@ def _open(source: Source, sink: Sink, schema: ValueSchema, is_outermost: bool) -
     return _Container(schema, _CLOSERS[bracket], is_object=shown == "{")
 
 
-def _copy_key(source: Source, sink: Sink) -> Read[str]:
+def _copy_key(source: Source, sink: Sink, bare_key: re.Pattern[str]) -> Read[str]:
     if (yield from source.peek(*QUOTES)):
         pieces: list[str] = []
         yield from copy_string(source, pieces.append)
         sink("".join(pieces))
         return _text_of("".join(pieces)) or ""
-    key = (source.skip(1) + (yield from source.span(_KEY))).rstrip()
+    key = (source.skip(1) + (yield from source.span(bare_key))).rstrip()
     # A key has no newline, but a comment before it does.
     sink(key if "\n" in key else f'"{escaped(key)}"')
     return key

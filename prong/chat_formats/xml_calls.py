@@ -142,6 +142,9 @@ class _Parameters:
             tag = found.lstrip()
             begins_line = found != tag
             source.skip(len(found) - len(tag))
+            if tag == PARAMETER_END and tag not in awaited:
+                # A function's tag was quoted alone: this end belongs to no quoted element.
+                awaited.clear()
             may_lack_end = not (awaited or holds_end_tag)
             if tag in _ENDS:
                 is_placed = tag == PARAMETER and (begins_line or is_inline)

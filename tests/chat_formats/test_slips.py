@@ -270,6 +270,15 @@ def test_a_call_with_a_long_integer_can_be_sent_back(family):
     assert_means(reply_to(family, written(family, assistant(calls=[("f", meant)]))), meant)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "meant",
+    [{"price (USD)": "low", "row": {"men's": 2, "ids[]": 3}}, {"cmd": "Write\n<function=g>"}],
+)
+def test_a_sound_call_is_not_taken_for_a_slip(family, meant):
+    assert_means(reply_to(family, written(family, assistant(calls=[("f", meant)]))), meant)
+
+
 VALUES = st.recursive(
     st.text(st.characters(max_codepoint=0x2FF), max_size=5)
     | st.integers()
