@@ -1,7 +1,16 @@
-"""Chooses a matmul's tile from its shape. The choice changes its speed and never its bits."""
+"""Chooses a matmul's tile from its shape. The choice changes its speed and never its bits.
+
+A table of the tiles that were measured to be faster comes first, and rules choose the rest.
+"""
 
 import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
+
+# `python -m benchmarks.card` writes it.
+TABLE = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
@@ -12,6 +21,17 @@ class Tile(NamedTuple):
     # The weights are the left operand, so that a few rows can still use the 64-row instruction.
     swapped: bool = False
     stages: int = 3
+
+
+class Problem(NamedTuple):
+    """What a tile is chosen for, with 16-bit inputs."""
+
+    capability: int
+    form: str
+    gated: bool
+    rows: int
+    columns: int
+    shared_memory: int
 
 
 _NARROW = [Tile(64, 64, 128), Tile(64, 32, 256), Tile(64, 16, 256)]
@@ -27,6 +47,30 @@ _FLOAT32 = [Tile(16, 32, 32), Tile(64, 64, 32)]
 _ENOUGH_PROGRAMS = 96
 _MOST_STAGES = 5
 _MOST_QUANTISED_STAGES = 6
+
+
+def read_table(text: str) -> dict[Problem, Tile]:
+    return {
+        Problem(int(capability), **entry["problem"]): Tile(**entry["tile"])
+        for capability, entries in json.loads(text).items()
+        for entry in entries
+    }
+
+
+def table_text(table: Mapping[Problem, Tile]) -> str:
+    """JSON by compute capability, with a line for each entry."""
+    cards: dict[int, list[str]] = {}
+    for problem, tile in sorted(table.items()):
+        fields = problem._asdict()
+        lines = cards.setdefault(fields.pop("capability"), [])
+        lines.append(json.dumps({"problem": fields, "tile": tile._asdict()}))
+    blocks = (f'"{card}": [\n' + ",\n".join(lines) + "\n]" for card, lines in cards.items())
+    return "{" + ",\n".join(blocks) + "}\n"
+
+
+@functools.cache
+def measured_tiles() -> dict[Problem, Tile]:
+    return read_table(TABLE.read_text())
 
 
 def _fitted(tile: Tile, gated: bool, shared_memory: int) -> Tile:
@@ -55,14 +99,36 @@ def choose_tile(
 ) -> Tile:
     if itemsize == 4:
         return _FLOAT32[rows > 32] if form == "plain" else Tile(16, 16, 128, stages=1)
-    if form == "plain":
-        fitted = _plain_tiles(rows, gated, capability, shared_memory)
-    else:
-        fitted = _quantised_tiles(rows, gated, capability, shared_memory, form)
-    for tile in fitted:
+    problem = Problem(capability, form, gated, rows, columns, shared_memory)
+    return measured_tiles().get(problem) or tile_by_rule(problem)
+
+
+def tile_by_rule(problem: Problem) -> Tile:
+    capability, form, gated, rows, columns, shared_memory = problem
+    ladder = _ladder(rows, gated, capability, shared_memory, form)
+    for tile in ladder:
         if -(-rows // tile.rows) * -(-columns // tile.columns) >= _ENOUGH_PROGRAMS:
             return tile
-    return fitted[-1]
+    return ladder[-1]
+
+
+def possible_tiles(
+    gated: bool, capability: int, shared_memory: int, form: str = "plain"
+) -> list[Tile]:
+    """Every tile that `choose_tile` can give for 16-bit inputs of any shape, the table's too."""
+    ladders = (_ladder(rows, gated, capability, shared_memory, form) for rows in _LADDERS)
+    measured = (
+        tile
+        for problem, tile in measured_tiles().items()
+        if problem == Problem(capability, form, gated, problem.rows, problem.columns, shared_memory)
+    )
+    return sorted({*measured}.union(*ladders))
+
+
+def _ladder(rows: int, gated: bool, capability: int, shared_memory: int, form: str) -> list[Tile]:
+    if form == "plain":
+        return _plain_tiles(rows, gated, capability, shared_memory)
+    return _quantised_tiles(rows, gated, capability, shared_memory, form)
 
 
 def _quantised_tiles(
