@@ -1,20 +1,42 @@
 """Packs what Prong lacks on a GPU machine with no network, and optionally vLLM.
 
-That machine is x86-64 Linux with Python 3.12, torch 2.11, transformers and matplotlib.
-This script needs only pip, tar and xz; for vLLM, also strip.
+That machine is x86-64 Linux with Python 3.12, torch 2.11 and transformers.
+This script needs only pip, tar and xz; for vLLM, also strip. It imports nothing that it packs,
+since it also does the unpacking there.
 """
 
 import argparse
+import os
 import shutil
 import struct
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
-_LOCK = Path(__file__).parents[1] / "builder" / "requirements.txt"
-_LACKING = ("llguidance", "orjson", "psutil", "pydantic", "pydantic-settings")
+ROOT = Path(__file__).parents[1]
+SITE_PACK, VLLM_PACK = (ROOT / "wheels" / f"{name}.tar.xz" for name in ("site", "vllm"))
+
+_LOCK = ROOT / "builder" / "requirements.txt"
+_PYTHON = "3.12"
+# By the module that each provides. pytest imports every test file, even to choose a few tests.
+PACKED = {
+    "aiohttp": "aiohttp",
+    "hypothesis": "hypothesis",
+    "jsonschema": "jsonschema",
+    "llguidance": "llguidance",
+    "openai": "openai",
+    "orjson": "orjson",
+    "prometheus_client": "prometheus-client",
+    "psutil": "psutil",
+    "pydantic": "pydantic",
+    "pydantic_settings": "pydantic-settings",
+    "pytest": "pytest",
+    "xdist": "pytest-xdist",
+}
 # pip matches a platform exactly, so each one is named.
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(5, 35)))
 
@@ -40,19 +62,45 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.offline", description=__doc__)
     parser.add_argument("packages", nargs="*", help="more to pack, such as runpod")
     parser.add_argument("--vllm", action="store_true", help="also pack vLLM 0.26.0 (3 minutes)")
-    parser.add_argument("--out", type=Path, default=Path("wheels"), help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=SITE_PACK.parent, help="default: wheels")
     arguments = parser.parse_args()
-    packages = [f"--constraint={_LOCK}", *_LACKING, *arguments.packages]
-    _pack(arguments.out / "site.tar.xz", packages)
+    packages = [f"--constraint={_LOCK}", *PACKED.values(), *arguments.packages]
+    _pack(arguments.out / SITE_PACK.name, packages)
     if arguments.vllm:
-        _pack(arguments.out / "vllm.tar.xz", ["--no-deps", *_VLLM.split()], _trim_vllm)
+        _pack(arguments.out / VLLM_PACK.name, ["--no-deps", *_VLLM.split()], _trim_vllm)
+
+
+def is_usable(archive: Path) -> bool:
+    return archive.exists() and sys.version.startswith(f"{_PYTHON}.")
+
+
+def use_site_pack(folder: Path) -> None:
+    """If a package of the pack is missing here, puts the pack first on the path of this process
+    and its children."""
+    if is_usable(SITE_PACK) and not all(map(find_spec, PACKED)):
+        unpack(SITE_PACK, folder)
+        sys.path.insert(0, str(folder))
+        folders = filter(None, (str(folder), os.environ.get("PYTHONPATH")))
+        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """With its bytecode, as an installed package has. Does nothing the second time."""
+    stamp, size = folder / "unpacked", str(archive.stat().st_size)
+    if stamp.exists() and stamp.read_text() == size:
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    with tarfile.open(archive) as packed:
+        packed.extractall(folder, filter="data")
+    subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", folder])
+    stamp.write_text(size)
 
 
 def _pack(archive: Path, packages: list[str], trim: Callable[[Path], None] | None = None) -> None:
     archive.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-        target = [f"--target={site}", "--only-binary=:all:", "--python-version=3.12"]
+        target = [f"--target={site}", "--only-binary=:all:", f"--python-version={_PYTHON}"]
         platforms = [f"--platform={platform}_x86_64" for platform in _PLATFORMS]
         subprocess.run([*pip, "--no-warn-conflicts", *target, *platforms, *packages], check=True)
         if trim:
