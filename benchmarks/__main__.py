@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import children
-from benchmarks.floor import floor_seconds
-from benchmarks.protocol import COLD_START, Figures, Plan, as_json
+from benchmarks.floor import floors
+from benchmarks.protocol import Figures, Plan, as_json
 from benchmarks.report import markdown, write_report
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import WORKLOADS
@@ -28,8 +28,7 @@ def main() -> None:
 
 def _measure(arguments: argparse.Namespace, scratch: Path) -> Figures:
     model = (arguments.models or scratch).resolve() / arguments.shape
-    # The tokenizer is written last.
-    if not (model / "tokenizer.json").exists():
+    if not children.is_written(model):
         children.run_module("benchmarks.synthetic_model", arguments.shape, model)
     sizes = {name: getattr(arguments, name) for name in ("seed", "scale", "repeats")}
     plan = Plan(str(model), arguments.only, **sizes)
@@ -37,15 +36,10 @@ def _measure(arguments: argparse.Namespace, scratch: Path) -> Figures:
     hardware = children.measure("benchmarks.hardware", plan)
     if "error" in hardware:
         sys.exit(hardware["error"])
-    machine = hardware["machine"]
-    rates = machine["bytes_per_second"], machine["flops"]
-    floor = {COLD_START: hardware[COLD_START]} | {
-        name: {"seconds": floor_seconds(workload, SHAPES[arguments.shape], *rates)}
-        for name, workload in plan.workloads().items()
-    }
+    machine, floor = hardware["machine"], floors(plan, SHAPES[arguments.shape], hardware)
     results = {"shape": arguments.shape, **sizes, "machine": machine, "floor": floor}
 
-    results["prong"] = children.measure_prong(plan, scratch, on_gpu=bool(machine["cuda"]))
+    results["prong"] = children.measure_prong(plan, scratch, machine["capability"])
     # Written now, so that a run cut short in vLLM's minutes still leaves Prong's figures.
     write_report(results, arguments.out)
     if arguments.vllm or (children.has_vllm() and not arguments.no_vllm):

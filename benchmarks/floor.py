@@ -5,8 +5,18 @@ its memory time and its arithmetic time; launches, sampling and the host cost no
 the tokens of a step may choose the same experts, so only one token's are read.
 """
 
+from benchmarks.protocol import COLD_START, Figures, Plan
 from benchmarks.shapes import Shape
 from benchmarks.workloads import Workload
+
+
+def floors(plan: Plan, shape: Shape, hardware: Figures) -> Figures:
+    """By workload, from what `benchmarks.hardware` reported."""
+    rates = hardware["machine"]["bytes_per_second"], hardware["machine"]["flops"]
+    return {COLD_START: hardware[COLD_START]} | {
+        name: {"seconds": floor_seconds(workload, shape, *rates)}
+        for name, workload in plan.workloads().items()
+    }
 
 
 def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: float) -> float:

@@ -4,7 +4,8 @@ from dataclasses import fields
 from importlib.metadata import version
 
 from benchmarks.client import Client
-from benchmarks.protocol import Plan, report, report_cold_start, report_workloads
+from benchmarks.protocol import Figures, Plan, report, report_cold_start, report_workloads
+from prong.engine.config import EngineConfig
 
 _UNREPORTED = ("model", "model_caches", "download_dir", "hf_token")
 _LIBRARIES = ("torch", "triton", "transformers")
@@ -16,10 +17,13 @@ def main(plan: Plan) -> None:
         client.run([{"prompt": "Hello", "max_tokens": 1}])
         report_cold_start(plan)
         report("versions", {name: version(name) for name in _LIBRARIES})
-        config = client.config
-        changed = {f.name for f in fields(config) if getattr(config, f.name) != f.default}
-        report("settings", {name: getattr(config, name) for name in changed - {*_UNREPORTED}})
+        report("settings", changed_settings(client.config))
         report_workloads(plan, lambda workload, jobs: client.run(jobs, workload.concurrency))
+
+
+def changed_settings(config: EngineConfig) -> Figures:
+    changed = {f.name for f in fields(config) if getattr(config, f.name) != f.default}
+    return {name: getattr(config, name) for name in changed - {*_UNREPORTED}}
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import orjson
@@ -17,7 +17,10 @@ from benchmarks.workloads import WORKLOADS, Job, Workload
 
 Figures = dict[str, Any]
 MARK = "FIGURES "
+BEGUN_MARK = "BEGUN "
 COLD_START = "cold_start"
+# This device runs kernels on the CPU, and has no clock.
+VIRTUAL_GPU = "Virtual GPU"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Plan:
     @classmethod
     def from_arguments(cls) -> Self:
         return cls(**orjson.loads(sys.argv[1]))
+
+    def as_argument(self) -> str:
+        """For a child that is launched now."""
+        return orjson.dumps(replace(self, launched=time.monotonic())).decode()
 
     def workloads(self) -> dict[str, Workload]:
         return {name: WORKLOADS[name].varied(self.seed, self.scale) for name in self.names}
@@ -53,8 +60,18 @@ def as_json(results: Figures) -> bytes:
     return orjson.dumps(results, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
+def announce(name: str) -> None:
+    """Says what is under way, so that a crash or a hang can be laid at its door."""
+    _send(BEGUN_MARK, name)
+
+
 def report(name: str, figures: Figures) -> None:
-    print(MARK + orjson.dumps({name: figures}).decode(), flush=True)
+    _send(MARK, {name: figures})
+
+
+def _send(mark: str, value: object) -> None:
+    # In one write, since other processes share the stream.
+    print(f"{mark}{orjson.dumps(value).decode()}\n", end="", flush=True)
 
 
 def report_cold_start(plan: Plan) -> None:
@@ -66,6 +83,7 @@ def report_workloads(plan: Plan, run: Callable[[Workload, list[Job]], Sequence[T
     for name, workload in plan.workloads().items():
         runs = []
         for attempt in range(plan.repeats):
+            announce(name)
             jobs = workload.inputs(f"{name}{attempt}")
             start = time.perf_counter()
             traces = run(workload, jobs)

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from benchmarks.protocol import Figures, as_json
+from benchmarks.protocol import VIRTUAL_GPU, Figures, as_json
+from benchmarks.workloads import WORKLOADS
 
 _SYSTEMS = {"prong": ("Prong", "#1f6fb2"), "vllm": ("vLLM", "#e08a1e"), "floor": ("Floor", "#999")}
 _LATENCIES = {"first_token_ms": "First token", "inter_token_ms": "Between tokens"}
@@ -18,34 +17,60 @@ def write_report(results: Figures, folder: Path) -> None:
         name += f"-seed{results['seed']}-scale{results['scale']:g}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_bytes(as_json(results))
-    (folder / f"{name}.md").write_text(f"{markdown(results)}\n![The times above]({name}.png)\n")
-    _chart(results).savefig(folder / f"{name}.png", dpi=130)
+    page = markdown(results)
+    if _has_clock(results):
+        _chart(results).savefig(folder / f"{name}.png", dpi=130)
+        page += f"\n![The times above]({name}.png)\n"
+    (folder / f"{name}.md").write_text(page)
 
 
 def markdown(results: Figures) -> str:
+    blocks = [f"### {_title(results)}", _conditions(results), *tables(results)]
+    errors = (_figure(results, system, "error") for system in _SYSTEMS)
+    blocks += [f"Incomplete: {error}." for error in errors if error]
+    return "\n\n".join(blocks) + "\n"
+
+
+def tables(results: Figures) -> list[str]:
+    if not _has_clock(results):
+        tokens = [["Tokens written", "Prong", "vLLM"]]
+        for name in filter(WORKLOADS.__contains__, results["floor"]):
+            counts = (_figure(results, system, name, "tokens") for system in ("prong", "vllm"))
+            tokens.append([f"`{name}`", *(str(count or "-") for count in counts)])
+        return [table(tokens)]
     times = [["Seconds", "Prong", "vLLM", "Floor", "vLLM / Prong", "Prong / floor"]]
     for name in results["floor"]:
         prong, vllm, floor = (_figure(results, system, name, "seconds") for system in _SYSTEMS)
         ratios = [_ratio(vllm, prong), _ratio(prong, floor)]
-        times.append([f"`{name}`", *map(_number, (prong, vllm, floor)), *ratios])
-    blocks = [f"### {_title(results)}", _conditions(results), _table(times)]
-    if "chat" in results["floor"]:
-        blocks.append(_table(_latency_rows(results)))
-    errors = (_figure(results, system, "error") for system in _SYSTEMS)
-    blocks += [f"Incomplete: {error}." for error in errors if error]
-    return "\n\n".join(blocks) + "\n"
+        times.append([f"`{name}`", *map(number, (prong, vllm, floor)), *ratios])
+    return [table(times), *([table(_latency_rows(results))] if "chat" in results["floor"] else [])]
+
+
+def rates(machine: Figures) -> str:
+    if machine["device"] == VIRTUAL_GPU:
+        return "The virtual GPU has no clock, so no time is given."
+    return (
+        f"The floor takes {number(machine['bytes_per_second'] / 1e12)} TB/s and "
+        f"{number(machine['flops'] / 1e12)} TFLOP/s, as measured in this run."
+    )
+
+
+def _has_clock(results: Figures) -> bool:
+    return results["machine"]["device"] != VIRTUAL_GPU
 
 
 def _latency_rows(results: Figures) -> list[list[str]]:
     rows = [["`chat`, milliseconds", "Prong p50", "Prong p99", "vLLM p50", "vLLM p99"]]
     for key, label in _LATENCIES.items():
         paths = [(system, "chat", key, p) for system in ("prong", "vllm") for p in ("p50", "p99")]
-        rows.append([label, *(_number(_figure(results, *path)) for path in paths)])
+        rows.append([label, *(number(_figure(results, *path)) for path in paths)])
     return rows
 
 
-def _chart(results: Figures) -> Figure:
+def _chart(results: Figures) -> Any:
     """Dots, since on a logarithmic axis the length of a bar means nothing."""
+    from matplotlib.figure import Figure  # Slow to import, and only charts need it.
+
     names = list(results["floor"])
     figure = Figure(figsize=(8, 1.8 + 0.5 * len(names)), layout="constrained")
     axes = figure.subplots()
@@ -55,7 +80,7 @@ def _chart(results: Figures) -> Figure:
         if points:
             axes.plot(*zip(*points, strict=True), "osD"[slot], color=colour, label=label)
         for took, row in points:
-            axes.text(took, row, f"  {_number(took)}", va="center", fontsize=8)
+            axes.text(took, row, f"  {number(took)}", va="center", fontsize=8)
     for row in range(0, len(names), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f2f2f2", zorder=0)
     axes.set(xscale="log", xlabel="seconds (left is faster)", ylim=(len(names) - 0.5, -0.5))
@@ -83,9 +108,7 @@ def _conditions(results: Figures) -> str:
     changed = ", ".join(f"`{name}={value}`" for name, value in sorted(settings.items()))
     return (
         f"{_versions(results)}. Seed {results['seed']}, scale {results['scale']:g}, best of "
-        f"{results['repeats']}. Prong's changed settings: {changed}. The floor takes "
-        f"{_number(machine['bytes_per_second'] / 1e12)} TB/s and "
-        f"{_number(machine['flops'] / 1e12)} TFLOP/s, as measured in this run."
+        f"{results['repeats']}. Prong's changed settings: {changed}. {rates(machine)}"
     )
 
 
@@ -96,19 +119,21 @@ def _figure(results: Any, *path: str) -> Any:
     return results or None
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".removesuffix(".")
 
 
 def _ratio(over: float | None, under: float | None) -> str:
-    return f"{_number(over / under)}x" if over and under else "-"
+    return f"{number(over / under)}x" if over and under else "-"
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]], align: str = "---:") -> str:
+    """The first row is the header, and `align` is for every column but the first."""
+
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
     header, *body = rows
-    return "\n".join(map(line, [header, ["---", *["---:"] * (len(header) - 1)], *body]))
+    return "\n".join(map(line, [header, ["---", *[align] * (len(header) - 1)], *body]))

@@ -63,6 +63,13 @@ class Shape:
     def head_weights(self) -> int:
         return self.vocab * self.hidden
 
+    @property
+    def file_bytes(self) -> int:
+        """Of its checkpoint, roughly."""
+        idle_experts = max(self.experts - self.chosen, 0)
+        body = self.body_weights + self.layers * 3 * self.hidden * self.intermediate * idle_experts
+        return body * self.bits // 8 + 2 * self.head_weights * (1 if self.tied else 2)
+
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

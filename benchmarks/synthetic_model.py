@@ -19,7 +19,7 @@ from benchmarks.shapes import SHAPES, Shape
 _EOS = "<|endoftext|>"
 
 
-def random_model(shape: Shape) -> Any:
+def model_config(shape: Shape) -> Any:
     experts = {
         "num_experts": shape.experts,
         "num_experts_per_tok": shape.chosen,
@@ -27,7 +27,7 @@ def random_model(shape: Shape) -> Any:
         "norm_topk_prob": True,
     }
     recurrent = ("linear_num_key_heads", "linear_num_value_heads")
-    config = transformers.AutoConfig.for_model(
+    return transformers.AutoConfig.for_model(
         shape.family,
         vocab_size=shape.vocab,
         num_hidden_layers=shape.layers,
@@ -40,10 +40,22 @@ def random_model(shape: Shape) -> Any:
         max_position_embeddings=shape.context,
         rope_parameters=dict(shape.rope),
         eos_token_id=0,
+        dtype="bfloat16",
         **(experts if shape.experts else {}),
         **dict(zip(recurrent, shape.recurrent_heads or (), strict=False)),
     )
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def write_config(shape: Shape, folder: Path) -> None:
+    """config.json alone, which is all that compiling a model's kernels needs."""
+    config = model_config(shape)
+    if shape.bits < 16:
+        config.quantization_config = quantization_config(shape.bits)
+    config.save_pretrained(folder)
+
+
+def random_model(shape: Shape) -> Any:
+    return transformers.AutoModelForCausalLM.from_config(model_config(shape), dtype=torch.bfloat16)
 
 
 def write_model(shape: Shape, folder: Path) -> None:
