@@ -27,6 +27,8 @@ PACKED = {
     "aiohttp": "aiohttp",
     "hypothesis": "hypothesis",
     "jsonschema": "jsonschema",
+    "jsonschema_rs": "jsonschema-rs",
+    "jsonschema_specifications": "jsonschema-specifications",
     "llguidance": "llguidance",
     "openai": "openai",
     "orjson": "orjson",
@@ -35,6 +37,7 @@ PACKED = {
     "pydantic": "pydantic",
     "pydantic_settings": "pydantic-settings",
     "pytest": "pytest",
+    "referencing": "referencing",
     "xdist": "pytest-xdist",
 }
 # pip matches a platform exactly, so each one is named.

@@ -1,12 +1,24 @@
-"""Unpacking the offline pack."""
+"""What the offline pack holds, and when it is used."""
 
 import os
 import sys
 import tarfile
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from benchmarks import offline
+
+# What comes with torch and transformers.
+THERE = {"huggingface-hub", "jinja2", "numpy", "tokenizers", "torch", "transformers", "triton"}
+
+
+def test_every_dependency_but_the_sdk_is_there_or_packed():
+    project = tomllib.loads((offline.ROOT / "pyproject.toml").read_text())["project"]
+    needed = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    assert needed - THERE - set(offline.PACKED.values()) == {"runpod"}
 
 
 @pytest.mark.parametrize(("module", "is_used"), [("only_in_the_pack", True), ("json", False)])
