@@ -104,6 +104,8 @@ def _pack(archive: Path, packages: list[str], trim: Callable[[Path], None] | Non
     with tempfile.TemporaryDirectory() as site:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
         target = [f"--target={site}", "--only-binary=:all:", f"--python-version={_PYTHON}"]
+        # pip would hold the pins to the Python that runs it, and then backtrack without end.
+        target += ["--ignore-requires-python"] if sys.version_info < (3, 12) else []
         platforms = [f"--platform={platform}_x86_64" for platform in _PLATFORMS]
         subprocess.run([*pip, "--no-warn-conflicts", *target, *platforms, *packages], check=True)
         if trim:
