@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from prong.engine.errors import RequestError
 from prong.engine.token_mask import TokenMask
 
@@ -14,6 +17,7 @@ STILL_ON_DEVICE = -1
 FREE = -1
 # In place of the slot of a recurrent state: zeros, or what the row's position before left.
 EMPTY_STATE, ROWS_LAST_STATE = -1, -2
+_DRAW_NUMBERS = 5
 
 
 class RowFill(NamedTuple):
@@ -27,9 +31,9 @@ class RowFill(NamedTuple):
 
 @dataclass(slots=True)
 class ForwardPlan:
-    """A span is a run of one row's tokens, as five numbers in `spans`: row, first position,
-    token count, job number, and how many leading positions it shares with the span before."""
+    """The tokens of one forward pass. A span is a run of one row's tokens."""
 
+    # `add_span`'s arguments, span after span.
     spans: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     # The pages that each span writes to, span after span.
@@ -39,6 +43,23 @@ class ForwardPlan:
     # numbers a span: the state slot to start from, the one to end in, the number of tokens after
     # which to leave a checkpoint (0: none), and its slot.
     side: list[int] = field(default_factory=list)
+
+    def add_span(
+        self,
+        row: int,
+        start: int,
+        tokens: list[int],
+        owner: int = 0,
+        shared: int = 0,
+        rope_offset: int = 0,
+    ) -> None:
+        """`owner` numbers the job. The first `shared` positions are those of the span before."""
+        self.spans += (row, start, len(tokens), owner, shared, rope_offset)
+        self.token_ids += tokens
+
+    def span_columns(self) -> NDArray[np.int64]:
+        """Rows, starts, sizes, owners, shared positions and rope offsets."""
+        return np.array(self.spans, np.int64).reshape(-1, 6).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +110,9 @@ class BeamDraw(NamedTuple):
 
 @dataclass(slots=True)
 class DrawPlan:
-    """A draw is five numbers in `draws`: the index in the step of the token whose hidden state is
-    scored, its row, the row's length up to it, a target or FREE, and a 64-bit key for noise."""
+    """The draws of one step. A draw chooses, or scores, the token that follows a position."""
 
+    # `add_draw`'s numbers, draw after draw.
     draws: list[int] = field(default_factory=list)
     rules: list[Rule] = field(default_factory=list)
     # These are keyed by the draw's index.
@@ -99,9 +120,22 @@ class DrawPlan:
     hooks: dict[int, tuple[Hook, list[int]]] = field(default_factory=dict)
     beams: list[BeamDraw] = field(default_factory=list)
 
+    def add_draw(
+        self, rule: Rule, hidden: int, row: int, length: int, target: int = FREE, key: int = 0
+    ) -> None:
+        """`hidden` is the index in the step of the token that is scored, and `length` the row's up
+        to it. `key` has 64 bits, for noise."""
+        self.draws += (hidden, row, length, target, key)
+        self.rules.append(rule)
+
+    def draw_columns(self, run: range) -> NDArray[np.int64]:
+        """The hidden indexes, rows, lengths, targets and keys of some draws."""
+        numbers = self.draws[_DRAW_NUMBERS * run.start : _DRAW_NUMBERS * run.stop]
+        return np.array(numbers, np.int64).reshape(-1, _DRAW_NUMBERS).T
+
     def drop_from(self, draw: int) -> None:
         """Takes back what a job had added before it failed."""
-        del self.draws[5 * draw :], self.rules[draw:]
+        del self.draws[_DRAW_NUMBERS * draw :], self.rules[draw:]
         self.masks = {index: mask for index, mask in self.masks.items() if index < draw}
         self.hooks = {index: hook for index, hook in self.hooks.items() if index < draw}
 

@@ -12,7 +12,9 @@ from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.norm import normalised
 from prong.kernels.tables import TOKEN, main_records, offsets, token_record
 
-POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "position", "slot", "side_slot")
+POSITION, ROPE_OFFSET, SLOT, SIDE_SLOT = offsets(
+    TOKEN, "position", "rope_offset", "slot", "side_slot"
+)
 _HEADS_A_PROGRAM = 8
 
 
@@ -72,7 +74,8 @@ def _rotate_and_cache(
             high *= factor * (_scales(query_scale, key_scale, high_at, in_half, is_query) + offset)
 
         position = tl.load(record + POSITION)
-        angle = angles + position.to(tl.int64) * (2 * TURNING) + column
+        angle_row = position + tl.load(record + ROPE_OFFSET)
+        angle = angles + angle_row.to(tl.int64) * (2 * TURNING) + column
         cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + TURNING, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
@@ -129,8 +132,8 @@ def _twin(
 ) -> None:
     tokens = main_records(table, TOKEN)
     kv_heads = keys.shape[1]
-    names = ("position", "side_slot" if side else "slot")
-    positions, slots = (torch.from_numpy(tokens[name].astype(int)) for name in names)
+    names = ("position", "rope_offset", "side_slot" if side else "slot")
+    positions, rope_offsets, slots = (torch.from_numpy(tokens[name].astype(int)) for name in names)
     heads = qkv.shape[1] - 2 * kv_heads
     given = (qkv if projected is None else projected)[: len(tokens)]
     # Queries, with any gates between them, and then keys, unless the layer has none.
@@ -142,7 +145,7 @@ def _twin(
         scales = (query_scale, query_scale if key_scale is None else key_scale)
         parts = zip(turning.tensor_split([heads], 1), scales, strict=True)
         turning = torch.cat([normalised(*part, epsilon, offset) for part in parts], 1)
-    turned = _turned(turning, angles[positions, None], rotation.spread)
+    turned = _turned(turning, angles[positions + rope_offsets, None], rotation.spread)
     if rotation.growth:
         turned[:, :heads] *= (
             1 + rotation.growth * (positions // rotation.stride).log1p()[:, None, None]

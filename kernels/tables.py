@@ -38,6 +38,7 @@ TOKEN = _layout(
     "id",  # negative: the token that was last drawn for this row
     "row",
     "position",
+    "rope_offset",  # added to the position, to find its row in the table of angles
     "slot",
     "side_slot",  # in the side cache: its keys' slot, or the state that its span ends in
     "first_partial",

@@ -23,6 +23,7 @@ _OWN_CONFIG = "Prong reads only the model's own config.json, so edit a copy of t
 _OWN_DEFAULTS = "Prong takes defaults only from the model's generation_config.json"
 _NO_VLLM = "Prong cannot read vLLM's own options, so give each as a variable"
 _NO_PLUGINS = "Prong cannot load vLLM's plugins"
+_ONLY_TEXT = "Prong only generates text, and has no pooling or embeddings"
 _ONE_ROLE = "replies always have the role assistant"
 
 # Ignoring one of these would change results. Each has why, and the values that change nothing.
@@ -32,6 +33,9 @@ REFUSED: dict[str, tuple[str, tuple[str, ...]]] = {
     "DATA_PARALLEL_SIZE": (_ONE_GPU, ("1", "0")),
     "ENABLE_LORA": (_NO_LORA, _OFF),
     "LORA_MODULES": (_NO_LORA, _OFF),
+    "RUNNER": (_ONLY_TEXT, ("generate",)),
+    "TASK": (_ONLY_TEXT, ("generate",)),
+    "CONVERT": (_ONLY_TEXT, ()),
     "HF_OVERRIDES": (_OWN_CONFIG, _OFF),
     "HF_CONFIG_PATH": (_OWN_CONFIG, ()),
     "ROPE_SCALING": (_OWN_CONFIG, _OFF),

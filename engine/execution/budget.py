@@ -122,7 +122,8 @@ def fit_capacity(
     capacity = asked_capacity(config, model, on_cpu)
 
     def bytes_for(trial: Capacity) -> int:
-        angles = 4 * trial.context * sum(each.rotary_dim for each in {*model.head_shapes.values()})
+        rows = trial.context + model.full_heads.rope.short_context
+        angles = 4 * rows * sum(each.rotary_dim for each in {*model.head_shapes.values()})
         return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
 
     if model.recurrent:

@@ -12,7 +12,7 @@ from prong.engine.models.decoder import Decoder
 from prong.engine.models.description import ModelDescription
 from prong.engine.models.rope import rope_table
 from prong.engine.models.weights import Weights
-from prong.engine.plan import EMPTY_STATE, FREE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, Rule
+from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, Rule
 from prong.engine.sampling.sampler import Sampler
 from prong.kernels.tables import HEADER_WORDS
 
@@ -52,9 +52,12 @@ class Runner:
         capacity, pages = self.capacity, [0]
         window_pages = pages if capacity.window_pages else []
         side = [EMPTY_STATE, 0, 0, 0] if capacity.states else window_pages
-        fills = [RowFill([0], pages, window_pages)]
-        self.forward(ForwardPlan([0, 0, 1, 0, 0], [0], pages, fills, side))
-        self.sampler.launch(DrawPlan([0, 0, 1, FREE, 0], [Rule()])).result()
+        forward = ForwardPlan(pages=pages, fills=[RowFill([0], pages, window_pages)], side=side)
+        forward.add_span(row=0, start=0, tokens=[0])
+        self.forward(forward)
+        draws = DrawPlan()
+        draws.add_draw(Rule(), hidden=0, row=0, length=1)
+        self.sampler.launch(draws).result()
 
     def forward(self, plan: ForwardPlan) -> None:
         for fill in plan.fills:

@@ -40,7 +40,7 @@ def write_table(
     recurrent: bool = False,
 ) -> Records:
     """`tiles` is from `tile_sizes`. `recurrent`: the plan's `side` names states, and not pages."""
-    rows, starts, sizes, owners, shared = np.array(plan.spans).reshape(-1, 5).T
+    rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
     span = np.repeat(np.arange(len(sizes)), sizes)
     first_tokens = np.cumsum(sizes) - sizes
     positions = np.arange(len(span)) + (starts - first_tokens)[span]
@@ -57,6 +57,7 @@ def write_table(
     tokens["row"] = rows[span]
     tokens["owner"] = owners[span]
     tokens["position"] = positions
+    tokens["rope_offset"] = rope_offsets[span]
     tokens["slot"] = slots(plan.pages)
     items = {
         window: plan_items(tokens, sizes, shared, size, segment, partials, window)

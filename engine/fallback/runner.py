@@ -40,7 +40,9 @@ class FallbackRunner(Runner):
 
     def load_kernels(self) -> None:
         """No variant that a forward pass launches depends on the number of tokens."""
-        self.forward(ForwardPlan(spans=[0, 0, 1, 0, 0], token_ids=[0], pages=[0]))
+        plan = ForwardPlan(pages=[0])
+        plan.add_span(row=0, start=0, tokens=[0])
+        self.forward(plan)
         self.sampler.load_kernels()
 
     def abandon_step(self) -> None:

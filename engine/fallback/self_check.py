@@ -61,8 +61,7 @@ def _paged_logits(
     for start, end in itertools.pairwise(_CUTS):
         plan = ForwardPlan(pages=list(range(_ROWS)))
         for row in range(_ROWS):
-            plan.spans += [row, start, end - start, row, 0]
-            plan.token_ids += ids[row][start:end]
+            plan.add_span(row, start, ids[row][start:end], owner=row)
         runner.forward(plan)
         draws = np.zeros(len(plan.token_ids), DRAW)
         draws["hidden"] = np.arange(len(draws))

@@ -56,10 +56,7 @@ def shared_cache_layers(config: JsonFields, windows: tuple[int, ...]) -> int:
     return shared
 
 
-def parse_head_shape(
-    config: JsonFields, windows: tuple[int, ...], slides: bool, context: int | None
-) -> HeadShape:
-    """`context` is the operator's limit, if there is one."""
+def parse_head_shape(config: JsonFields, windows: tuple[int, ...], slides: bool) -> HeadShape:
     if config.flag("global_layers"):
         config = JsonFields(config.path, {**config.values, **_own_fields(config, windows, slides)})
     if config.flag("rope_by_layer_type"):
@@ -74,7 +71,7 @@ def parse_head_shape(
             f"head_dim {head_dim} is not supported: it must be even and at most {MAX_HEAD_DIM}"
         )
     turning = rotary_dim(config, head_dim)
-    rope = parse_rope(config, turning, context)
+    rope = parse_rope(config, turning)
     return HeadShape(
         kv_heads, head_dim, turning, rope, config.flag("attention_k_eq_v") and not slides
     )

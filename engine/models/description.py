@@ -80,6 +80,8 @@ class ModelDescription:
     checkpoint_dtype: str
     eos_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(hash=False)
+    # generation_config.json's cap on every job's output, if it has one.
+    max_new_tokens: int | None
     quantisation: Quantisation
     fp8_cache: bool
 
@@ -110,6 +112,7 @@ class ModelDescription:
 def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
     stated = read_fields(folder / "config.json")
+    _refuse_embedding_model(folder)
     return describe_fields(stated, settings or EngineConfig(str(folder)))
 
 
@@ -128,10 +131,7 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
 
     windows = parse_windows(config)
-    full_heads, sliding_heads = (
-        parse_head_shape(config, windows, slides, settings.max_model_len)
-        for slides in (False, True)
-    )
+    full_heads, sliding_heads = (parse_head_shape(config, windows, each) for each in (False, True))
     positions = config.count("max_position_embeddings")
     # Gemma's configs already state the stretched length.
     if not config.flag("rope_by_layer_type"):
@@ -186,6 +186,9 @@ def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescript
         sampling_defaults={
             name: generation.number(name) for name in SAMPLING_FIELDS if generation.has(name)
         },
+        max_new_tokens=generation.count("max_new_tokens")
+        if generation.has("max_new_tokens")
+        else None,
         quantisation=read_quantisation(config, settings.quantization),
         fp8_cache=settings.kv_cache_dtype == "fp8",
     )
@@ -223,6 +226,16 @@ def _activation(config: JsonFields) -> Activation:
             f"{field} {name!r} is not supported: use a model with one of {', '.join(_ACTIVATIONS)}"
         )
     return _ACTIVATIONS[name]
+
+
+def _refuse_embedding_model(folder: Path) -> None:
+    """Its config.json may be a generator's. sentence-transformers' list of modules tells."""
+    modules = folder / "modules.json"
+    if modules.exists() and b"Pooling" in modules.read_bytes():
+        raise StartupError(
+            "this is an embedding model (its modules.json lists a Pooling module), and Prong only "
+            "generates text: set MODEL_NAME to a generative model"
+        )
 
 
 def _refuse_unsupported(config: JsonFields) -> None:

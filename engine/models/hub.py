@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-_METADATA = (_CONFIG, "generation_config.json", "quantize_config.json")
+_METADATA = (_CONFIG, "generation_config.json", "quantize_config.json", "modules.json")
 _TOKENIZER_SETTINGS = (
     _CONFIG,
     "tokenizer_config.json",

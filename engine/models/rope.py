@@ -1,6 +1,7 @@
 """The rotary embedding's table of cosines and sines."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,22 +11,27 @@ from prong.engine.models.rope_settings import Rope
 
 
 def rope_table(shape: HeadShape, length: int) -> Tensor:
-    """float32 [length, rotary_dim] on the CPU: a position's cosines, then its sines."""
+    """float32 [rows, rotary_dim] on the CPU: a position's cosines, then its sines.
+
+    Under LongRoPE the rows of short sequences come first, and then those of long ones.
+    """
+    rope = shape.rope
+    parts = [(rope.short_context, rope.short_factors), (length, rope.long_factors)]
     # Angles are rounded to float32, as in training; float64 would differ at far positions.
-    positions = torch.arange(length, dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(shape))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(shape.rope.attention_factor)
+    positions = partial(torch.arange, dtype=torch.float32, device="cpu")
+    angles = torch.cat([positions(rows).outer(_frequencies(shape, each)) for rows, each in parts])
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
 
 
-def _frequencies(shape: HeadShape) -> Tensor:
+def _frequencies(shape: HeadShape, factors: tuple[float, ...]) -> Tensor:
     """Radians a position, for each pair of dimensions."""
     rope = shape.rope
     pairs = torch.arange(shape.rotary_dim // 2, dtype=torch.float32, device="cpu")
     # Proportional rope keeps the fastest frequencies of a head that would turn in every column.
     width = shape.head_dim if rope.kind == "proportional" else shape.rotary_dim
     periods = rope.theta ** (2 * pairs / width)
-    if rope.factors:
-        periods *= torch.tensor(rope.factors, dtype=torch.float32, device="cpu")
+    if factors:
+        periods *= torch.tensor(factors, dtype=torch.float32, device="cpu")
     plain = 1.0 / periods
     if rope.kind == "llama3":
         turns = plain * rope.original_context / math.tau

@@ -25,10 +25,16 @@ class Rope:
     # YaRN widens the blend to whole dimensions.
     truncate: bool = True
     attention_factor: float = 1.0
-    # LongRoPE's factor for each frequency.
-    factors: tuple[float, ...] = ()
+    # LongRoPE's factor for each frequency: in a sequence within the original context, and past it.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
     # Queries are multiplied by 1 + query_growth * log(1 + position // original_context).
     query_growth: float = 0.0
+
+    @property
+    def short_context(self) -> int:
+        """The longest sequence that takes LongRoPE's short factors. 0 for any other rope."""
+        return self.original_context if self.long_factors else 0
 
 
 def _section(config: JsonFields) -> Mapping[str, Any]:
@@ -71,9 +77,9 @@ def rotary_dim(config: JsonFields, head_dim: int) -> int:
     return columns
 
 
-def parse_rope(config: JsonFields, columns: int, limit: int | None) -> Rope:
+def parse_rope(config: JsonFields, columns: int) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`.
-    `columns` turn, and `limit` is the operator's for the context."""
+    `columns` is how many of a head's turn."""
     section = _section(config)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError("rope settings that differ by layer type are not supported")
@@ -83,10 +89,10 @@ def parse_rope(config: JsonFields, columns: int, limit: int | None) -> Rope:
     original = config.count(name, fields.count(name, config.count("max_position_embeddings")))
     rope = _scaled_rope(_kind(config), fields, config.count("max_position_embeddings"), original)
     if rope.kind == "longrope":
-        # Keys stay in the cache, so the choice cannot follow a sequence's length.
-        is_long = (limit or config.count("max_position_embeddings")) > original
-        name = "long_factor" if is_long else "short_factor"
-        return replace(rope, factors=_factors(fields, name, columns // 2))
+        short, long = (
+            _factors(fields, f"{each}_factor", columns // 2) for each in ("short", "long")
+        )
+        return replace(rope, original_context=original, short_factors=short, long_factors=long)
     if config.flag("growing_queries"):
         growth = float(fields.number("llama_4_scaling_beta", 0))
         return replace(rope, original_context=original, query_growth=growth)

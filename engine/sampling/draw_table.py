@@ -82,10 +82,10 @@ def write_table(
     """Returns the table, and the row that holds each draw's scores."""
     rules = plan.rules[run.start : run.stop]
     draws = np.frombuffer(bytearray().join(map(_record, rules)), DRAW)
-    numbers = np.array(plan.draws[5 * run.start : 5 * run.stop], np.int64).reshape(-1, 5)
-    for column, name in enumerate(("hidden", "row", "length", "target", "key_low")):
-        draws[name] = numbers[:, column]
-    draws["key_high"] = numbers[:, 4] >> 32
+    columns = plan.draw_columns(run)
+    for name, column in zip(("hidden", "row", "length", "target", "key_low"), columns, strict=True):
+        draws[name] = column
+    draws["key_high"] = columns[-1] >> 32
 
     extras = _Extras(extra_at(DRAW, len(run)))
     if plan.masks:

@@ -93,8 +93,7 @@ class StepWriter(Generic[G]):
         self, group: G, stem: Stem, row: int, start: int, tokens: list[int], own: Sequence | None
     ) -> None:
         forward, end = self.step.forward, start + len(tokens)
-        forward.spans += (row, start, len(tokens), group.number, self._shared_with_last(stem))
-        forward.token_ids += tokens
+        forward.add_span(row, start, tokens, group.number, self._shared_with_last(stem))
         pages, skipped = (own.pages, stem.first_own_page) if own else (stem.pages, 0)
         forward.pages += pages[start // PAGE_SIZE - skipped : pages_for(end) - skipped]
         if self._has_side:

@@ -64,8 +64,8 @@ def check_sharing_at_each_step(rig):
 
     def checked(plan):
         forward(plan)
-        spans = torch.tensor(plan.spans).view(-1, 5).tolist()
-        for (before, start_before, *_), (row, start, _, _, shared) in pairwise(spans):
+        spans = plan.span_columns().T.tolist()
+        for (before, start_before, *_), (row, start, _, _, shared, _) in pairwise(spans):
             assert torch.equal(*cache.slot_table[[before, row], :shared]), "an over-claim"
             if rig.capacity.window_pages:
                 # Two jobs may each hold a copy of these, and only as far back as they see.

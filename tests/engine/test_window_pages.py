@@ -59,7 +59,7 @@ class Ledger:
             for row in rows:
                 self.slots[row] = dict(enumerate((p, at) for p in pages for at in range(PAGE_SIZE)))
         pages, ids, reads = iter(plan.side), iter(plan.token_ids), []
-        for row, start, count, number, _ in zip(*[iter(plan.spans)] * 5, strict=True):
+        for row, start, count, number, *_ in plan.span_columns().T.tolist():
             (sequence,) = (each for each in groups[number].running if each.row == row)
             text = groups[number].tokens(sequence, 0, start) + [next(ids) for _ in range(count)]
             hashes = [0]

@@ -94,7 +94,7 @@ def test_rotary_and_cache_write(device, dtype, head_dim, normed):
     cache = torch.full((2, 32, kv_heads, head_dim), UNTOUCHED, dtype=dtype, device=device)
     turns = noise(20, head_dim // 2, dtype=torch.float32, device=device)
     scales = noise(2, head_dim, dtype=dtype, device=device) if normed else (None, None)
-    table = table_of(TOKEN, 3, device, position=positions, slot=slots)
+    table = table_of(TOKEN, 3, device, position=[0, 7, 4], rope_offset=[0, 10, 0], slot=slots)
     rotate_and_cache(qkv, *cache, torch.cat([turns.cos(), turns.sin()], 1), *scales, table, 1e-5)
 
     def rotated(values, scale):

@@ -50,12 +50,11 @@ class Layer:
         """A span is (row, start, end, source, target, checkpoint after, checkpoint)."""
         plan, at = ForwardPlan(), []
         for row, start, end, *side in spans:
-            plan.spans += (row, start, end - start, 0, 0)
+            plan.add_span(row, start, [0] * (end - start))
             plan.pages += range(start // 16, -(-end // 16))
             plan.side += side
             self.side_table[row, start:end] = side[1]
             at += range(start, end)
-        plan.token_ids = [0] * len(at)
         table, bucket = table_for(plan, self.device), len(at) + 1
         projected = Projected(self.heads[[*at, 0]], self.rates[[*at, 0]], *self.places)
         mixed = self.states.new_full((bucket, *self.shape), torch.nan)
@@ -147,7 +146,9 @@ def test_shared_expert_gate(device, dtype):
     [(True, [EMPTY_STATE, 6, 0, 0, 1, 4, 0, 0], [6, 6, 4]), (False, [3, 1, 2], [63, 16, 34])],
 )
 def test_embed_notes_side_slots(device, recurrent, side, slots):
-    plan = ForwardPlan([2, 15, 2, 0, 0, 0, 2, 1, 1, 0], [1, 1, 1], [0, 1, 2], side=side)
+    plan = ForwardPlan(pages=[0, 1, 2], side=side)
+    plan.add_span(2, 15, [1, 1])
+    plan.add_span(0, 2, [1], owner=1)
     slot_table, side_table = (torch.zeros(3, 32, device=device).int() for _ in range(2))
     hidden, embedding, ids = (torch.zeros(48, 16, device=device) for _ in range(3))
     table, ids = table_for(plan, device, recurrent), ids[:, 0].int()

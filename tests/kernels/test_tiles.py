@@ -9,7 +9,7 @@ from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.operands import operands
 from prong.kernels.tables import TOKEN
-from prong.kernels.tiles import choose_tile
+from prong.kernels.tiles import possible_tiles
 from tests.kernels.test_layers import noise, table_of
 from tests.quantisation.test_products import random_matrix, rounded_to_fp8, staging_for
 from tests.support.gpu import ON_CARD, slow
@@ -38,11 +38,7 @@ def test_every_tile_gives_the_same_bits(gpu, monkeypatch, name, gated):
         matrix, weights = random_matrix(kind, DEPTH, group, False, height, x.dtype, gpu)
     staging = staging_for(x) if rounds else None
     _, form = operands(x, matrix, table, staging)
-    tiles = {
-        choose_tile(2**rows, 2**columns, 2, gated, capability(), shared_memory(), form)
-        for rows in range(4, 14)
-        for columns in range(6, 18)
-    }
+    tiles = possible_tiles(gated, capability(), shared_memory(), form)
     assert len(tiles) > (8 if form == "plain" else 3)
 
     # Results in float32 keep every bit of the sums.

@@ -114,14 +114,26 @@ def test_fp8_at_load_and_in_the_cache_stays_close(saved, name):
     assert 0 < (found - exact).norm() < 0.3 * exact.norm()
 
 
-def test_longrope_follows_the_setting_and_not_the_prompt(saved):
+@pytest.mark.parametrize(
+    "search", [{"temperature": 0}, {"n": 3}, {"n": 3, "use_beam_search": True}]
+)
+def test_longrope_follows_each_sequences_length(saved, search):
     """transformers takes the long factors for a sequence of over 48 tokens."""
     theirs = reference_model(saved["phi4_mini"])
     short, long = (theirs(torch.arange(3, 3 + size)[None]).logits[0, :19] for size in (48, 49))
     assert (short - long).abs().max() > 0.1
-    for limit, expected in [(48, short), (49, long), (None, long)]:
-        found = logits_of(Rig(saved["phi4_mini"], settings={"max_model_len": limit}))
-        torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    # Two of three choices run at once, and the prompts share pages across the boundary.
+    rig = Rig(saved["phi4_mini"], rows=2 + len(search) // 2, draft_tokens=16)
+    prompts = [[3, 4, 5, 6] * 13, [3, 4, 5, 6] * 11, [3, 4, 5, 6] * 12, [3, 4, 5, 6] * 15]
+    params = {"max_tokens": 9, "ignore_eos": True, "logprobs": 0, "seed": 1} | search
+    for prompt, choices in zip(
+        prompts, rig.run_together([(p, params) for p in prompts]), strict=True
+    ):
+        for choice in choices:
+            assert len(choice.token_ids) == 9
+            for at, (token, found, _) in enumerate(choice.logprobs):
+                logits = theirs(torch.tensor([prompt + choice.token_ids[:at]])).logits[0, -1]
+                assert found == pytest.approx(logits.log_softmax(0)[token].item(), abs=3e-4)
 
 
 EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral3"]
@@ -149,7 +161,7 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
         kind = [config.layer_types[index]] if "gemma" in config.model_type else []
         turns = rotary(torch.zeros(1), positions, *kind)
         expected = torch.cat([each[0, :, : shape.rotary_dim // 2] for each in turns], 1)
-        found = rope_table(shape, 5000)[positions[0]]
+        found = rope_table(shape, 5000)[shape.rope.short_context + positions[0]]
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     windows = [getattr(each.self_attn, "sliding_window", config.sliding_window) for each in layers]
     assert list(ours.windows) == [window or 0 for window in windows]

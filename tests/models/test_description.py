@@ -176,6 +176,14 @@ def test_sampling_defaults_are_those_stated(tmp_path):
     stated = {"temperature": 0.6, "top_k": 20, "min_p": 0.0, "repetition_penalty": 1.05}
     write_config(tmp_path, stated | {"top_p": None, "max_new_tokens": 9})
     assert describe(tmp_path).sampling_defaults == stated
+    assert describe(tmp_path).max_new_tokens == 9
+
+
+def test_an_embedding_model_is_refused_though_its_config_is_a_generators(tmp_path):
+    write_config(tmp_path, model_type="qwen3", architectures=["Qwen3ForCausalLM"])
+    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+    with pytest.raises(StartupError, match="an embedding model"):
+        describe(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from prong import vllm_settings
 from prong.settings import Settings
+from prong.worker import _SDK_DEFAULTS
 from tests.support.worker import ROOT, SETTING_NAMES, VLLM_NAMES
 
 HUB, TESTS = (json.loads((ROOT / ".runpod" / f"{n}.json").read_bytes()) for n in ("hub", "tests"))
@@ -58,7 +59,7 @@ def test_every_option_and_preset_is_accepted(read):
 
 def test_the_page_lists_these_settings_and_no_others():
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", PAGE, re.MULTILINE))
-    expected = {*SETTING_NAMES, *vllm_settings.REFUSED, *vllm_settings.RENAMED, "RUNPOD_LOG_LEVEL"}
+    expected = {*SETTING_NAMES, *vllm_settings.REFUSED, *vllm_settings.RENAMED, *_SDK_DEFAULTS}
     assert set(re.findall(r"`(\w+)`", first_cells)) == expected
 
 
