@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
@@ -17,31 +17,18 @@ from prong.engine.errors import EngineStoppedError
 from prong.engine.loading import Loading
 from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply, wake
-from prong.engine.request import SamplingParams
+from prong.engine.request import Checkpoint, OutputLimit, SamplingParams, go_on
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.search.call import RunningCall
 from prong.engine.search.request import Request
-from prong.engine.stepper import Stepper, Totals, residency_for
+from prong.engine.stats import EngineStats
+from prong.engine.stepper import Stepper, residency_for
 
 log = logging.getLogger(__name__)
 
 # Up to this many tokens, a step is bound by reading the weights and drafts ride along for free.
 _DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
-
-
-@dataclass
-class EngineStats(Totals):
-    running_jobs: int = 0
-    waiting_jobs: int = 0
-    # Submitted during the current step, and so not yet seen by the scheduler.
-    arriving_jobs: int = 0
-    free_rows: int = 0
-    # Of the rows or of the cache, whichever is scarcer.
-    free_share: float = 1.0
-    held_pages: int = 0
-    total_pages: int = 0
-    cached_prompt_tokens: int = 0
-    preemptions: int = 0
 
 
 class Engine:
@@ -62,9 +49,8 @@ class Engine:
         self._preparer = Preparer(
             model, self.tokenizer, capacity, processors, residency.longest_beams
         )
-        # A reply with its request, or with None to abort it. None alone closes the engine.
-        self._inbox: queue.SimpleQueue[tuple[Reply, Request | None, bool] | None]
-        self._inbox = queue.SimpleQueue()
+        # A new call, or the reply of one whose state has changed. None closes the engine.
+        self._inbox: queue.SimpleQueue[RunningCall | Reply | None] = queue.SimpleQueue()
         self._submitted = self._added = 0
         self._lock = threading.Lock()
         self._stopped: EngineStoppedError | None = None
@@ -72,30 +58,35 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="prong-engine", daemon=True)
         self._thread.start()
 
-    def prepare(self, prompt_ids: list[int], params: SamplingParams) -> Request:
-        """Raises RequestError. It may block for as long as a grammar takes to compile."""
-        return self._preparer.prepare(prompt_ids, params)
+    def prepare(
+        self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
+    ) -> list[Request]:
+        """A call's requests, one for each prompt. Raises RequestError, and can take seconds."""
+        return self._preparer.prepare(prompts, params, checkpoint)
 
-    def submit(self, request: Request, stream: bool) -> Reply:
-        reply = Reply(lambda reply: self._inbox.put((reply, None, False)))
+    def submit(
+        self, requests: list[Request], stream: bool, limits: Sequence[OutputLimit] = ()
+    ) -> Reply:
+        """Starts a call. Choice i of prompt p gets the index p * n + i."""
+        reply = Reply(self._inbox.put)
         with self._lock:
             if self._stopped is None:
                 self._submitted += 1
-                self._inbox.put((reply, request, stream))
+                self._inbox.put(RunningCall(requests, stream, reply, limits))
             else:
                 reply.post([], True, self._stopped)
         return reply
 
     def stats(self) -> EngineStats:
         scheduler = self._stepper.scheduler
-        # Read before the groups, so that a job on its way between the two is never missed.
+        # Read before the calls, so that a job on its way between the two is never missed.
         arriving = self._submitted - self._added
-        groups, pool = list(scheduler.groups), scheduler.residency.pool
-        running = sum(bool(group.running) for group in groups)
+        calls, pool = list(self._stepper.calls.values()), scheduler.residency.pool
+        running = sum(bool(call.running or call.is_paused) for call in calls)
         return EngineStats(
             **vars(self._stepper.totals),
             running_jobs=running,
-            waiting_jobs=len(groups) - running,
+            waiting_jobs=len(calls) - running,
             arriving_jobs=arriving,
             free_rows=scheduler.residency.free_rows,
             free_share=scheduler.residency.free_share,
@@ -147,11 +138,10 @@ class Engine:
         while not (self._stepper.busy and self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
-            reply, request, stream = message
-            if request is None:
-                self._stepper.abort(reply)
+            if isinstance(message, Reply):
+                self._stepper.attend_to(message)
             else:
-                self._stepper.add(request, stream, reply)
+                self._stepper.add(message)
                 self._added += 1
         return True
 
@@ -160,5 +150,5 @@ class Engine:
             error = self._stopped = EngineStoppedError(reason)
         self._stepper.fail_all(error)
         while not self._inbox.empty():
-            if (message := self._inbox.get()) is not None and message[1] is not None:
-                wake([message[0].post([], True, error)])
+            if isinstance(message := self._inbox.get(), RunningCall):
+                wake([message.reply.post([], True, error)])

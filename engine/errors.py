@@ -38,6 +38,10 @@ class BrokenLogitsError(InternalError):
         super().__init__("worker", problem)
 
 
+class PreparationInterruptedError(Exception):
+    """A checkpoint ended a preparation, which says nothing against the job."""
+
+
 class StartupError(Exception):
     """The engine cannot start. The message is one line that says what to change."""
 

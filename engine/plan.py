@@ -62,12 +62,18 @@ class ForwardPlan:
         return np.array(self.spans, np.int64).reshape(-1, 6).T
 
 
-@dataclass(frozen=True, eq=False)
+def pack_bias(bias: Mapping[int, float]) -> NDArray[np.int32] | None:
+    """Each id and then its value's bits, as the kernels read them."""
+    return np.array([*bias.items()], "i4,f4").view(np.int32) if bias else None
+
+
+@dataclass(slots=True, eq=False)
 class Rule:
     """What is the same for every draw of a job."""
 
     prompt_length: int = 0
-    bias: Mapping[int, float] = field(default_factory=dict)
+    # From `pack_bias`.
+    bias: NDArray[np.int32] | None = None
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -78,6 +84,8 @@ class Rule:
     top_logprobs: int = 0
     # Process log-softmax values, and list candidates in place of drawing one.
     beams: bool = False
+    # The sampler keeps its record of these here, so that it goes when the job does.
+    record: bytes = field(default=b"", init=False)
 
 
 # Changes one draw's scores in place, on the host, given its row's tokens. Raises RequestError.
@@ -159,7 +167,8 @@ class DrawResult:
     # Negative where there is none: every token was ruled out, or the draw is in `failures`.
     tokens: list[int]
     logprobs: list[float]
-    top_logprobs: dict[int, tuple[tuple[int, float], ...]]
+    # Packed as in `Logprobs`.
+    top_logprobs: dict[int, bytes]
     failures: dict[int, RequestError]
     # Keyed by a beam search's first draw.
     candidates: dict[int, Candidates]

@@ -1,21 +1,32 @@
 """Checks a request against the model, and does what is slow before the engine's thread sees it."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.catalogue import CatalogueConstraint
 from prong.engine.constraints.compiler import StructureCompiler
+from prong.engine.constraints.constraint import Constraint
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import ContextTooLongError, EngineStoppedError, RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.models.description import ModelDescription
-from prong.engine.plan import Rule
-from prong.engine.request import MAX_BIAS_ENTRIES, MAX_CHOICES, MAX_TOP_LOGPROBS, SamplingParams
+from prong.engine.plan import Rule, pack_bias
+from prong.engine.request import (
+    MAX_BIAS_ENTRIES,
+    MAX_CALL_TOKENS,
+    MAX_CHOICES,
+    MAX_TOP_LOGPROBS,
+    Checkpoint,
+    SamplingParams,
+    go_on,
+)
 from prong.engine.sampling.processors import Processors
-from prong.engine.search.request import Request
+from prong.engine.scheduling.pages import salted
+from prong.engine.search.request import HostCost, Request
 from prong.engine.search.token_filter import TokenFilter
 from prong.engine.text.choice_text import ChoiceText
 from prong.engine.text.tokenizer import Tokenizer
@@ -24,6 +35,8 @@ if TYPE_CHECKING:
     from prong.engine.constraints.checkers import Checkers
 
 _FALLBACKS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Characters or options. Past this, one mask can outlast a step's turn.
+_LARGE_STRUCTURE = 10_000
 
 
 class Preparer:
@@ -51,55 +64,80 @@ class Preparer:
         if self._checkers is not None:
             self._checkers.close()
 
-    def prepare(self, prompt: list[int], params: SamplingParams) -> Request:
-        prompt = self._fit_prompt(prompt, params.truncate_prompt_tokens)
+    def prepare(
+        self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
+    ) -> list[Request]:
+        """A request for each prompt. What they share is made once."""
         width = params.best_of or params.n
-        self._check(prompt, params, width)
-        room = self._capacity.context - len(prompt)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        fitted = self._fit_prompts(prompts, params.truncate_prompt_tokens, checkpoint)
+        self._check(params, width)
         check = self._answer_check(params)
-        constraint = self._compiler.compile(params.structure) if params.structure else None
-        if isinstance(constraint, CatalogueConstraint) and not _max_tokens_ranks(params):
-            max_tokens = min(max_tokens, constraint.most_tokens + 1)
-        if params.force_words and not max_tokens:
-            raise RequestError("force_words", "the prompt and max_tokens leave no room to say them")
-        if params.use_beam_search and max_tokens:
-            max_tokens = self._fit_beams(len(prompt), width, max_tokens, params.max_tokens is None)
+        structure = params.structure
+        constraint = self._compiler.compile(structure, checkpoint) if structure else None
+        lengths = [self._max_tokens(len(prompt), params, width, constraint) for prompt in fitted]
 
         tokenizer, vocab_size = self._tokenizer, self._model.vocab_size
-        spellings = (
-            spelling
-            for word in params.bad_words
-            for spelling in tokenizer.spellings(word)
-            if spelling and max(spelling) < vocab_size
-        )
-        calls, phrases = params.logits_processors, params.force_words
-        text = ChoiceText.start(
+        spellings = self._bad_spellings(params.bad_words, checkpoint)
+        token_filter = TokenFilter(params, self._eos_ids, spellings, vocab_size)
+        calls, words = params.logits_processors, params.force_words
+        phrases = PhraseProgress.start(tokenizer, words, checkpoint) if words else None
+        make_hook = self._processors.hook_factory(calls) if calls else None
+        blank_text = ChoiceText.start(
             tokenizer,
-            prompt,
             stops=params.stop,
             skip_special_tokens=params.skip_special_tokens,
             include_stop=params.include_stop_str_in_output,
-            afresh=constraint is not None,
             content_stops=params.content_stops,
         )
-        if params.use_beam_search:
-            # The first call indexes the vocabulary, which must not hold up a step.
-            text.stopping_tokens()
-        return Request(
-            prompt=prompt,
-            params=params,
-            seed=secrets.randbelow(2**53) if params.seed is None else params.seed,
-            max_tokens=max_tokens,
-            width=width,
-            rule=self._rule(len(prompt), params),
-            filter=TokenFilter(params, prompt, self._eos_ids, spellings, vocab_size),
-            text=text,
-            constraint=constraint,
-            phrases=PhraseProgress.start(tokenizer, phrases) if phrases else None,
-            make_hook=self._processors.hook_factory(calls) if calls else None,
-            check=check,
-        )
+        rule, host_cost = self._rule(params), _host_cost(params, token_filter)
+        salt = b"" if params.cache_salt is None else salted(b"", params.cache_salt.encode())
+        requests = []
+        for position, (prompt, max_tokens) in enumerate(zip(fitted, lengths, strict=True)):
+            checkpoint()
+            text = blank_text.after(prompt, afresh=constraint is not None)
+            if params.use_beam_search:
+                # The first call indexes the vocabulary, which must not hold up a step.
+                text.stopping_tokens()
+            request = Request(
+                prompt=prompt,
+                first_index=position * params.n,
+                params=params,
+                seed=secrets.randbelow(2**53) if params.seed is None else params.seed,
+                max_tokens=max_tokens,
+                width=width,
+                rule=rule(len(prompt)),
+                filter=token_filter.for_prompt(prompt),
+                text=text,
+                constraint=constraint,
+                phrases=phrases,
+                make_hook=make_hook,
+                check=check,
+                host_cost=host_cost,
+                salt=salt,
+                short_context=self._model.full_heads.rope.short_context,
+            )
+            requests.append(request)
+        return requests
+
+    def _max_tokens(
+        self, prompt_length: int, params: SamplingParams, width: int, constraint: Constraint | None
+    ) -> int:
+        caps = [self._capacity.context - prompt_length, params.max_tokens]
+        if isinstance(constraint, CatalogueConstraint) and not _max_tokens_ranks(params):
+            caps.append(constraint.most_tokens + 1)
+        max_tokens = min(cap for cap in (*caps, self._model.max_new_tokens) if cap is not None)
+        if params.force_words and not max_tokens:
+            raise RequestError("force_words", "the prompt and max_tokens leave no room to say them")
+        if params.use_beam_search and max_tokens:
+            return self._fit_beams(prompt_length, width, max_tokens, params.max_tokens is None)
+        return max_tokens
+
+    def _bad_spellings(
+        self, words: Iterable[str], checkpoint: Checkpoint
+    ) -> Iterator[tuple[int, ...]]:
+        for word in words:
+            checkpoint()
+            yield from self._tokenizer.spellings(word)
 
     def _answer_check(self, params: SamplingParams) -> AnswerCheck | None:
         if params.structure is None or not (schemas := params.structure.schemas()):
@@ -120,6 +158,18 @@ class Preparer:
             endings = {token: self._tokenizer.token_text(token) for token in shown}
         return AnswerCheck(params.structure, self._checkers, endings)
 
+    def _fit_prompts(
+        self, prompts: Iterable[list[int]], keep: int | None, checkpoint: Checkpoint
+    ) -> list[list[int]]:
+        fitted, tokens = [], 0
+        for prompt in prompts:
+            checkpoint()
+            fitted.append(self._fit_prompt(prompt, keep))
+            if (tokens := tokens + len(fitted[-1])) > MAX_CALL_TOKENS:
+                problem = f"the prompts should have at most {MAX_CALL_TOKENS:,} tokens in all"
+                raise RequestError("prompt", f"{problem}; send them in several calls")
+        return fitted
+
     def _fit_prompt(self, prompt: list[int], keep: int | None) -> list[int]:
         context = self._capacity.context
         prompt = list(prompt[-(context if keep == -1 else keep) :] if keep else prompt)
@@ -131,11 +181,11 @@ class Preparer:
                 f"it has {len(prompt)} tokens, and the limit is {context}; shorten it, "
                 "or set truncate_prompt_tokens",
             )
+        self._check_ids("prompt", prompt)
         return prompt
 
-    def _check(self, prompt: list[int], params: SamplingParams, width: int) -> None:
+    def _check(self, params: SamplingParams, width: int) -> None:
         """What would otherwise reach past the end of a buffer."""
-        self._check_ids("prompt", prompt)
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         self._check_ids("stop_token_ids", params.stop_token_ids)
@@ -174,16 +224,17 @@ class Preparer:
             )
         return min(max_tokens, longest)
 
-    def _rule(self, prompt_length: int, params: SamplingParams) -> Rule:
+    def _rule(self, params: SamplingParams) -> Callable[[int], Rule]:
+        """Makes the rule for a prompt of a given length."""
         defaults: dict[str, Any] = dict(self._model.sampling_defaults)
         if params.use_beam_search:
             defaults = {name: defaults[name] for name in defaults.keys() & {"repetition_penalty"}}
         given = {name: value for name in _FALLBACKS if (value := getattr(params, name)) is not None}
         chosen = _FALLBACKS | defaults | given
         vocab_size, top_k = self._model.vocab_size, int(chosen["top_k"])
-        return Rule(
-            prompt_length=prompt_length,
-            bias=dict(params.logit_bias),
+        return partial(
+            Rule,
+            bias=pack_bias(params.logit_bias),
             repetition_penalty=chosen["repetition_penalty"],
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
@@ -194,6 +245,23 @@ class Preparer:
             top_logprobs=min(params.logprobs or 0, vocab_size),
             beams=params.use_beam_search,
         )
+
+
+def _host_cost(params: SamplingParams, token_filter: TokenFilter) -> HostCost:
+    if (structure := params.structure) is not None:
+        is_tangled = structure.kind == "grammar" and structure.may_be_ambiguous
+        return (
+            HostCost.UNBOUNDED
+            if is_tangled or len(structure.spec) > _LARGE_STRUCTURE
+            else HostCost.BOUNDED
+        )
+    is_slight = token_filter.is_fixed and not (
+        params.force_words
+        or params.logits_processors
+        or params.content_stops
+        or (params.use_beam_search and params.stop)
+    )
+    return HostCost.SLIGHT if is_slight else HostCost.BOUNDED
 
 
 def _max_tokens_ranks(params: SamplingParams) -> bool:

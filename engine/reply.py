@@ -12,11 +12,20 @@ from prong.engine.request import ChoiceDelta
 Waiter = asyncio.Future[None] | threading.Event
 
 
-class Reply:
-    """Iterate it once, with `for` or `async for`. What gathers between two reads is merged."""
+# A stream with this much unread pauses its call, by the measure of `ChoiceDelta.size`.
+MAX_UNREAD_BYTES = 4_000_000
 
-    def __init__(self, abort: Callable[["Reply"], None]) -> None:
-        self._abort = abort
+
+class Reply:
+    """A call's deltas, to iterate once with `for` or `async for`.
+
+    What gathers between two reads is merged. `notify` asks the engine to look at its state.
+    """
+
+    def __init__(self, notify: Callable[["Reply"], None]) -> None:
+        self._notify = notify
+        self.is_aborted = False
+        self._unread_bytes = 0
         self._news: deque[ChoiceDelta] = deque()
         self._lock = threading.Lock()
         self._waiter: Waiter | None = None
@@ -24,9 +33,17 @@ class Reply:
         self._error: RequestError | None = None
         self._ended = False
 
+    @property
+    def is_behind(self) -> bool:
+        return self._unread_bytes > MAX_UNREAD_BYTES
+
+    def notify(self) -> None:
+        self._notify(self)
+
     def abort(self) -> None:
         if not self._ended:
-            self._abort(self)
+            self.is_aborted = True
+            self.notify()
 
     def __iter__(self) -> Iterator[list[ChoiceDelta]]:
         ended = False
@@ -68,7 +85,9 @@ class Reply:
             if not news:
                 self._waiter, self._wakes_on_news = waiter, True
                 return [], ended
-            self._news = deque()
+            was_behind, self._news, self._unread_bytes = self.is_behind, deque(), 0
+        if was_behind and not ended:
+            self.notify()
         merged: dict[int, ChoiceDelta] = {}
         for delta in news:
             if (earlier := merged.setdefault(delta.index, delta)) is not delta:
@@ -81,6 +100,8 @@ class Reply:
         """For the engine. Returns what it must pass to `wake`."""
         with self._lock:
             self._news += news
+            for delta in () if ended else news:
+                self._unread_bytes += delta.size
             self._ended, self._error = ended, error
             if not (ended or self._wakes_on_news):
                 return None

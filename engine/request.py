@@ -1,15 +1,28 @@
 """What a caller asks of the engine, and what it gets back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
+
+from prong.engine.logprobs import Logprobs
 
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_BIAS_ENTRIES = 4096
+# All the prompts of one call together.
+MAX_CALL_TOKENS = 4_000_000
 STRUCTURE_FIELD = "structured_outputs"
 
 FinishReason = Literal["stop", "length"]
+# Called between the small parts of a long preparation. It may raise, to end the preparation.
+Checkpoint = Callable[[], None]
+
+# About what these take in JSON.
+_DELTA_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 100, 7, 60
+
+
+def go_on() -> None:
+    """The checkpoint of a preparation that nothing ends."""
 
 
 class SentSchema(NamedTuple):
@@ -40,6 +53,8 @@ class Structure:
     # The job's field that it came in, which errors name.
     sent_as: str = field(default=STRUCTURE_FIELD, compare=False)
     embedded: EmbeddedJson | None = field(default=None, compare=False)
+    # False for a grammar that was made from schemas and patterns alone.
+    may_be_ambiguous: bool = field(default=True, compare=False)
 
     def schemas(self) -> list[SentSchema]:
         if self.embedded is not None:
@@ -114,13 +129,17 @@ class SamplingParams:
     early_stopping: bool | Literal["never"] = False
     # Every inner tuple must be met, by any one of its phrases.
     force_words: tuple[tuple[str, ...], ...] = ()
+    # Jobs find each other's prefixes in the cache only if this is equal.
+    cache_salt: str | None = None
 
 
-class TokenLogprob(NamedTuple):
-    token_id: int
-    logprob: float
-    # (token id, logprob), most likely first.
-    top: tuple[tuple[int, float], ...] = ()
+class OutputLimit(NamedTuple):
+    """A bound on the output that a call holds back, past which it fails with `problem`."""
+
+    most_bytes: float
+    # What a token counts for. A character counts for one.
+    token_bytes: float
+    problem: str
 
 
 @dataclass(slots=True)
@@ -132,19 +151,48 @@ class ChoiceDelta:
     token_ids: list[int]
     # The running total, these tokens included.
     output_tokens: int
-    logprobs: list[TokenLogprob] | None = None
+    logprobs: Logprobs | None = None
     # On a choice's first delta only.
-    prompt_logprobs: list[TokenLogprob | None] | None = None
+    prompt_logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     cumulative_logprob: float | None = None
     score: float | None = None
 
+    @property
+    def size(self) -> int:
+        """About how many bytes of JSON it makes."""
+        size = _DELTA_BYTES + len(self.text) + _TOKEN_BYTES * len(self.token_ids)
+        if self.logprobs is not None:
+            size += _LOGPROB_BYTES * self.logprobs.entries
+        if self.prompt_logprobs is not None:
+            size += _LOGPROB_BYTES * self.prompt_logprobs.entries
+        return size
+
+    def halves(self) -> tuple["ChoiceDelta", "ChoiceDelta"] | None:
+        """Two deltas that join to this one, or None if it is too small to cut.
+
+        It is cut as one run: its prompt's rows, then its tokens, then its characters.
+        """
+        rows, tokens = len(self.prompt_logprobs or ()), len(self.token_ids)
+        if not (cut := (rows + tokens + len(self.text)) // 2):
+            return None
+        token_cut, text_cut = min(max(cut - rows, 0), tokens), max(cut - rows - tokens, 0)
+        count = self.output_tokens - tokens + token_cut
+        first = ChoiceDelta(self.index, self.text[:text_cut], self.token_ids[:token_cut], count)
+        second = replace(self, text=self.text[text_cut:], token_ids=self.token_ids[token_cut:])
+        if self.logprobs is not None:
+            first.logprobs, second.logprobs = self.logprobs[:token_cut], self.logprobs[token_cut:]
+        if self.prompt_logprobs is not None:
+            first.prompt_logprobs = self.prompt_logprobs[:cut]
+            second.prompt_logprobs = self.prompt_logprobs[cut:] or None
+        return first, second
+
     def absorb(self, later: "ChoiceDelta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         if self.logprobs is not None and later.logprobs is not None:
-            self.logprobs += later.logprobs
+            self.logprobs.packed += later.logprobs.packed
         self.output_tokens = later.output_tokens
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason

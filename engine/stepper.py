@@ -1,7 +1,10 @@
 """One step of the engine: schedule, run, record, with the device always a step ahead."""
 
 import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import wait
 from dataclasses import dataclass, field
+from typing import cast
 
 from prong.engine.device.memory import is_out_of_memory, release_spare_memory
 from prong.engine.errors import BrokenLogitsError, InternalError, RequestError, as_request_error
@@ -17,15 +20,20 @@ from prong.engine.scheduling.spans import Ready, Step
 from prong.engine.scheduling.states import States
 from prong.engine.scheduling.window_pages import WindowPages
 from prong.engine.search.beams import BeamSearch
+from prong.engine.search.call import RunningCall
 from prong.engine.search.drafts import SuffixDrafter
-from prong.engine.search.request import Request
+from prong.engine.search.host_work import MAX_TURN_S
+from prong.engine.search.request import HostCost, Request
 from prong.engine.search.sampling import Sampling
 from prong.engine.search.search import Search
+from prong.engine.stats import Totals
 
 log = logging.getLogger(__name__)
 
 # Steps that may run out of memory, with no job ending between them, before one is given up.
 _MOST_RETRIES = 8
+# Calls are measured against their output limits once in this many steps.
+_STEPS_A_MEASURE = 16
 
 
 @dataclass(slots=True)
@@ -39,15 +47,6 @@ class _InFlight:
     blocks_planning: bool = False
 
 
-@dataclass
-class Totals:
-    steps: int = 0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-
-
 def residency_for(capacity: Capacity, prefix_caching: bool) -> Residency:
     """The host's accounts of a runner's cache, with the side cache that it has."""
     side: SideCache | None = States(capacity.states) if capacity.states else None
@@ -57,11 +56,17 @@ def residency_for(capacity: Capacity, prefix_caching: bool) -> Residency:
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler[Search], runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
+    """Takes calls through steps. `turn_s` is the host's time that a step gives each call."""
+
+    def __init__(
+        self, scheduler: Scheduler[Search], runner: Runner, turn_s: float = MAX_TURN_S
+    ) -> None:
+        self.scheduler, self.runner, self._turn_s = scheduler, runner, turn_s
         self.totals = Totals()
-        self._replies: dict[Search, Reply] = {}
-        self._searches: dict[Reply, Search] = {}
+        self.calls: dict[Reply, RunningCall] = {}
+        # The calls with prompts that have not begun, and those with work for the host.
+        self._feeding: dict[RunningCall, None] = {}
+        self._working: dict[RunningCall, None] = {}
         self._in_flight = _InFlight()
         self._waiters: list[Waiter | None] = []
         self._moves: list[BeamMove] = []
@@ -69,29 +74,29 @@ class Stepper:
 
     @property
     def busy(self) -> bool:
-        return bool(self._replies) or self._in_flight.draws is not None
+        """Whether a step could get anything done."""
+        return self._in_flight.draws is not None or not all(
+            call.is_paused or call.work.is_elsewhere for call in self.calls.values()
+        )
 
-    def add(self, request: Request, stream: bool, reply: Reply) -> None:
-        search: Search
-        if request.params.use_beam_search and request.max_tokens:
-            search = BeamSearch(request, stream)
-        else:
-            search = Sampling(request, stream, SuffixDrafter)
-        self._replies[search], self._searches[reply] = reply, search
-        self.scheduler.add(search)
-        self.totals.prompt_tokens += len(search.prompt)
-        search.settle()
-        self._follow_up(search)
+    def add(self, call: RunningCall) -> None:
+        self.calls[call.reply], self._feeding[call] = call, None
+        self._feed(call)
         self._wake()
 
-    def abort(self, reply: Reply) -> None:
-        if (search := self._searches.get(reply)) is not None:
-            self._end(search, RequestError("job", "it was cancelled"))
-            self._wake()
+    def attend_to(self, reply: Reply) -> None:
+        """For a call that was aborted, or whose reader has caught up."""
+        if (call := self.calls.get(reply)) is not None:
+            call.is_paused = reply.is_behind
+            if reply.is_aborted:
+                self._end(call, RequestError("job", "it was cancelled"))
+                self._wake()
 
     def fail_all(self, error: RequestError) -> None:
         """Touches nothing but the replies, since the rest may be what broke."""
-        wake([*self._waiters, *(reply.post([], True, error) for reply in self._searches)])
+        for call in self.calls.values():
+            call.work.cancel()
+        wake([*self._waiters, *(reply.post([], True, error) for reply in self.calls)])
 
     def release_runner(self) -> None:
         """After this, it takes no more steps."""
@@ -100,38 +105,55 @@ class Stepper:
     def step(self) -> None:
         """The step before is read while this one's forward pass runs, so that its tokens are
         known, to grammars and the like, by the time that this one's are drawn."""
+        for call in list(self._feeding):
+            self._feed(call)
         if self._in_flight.blocks_planning:
             self._record()
+        self._work(list(self._working))
         step = self.scheduler.plan()
         try:
             while self._moves:
                 self.runner.sampler.move_beams(self._moves.pop())
             self.runner.forward(step.forward)
-            self._record()
+            self._work(self._record())
             self._draw(step)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self._start_over()
+        if step.forward.token_ids:
+            self.totals.steps += 1
+            self.totals.drafted_tokens += step.drafted
+            if self.totals.steps % _STEPS_A_MEASURE == 0:
+                self._check_sizes()
         self._wake()
-        self.totals.steps += bool(step.forward.token_ids)
-        self.totals.drafted_tokens += step.drafted
+
+    def _feed(self, call: RunningCall) -> None:
+        for request in () if call.is_paused else call.next_requests(self.scheduler.prefill_tokens):
+            search = _search_for(call, request)
+            call.searches[search] = None
+            self.scheduler.add(search)
+            self.totals.prompt_tokens += len(search.prompt)
+            self._begin(call, search, search.prepare_draws())
+        if not call.unstarted:
+            self._feeding.pop(call, None)
 
     def _start_over(self) -> None:
         """Half a step has run, so the cache is void. Computing it again gives the same tokens."""
         self._retries += 1
         log.warning("a step ran out of memory; every running job is computed again")
         self._in_flight, self._moves = _InFlight(), []
-        running = [search for search in self._replies if search.running]
+        running = [search for search in self.scheduler.groups if search.running]
         self.runner.abandon_step()
         self.scheduler.start_over()
-        for search in self._replies:
+        for search in self.scheduler.groups:
             search.forget_unread_draws()
+            search.forget_unread_scores()
         release_spare_memory()
         if self._retries >= _MOST_RETRIES and running:
             largest = max(running, key=lambda search: search.size * len(search.prompt))
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
-            self._end(largest, InternalError("worker", problem))
+            self._end(_call_of(largest), InternalError("worker", problem))
 
     def _draw(self, step: Step[Search]) -> None:
         plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
@@ -140,69 +162,135 @@ class Stepper:
                 flight.scored.append((search, positions, len(plan.rules)))
                 search.plan_scoring(positions, first_token, plan)
         for search, ready in step.ready:
-            if search.done:
-                continue
-            first_draw = len(plan.rules)
-            try:
-                flight.drawing.append((search, search.plan_draws(ready, plan), first_draw))
-            except Exception as error:
-                plan.drop_from(first_draw)
-                self._fail(search, error)
-            flight.blocks_planning |= search.selects_on_host
+            call, first_draw = _call_of(search), len(plan.rules)
+            if search.is_held:
+                # Its masks are late. A recurrent state cannot take back the token just computed.
+                call.is_slow = True
+                self.scheduler.evict(search)
+            elif not search.done:
+                try:
+                    flight.drawing.append((search, search.plan_draws(ready, plan), first_draw))
+                except Exception as error:
+                    plan.drop_from(first_draw)
+                    self._fail(call, error)
+                flight.blocks_planning |= search.selects_on_host or call.is_slow
         if plan.rules:
             flight.draws = self.runner.sampler.launch(plan)
         self._in_flight = flight
 
-    def _record(self) -> None:
+    def _record(self) -> Iterable[RunningCall]:
+        """Reads the step in flight. Returns the calls for which that has left work."""
         flight, self._in_flight = self._in_flight, _InFlight()
         if flight.draws is None:
-            return
-        result = flight.draws.result()
+            return ()
+        result, working = flight.draws.result(), {}
         for search, positions, first_draw in flight.scored:
-            try:
-                if not search.done:
+            if search in (call := _call_of(search)).searches:
+                try:
                     search.record_scoring(positions, first_draw, result)
-                    self._follow_up(search)
-            except Exception as error:
-                self._fail(search, error)
+                    if not search.is_held:
+                        self._follow_up(call, search)
+                except Exception as error:
+                    self._fail(call, error)
         for search, ready, first_draw in flight.drawing:
-            try:
-                if not search.done:
-                    kept = search.record(ready, first_draw, result)
-                    self.totals.generated_tokens += kept
-                    self.totals.accepted_tokens += max(kept - len(ready), 0)
-                    if search.news or search.ended or search.move:
-                        self._follow_up(search)
-            except Exception as error:
-                self._fail(search, error)
+            if not search.done:
+                call = _call_of(search)
+                self._begin(call, search, search.record(ready, first_draw, result, self.totals))
+                if search.is_held:
+                    working[call] = True
+        return working
 
-    def _follow_up(self, search: Search) -> None:
+    def _begin(self, call: RunningCall, search: Search, task: Iterator[None]) -> None:
+        """Does a task of the search's at once, or leaves it to the call's turn."""
+        if call.host_cost is not HostCost.SLIGHT and not search.done:
+            call.work.add(search, task)
+            self._working[call] = None
+            return
+        try:
+            for _ in task:
+                pass
+            if search.news or search.ended:
+                self._follow_up(call, search)
+        except Exception as error:
+            self._fail(call, error)
+
+    def _work(self, calls: Iterable[RunningCall]) -> None:
+        """Gives each call its turn."""
+        sent = [
+            call.work.send_elsewhere(call.reply.notify)
+            for call in calls
+            if call.host_cost is HostCost.UNBOUNDED
+        ]
+        for call in calls:
+            if call.host_cost is HostCost.BOUNDED:
+                call.work.run(self._turn_s)
+        if any(sent):
+            wait(filter(None, sent), self._turn_s)
+        for call in [each for each in calls if each in self._working]:
+            try:
+                for search in call.work.finished():
+                    search.forget_unread_draws()
+                    self._follow_up(call, search)
+            except Exception as error:
+                self._fail(call, error)
+            if not call.work.is_pending:
+                self._working.pop(call, None)
+
+    def _check_sizes(self) -> None:
+        for call in [each for each in self.calls.values() if each.limits]:
+            try:
+                call.check_size()
+            except RequestError as error:
+                self._end(call, error)
+
+    def _follow_up(self, call: RunningCall, search: Search) -> None:
         while search.ended:
             self.scheduler.finish(search, search.ended.pop())
+        news, search.news = search.news, []
         if search.done:
-            self._end(search, None)
-            return
-        if search.move is not None:
-            self._moves.append(search.move)
-            search.move = None
-        if search.news:
-            self._waiters.append(self._replies[search].post(search.news, False))
-            search.news = []
+            self.scheduler.remove(search)
+            del call.searches[search]
+        elif search.selects_on_host and (move := search.take_move()):
+            self._moves.append(move)
+        if not (call.searches or call.unstarted):
+            call.answers += news
+            self._end(call, None)
+        elif not call.stream:
+            call.keep(news)
+        elif news:
+            self._waiters.append(call.reply.post(news, False))
+            call.is_paused = call.reply.is_behind
 
-    def _fail(self, search: Search, error: Exception) -> None:
+    def _fail(self, call: RunningCall, error: Exception) -> None:
         error = as_request_error(error)
-        if isinstance(error, BrokenLogitsError):
+        for search in call.searches if isinstance(error, BrokenLogitsError) else ():
             self.scheduler.residency.distrust(search)
-        self._end(search, error)
+        self._end(call, error)
 
-    def _end(self, search: Search, error: RequestError | None) -> None:
-        search.done, self._retries = True, 0
-        self.scheduler.remove(search)
-        reply = self._replies.pop(search)
-        del self._searches[reply]
-        self._waiters.append(reply.post(search.news, True, error))
+    def _end(self, call: RunningCall, error: RequestError | None) -> None:
+        self._retries = 0
+        call.work.cancel()
+        call.unstarted.clear()
+        for search in call.searches:
+            search.done, search.is_held = True, False
+            self.scheduler.remove(search)
+        call.searches.clear()
+        del self.calls[call.reply]
+        self._feeding.pop(call, None)
+        self._working.pop(call, None)
+        self._waiters.append(call.reply.post(call.answers, True, error))
 
     def _wake(self) -> None:
         if self._waiters:
             wake(self._waiters)
             self._waiters = []
+
+
+def _search_for(call: RunningCall, request: Request) -> Search:
+    if request.params.use_beam_search and request.max_tokens:
+        return BeamSearch(call, request, call.stream)
+    return Sampling(call, request, call.stream, SuffixDrafter)
+
+
+def _call_of(search: Search) -> RunningCall:
+    return cast(RunningCall, search.call)

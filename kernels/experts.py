@@ -93,7 +93,7 @@ def _twin(
     gate: Gate | None = None,
     staging: Staging | None = None,
 ) -> None:
-    for expert in routes.counts.numpy().nonzero()[0]:
+    for expert in routes.counts.numpy().nonzero()[0].tolist():
         pairs = routes.pairs[expert, : routes.counts[expert]].long()
         product = torch.nn.functional.linear(
             x[pairs // out.shape[1]] if gate else x.flatten(0, 1)[pairs],

@@ -6,7 +6,8 @@ import time
 from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError
 from prong.engine.loading import Loading
-from prong.engine.request import ChoiceDelta, TokenLogprob
+from prong.engine.logprobs import TokenLogprob
+from prong.engine.request import ChoiceDelta
 
 CPU_TOLERANCE = 1e-4
 
@@ -58,6 +59,7 @@ def _choice_gap(found: ChoiceDelta, expected: ChoiceDelta, tolerance: float) -> 
         return 0.0 if is_tie else math.inf
     gap = 0.0
     for ours, theirs in zip(found.logprobs or (), expected.logprobs or (), strict=True):
+        assert ours and theirs
         gaps = [abs(a - b) for a, b in zip(_values(ours), _values(theirs), strict=True) if a != b]
         gap = max([gap, *gaps])
         if ours.token_id != theirs.token_id:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
-from prong.engine.request import ChoiceDelta, TokenLogprob
+from prong.engine.logprobs import Logprobs
+from prong.engine.request import ChoiceDelta
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -17,26 +20,35 @@ Choice = dict[str, Any]
 
 # JSON has no -inf.
 _IMPOSSIBLE = -9999.0
-# More rows of logprobs than this would hold up the other jobs' streams.
-_QUICK_ROWS = 256
+# Writing more than this, by `ChoiceDelta.size`, would hold up the other jobs' streams.
+QUICK_BYTES = 300_000
 
 
 class ChoiceWriter:
-    def __init__(self, engine: Engine, job: Job, request: Request) -> None:
-        self._input_tokens = len(request.prompt)
-        self._seed = request.seed
+    """Words one job's deltas."""
+
+    def __init__(self, engine: Engine, job: Job, requests: Sequence[Request]) -> None:
+        self._requests, self._n = requests, job.params.n
         self._return_token_ids = job.return_token_ids
         self._token_text = engine.tokenizer.token_text
 
     def write(self, deltas: list[ChoiceDelta]) -> list[Choice]:
         """Empty where the deltas hold nothing that the caller asked for."""
-        return [self._choice(delta) for delta in deltas if self._has_news(delta)]
+        choices = self.outlines(deltas)
+        for choice in choices:
+            for key in ("logprobs", "prompt_logprobs"):
+                if key in choice:
+                    choice[key] = [*native_rows(choice[key], self._token_text)]
+        return choices
 
     async def write_async(self, deltas: list[ChoiceDelta]) -> list[Choice]:
-        rows = sum(len(d.logprobs or ()) + len(d.prompt_logprobs or ()) for d in deltas)
-        if rows <= _QUICK_ROWS:
+        if sum(delta.size for delta in deltas) <= QUICK_BYTES:
             return self.write(deltas)
         return await asyncio.to_thread(self.write, deltas)
+
+    def outlines(self, deltas: list[ChoiceDelta]) -> list[Choice]:
+        """As `write`, but with the logprobs still packed."""
+        return [self._choice(delta) for delta in deltas if self._has_news(delta)]
 
     def _has_news(self, delta: ChoiceDelta) -> bool:
         return bool(
@@ -48,38 +60,40 @@ class ChoiceWriter:
         )
 
     def _choice(self, delta: ChoiceDelta) -> Choice:
+        request = self._requests[delta.index // self._n]
         choice: Choice = {
             "index": delta.index,
             "text": delta.text,
             "finish_reason": delta.finish_reason,
-            "usage": {"input": self._input_tokens, "output": delta.output_tokens},
+            "usage": {"input": len(request.prompt), "output": delta.output_tokens},
         }
         if self._return_token_ids:
             choice["token_ids"] = delta.token_ids
         if delta.logprobs is not None:
-            choice["logprobs"] = [self._row(row) for row in delta.logprobs]
+            choice["logprobs"] = delta.logprobs
         if delta.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = [row and self._row(row) for row in delta.prompt_logprobs]
+            choice["prompt_logprobs"] = delta.prompt_logprobs
         if delta.finish_reason is None:
             return choice
-        choice["seed"] = self._seed
+        choice["seed"] = request.seed
         if delta.stop_reason is not None:
             choice["stop_reason"] = delta.stop_reason
         if delta.cumulative_logprob is not None:
-            choice["cumulative_logprob"] = _finite(delta.cumulative_logprob)
+            choice["cumulative_logprob"] = finite(delta.cumulative_logprob)
         if delta.score is not None:
-            choice["score"] = _finite(delta.score)
+            choice["score"] = finite(delta.score)
         return choice
 
-    def _row(self, row: TokenLogprob) -> dict[str, Any]:
-        written = self._token(row.token_id, row.logprob)
-        written["top"] = [self._token(token_id, logprob) for token_id, logprob in row.top]
-        return written
 
-    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        text = self._token_text(token_id)
-        return {"token_id": token_id, "token": text, "logprob": _finite(logprob)}
+def native_rows(
+    logprobs: Logprobs, token_text: Callable[[int], str]
+) -> Iterator[dict[str, Any] | None]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        return {"token_id": token_id, "token": token_text(token_id), "logprob": finite(logprob)}
+
+    for row in logprobs:
+        yield None if row is None else entry(*row[:2]) | {"top": [*starmap(entry, row.top)]}
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if math.isfinite(logprob) else _IMPOSSIBLE

@@ -71,11 +71,11 @@ class _Result:
         self._count += 1
         self._size += len(chunk) + len(b",")
         self._chunks.append(chunk)
-        if not payload.fits_result(self._size):
+        if self._size > payload.result_room():
             self._chunks.clear()
 
     def body(self) -> bytes:
-        if payload.fits_result(self._size):
+        if self._size <= payload.result_room():
             return _output(b"[%b]" % b",".join(self._chunks))
         return _output(orjson.dumps({"streamed_only": True, "chunks": self._count}))
 

@@ -1,6 +1,5 @@
 """The kinds of value that a job's fields hold."""
 
-import json
 import math
 from typing import Annotated, Any, TypeVar
 
@@ -8,7 +7,6 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from prong import limits
-from prong.engine.errors import RequestError
 
 MAX_INT32 = 2**31 - 1
 
@@ -34,14 +32,6 @@ def _screen_ids(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def read_json(data: bytes, source: str) -> Any:
-    try:
-        # Given bytes, json reads the BOMs and the UTF-16 that Windows writes.
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(source, f"is not valid JSON: {error}") from None
 
 
 def json_text(value: Any) -> bytes:

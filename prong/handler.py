@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, nullcontext, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prong import payload
 from prong.answers import answer
+from prong.choices import Choice, ChoiceWriter
 from prong.engine.errors import RequestError, error_line
+from prong.engine.request import ChoiceDelta
 from prong.intake import Preparing
 from prong.job import Job, parse_job
 from prong.link import Link
+from prong.off_loop import parsed
 from prong.routed import RoutedCall, parse_routed, without_route
 from prong.serving import Serving
 from prong.submission import prepare_async
@@ -64,15 +67,15 @@ def make_handler(
 
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
         try:
-            job = read_job(envelope)
+            with preparing():
+                job = await parsed(read_job, envelope)
+                requests = await prepare_async(engine, job) if isinstance(job, Job) else []
             if isinstance(job, RoutedCall):
                 from prong.openai.queued import queued_chunks
 
                 source = queued_chunks(await openai_api_async(), job)
             else:
-                with preparing():
-                    request = await prepare_async(engine, job)
-                source = _native_chunks(engine, job, request, serving, link)
+                source = _native_chunks(engine, job, requests, serving, link)
             async with aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -110,15 +113,31 @@ def _input(envelope: Any) -> Any:
 
 
 async def _native_chunks(
-    engine: Engine, job: Job, request: Request, serving: Serving, link: Link
+    engine: Engine, job: Job, requests: list[Request], serving: Serving, link: Link
 ) -> AsyncGenerator[Any, None]:
     wrapper = VllmWrapper(job.params.n) if serving.output_format == "worker-vllm" else None
     room = wrapper.room if wrapper else payload.CHUNK_ROOM
+    writer = ChoiceWriter(engine, job, requests)
     check = payload.check_chunk if job.stream else payload.check_result
-    async with aclosing(answer(engine, job, [request], link)) as news:
-        async for choices in news:
-            for chunk, size in payload.chunks(choices, room if job.stream else None):
+    async with aclosing(answer(engine, job, requests, link)) as news:
+        async for deltas in news:
+            chunks = (
+                _chunks(writer, deltas, room) if job.stream else [await writer.write_async(deltas)]
+            )
+            for chunk in chunks:
                 wrapped = wrapper.wrap(chunk) if wrapper else chunk
                 if link.limited:
-                    check(payload.posted_bytes(wrapped) if wrapper else size)
+                    check(payload.posted_bytes(wrapped))
                 yield wrapped
+
+
+def _chunks(
+    writer: ChoiceWriter, deltas: list[ChoiceDelta], room: int, share: int = 2
+) -> Iterator[list[Choice]]:
+    """Chunks that fit `room`. A delta's `size` is only a guess, so each is measured."""
+    for piece in payload.pieces(deltas, room // share):
+        chunk = writer.write(piece)
+        if share < room and payload.posted_bytes(chunk) > room:
+            yield from _chunks(writer, piece, room, 2 * share)
+        elif chunk:
+            yield chunk

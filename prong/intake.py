@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from prong.engine.engine import Engine, EngineStats
+    from prong.engine.engine import Engine
+    from prong.engine.stats import EngineStats
 
 Preparing = Callable[[], AbstractContextManager[None]]
 

@@ -1,5 +1,6 @@
 """The native job. Every way into Prong builds one with `parse_job`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -19,9 +20,14 @@ class Chat:
     template_kwargs: dict[str, Any]
 
 
+Source = str | list[int] | Chat
+
+
 @dataclass(frozen=True)
 class Job:
-    prompt: str | list[int] | Chat
+    """What a caller asks for. Only an OpenAI completion can have several prompts."""
+
+    prompts: Sequence[Source]
     params: SamplingParams
     stream: bool
     return_token_ids: bool
@@ -56,7 +62,7 @@ class _JobFields(SamplingFields):
     min_batch_size: Count | None = None
     batch_size_growth_factor: Annotated[float, Field(ge=0), NOT_BOOL] | None = None
 
-    def source(self) -> str | list[int] | Chat:
+    def source(self) -> Source:
         template_kwargs = self.chat_template_kwargs or {}
         if self.messages is not None:
             if self.prompt is not None:
@@ -80,7 +86,7 @@ def parse_job(job_input: Any) -> Job:
     fields = _JobFields.parse(_flattened(job_input))
     prompt = fields.source()
     params = fields.params(chat=isinstance(prompt, Chat))
-    return Job(prompt, params, fields.stream, fields.return_token_ids)
+    return Job([prompt], params, fields.stream, fields.return_token_ids)
 
 
 def _flattened(job_input: dict[str, Any]) -> dict[str, Any]:

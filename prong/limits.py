@@ -9,7 +9,7 @@ MAX_PHRASE_CHARS = 1024
 MAX_PROCESSOR_CALLS = 16
 # In any one list: a prompt, the allowed ids, the stop ids. Checking so many takes 60 ms.
 MAX_TOKEN_IDS = 2**20
-# A text that is to be truncated is tokenised whole, so the context does not bound it.
+# All of a text that is to be truncated is tokenised, so the context does not bound it.
 MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
 # The prompts of one OpenAI call, times n or best_of.
 MAX_CALL_CHOICES = 4096
@@ -21,12 +21,16 @@ MAX_OPTION_CHARS = 16_384
 # For each free-form value: a schema, a chat, template variables, a processor's arguments.
 MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 200_000
+# A whole job or body: its values, and of those its lists, objects and keys.
+MAX_BODY_VALUES = 3_000_000
+MAX_BODY_CONTAINERS = 500_000
+MAX_PREPARATION_S = 60
 
 # RunPod's. It drops a larger payload without a word.
 MAX_CHUNK_BYTES = 1_000_000
 MAX_RESULT_BYTES = 10_000_000
-# The part of a stream that waits to be posted. Writing it takes several times as much memory.
-MAX_UNSENT_BYTES = 30_000_000
+# The output that a worker holds back for one call. It takes several times as much memory.
+MAX_HELD_BYTES = 60_000_000
 # The heartbeat's URL names each job in 47 bytes, and RunPod's gateway may allow only 16 KB.
 MAX_QUEUE_JOBS = 300
 # One try at posting a chunk or a result, and all its tries together.

@@ -17,6 +17,8 @@ class Link:
     two chunks, while its tokens gather, to keep all together near `chunks_per_s`.
     """
 
+    # Whether the worker's memory is shared with other callers.
+    is_shared: bool = False
     # Whether RunPod's limits on chunks and results apply.
     limited: bool = False
     chunks_per_s: float = math.inf
@@ -24,12 +26,12 @@ class Link:
 
     @classmethod
     def http(cls) -> Self:
-        return cls(chunks_per_s=4000)
+        return cls(is_shared=True, chunks_per_s=4000)
 
     @classmethod
     def queue(cls) -> Self:
         # Each chunk is a whole HTTP request.
-        return cls(limited=True, chunks_per_s=500)
+        return cls(is_shared=True, limited=True, chunks_per_s=500)
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

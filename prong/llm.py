@@ -55,18 +55,20 @@ class LLM:
         self.close()
 
     def _chunks(self, job: Job) -> Generator[list[Choice], None, None]:
-        request = prepare(self.engine, job)
-        writer = ChoiceWriter(self.engine, job, request)
-        with submitted(self.engine, request, job.stream) as reply:
-            for deltas in verified(request, reply):
+        requests = prepare(self.engine, job)
+        writer = ChoiceWriter(self.engine, job, requests)
+        with submitted(self.engine.submit(requests, job.stream)) as reply:
+            for deltas in verified(requests[0], reply):
                 if choices := writer.write(deltas):
                     yield choices
 
     async def _chunks_async(self, job: Job) -> AsyncGenerator[list[Choice], None]:
-        request = await prepare_async(self.engine, job)
-        async with aclosing(answer(self.engine, job, [request], Link())) as news:
-            async for choices in news:
-                yield choices
+        requests = await prepare_async(self.engine, job)
+        writer = ChoiceWriter(self.engine, job, requests)
+        async with aclosing(answer(self.engine, job, requests, Link())) as news:
+            async for deltas in news:
+                if choices := await writer.write_async(deltas):
+                    yield choices
 
 
 def _job(prompt: Prompt, fields: dict[str, Any], *, stream: bool) -> Job:

@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 
 from prong.engine.errors import RequestError, StartupError, error_line
-from prong.field_types import read_json
 from prong.handler import Handler, is_failure, make_handler, read_job
+from prong.json_reading import read_json
 from prong.settings import Settings
 from prong.startup import start_engine
 

@@ -152,6 +152,7 @@ class SamplingFields(StructureFields):
     length_penalty: Annotated[float, Field(ge=-10, le=10), NOT_BOOL] | None = None
     early_stopping: Annotated[bool | Literal["never"], WrapValidator(_bool_or_never)] | None = None
     force_words: _ForceWords | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     def params(self, *, chat: bool) -> SamplingParams:
         given = {

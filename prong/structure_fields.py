@@ -18,7 +18,11 @@ _ANY_OBJECT = '{"type":"object"}'
 
 
 def _schema_text(schema: Any) -> str:
+    too_long = f"should have at most {MAX_GRAMMAR_CHARS:,} characters"
     if isinstance(schema, str):
+        # Indentation aside, it is too long, and reading it would hold up other jobs.
+        if len(schema) > 4 * MAX_GRAMMAR_CHARS:
+            raise ValueError(too_long)
         try:
             schema = orjson.loads(schema)
         except orjson.JSONDecodeError as error:
@@ -27,7 +31,7 @@ def _schema_text(schema: Any) -> str:
         raise ValueError("should be a JSON schema: an object, or its JSON text")
     text = json_text(schema).decode()
     if len(text) > MAX_GRAMMAR_CHARS:
-        raise ValueError(f"should have at most {MAX_GRAMMAR_CHARS:,} characters")
+        raise ValueError(too_long)
     return text
 
 

@@ -7,11 +7,14 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from prong import limits
 from prong.engine.errors import ContextTooLongError, RequestError
-from prong.job import Chat, Job
+from prong.engine.request import Checkpoint, go_on
+from prong.job import Chat, Job, Source
+from prong.off_loop import off_loop
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -22,39 +25,34 @@ if TYPE_CHECKING:
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
 _QUICK_CHARS = 2048
 _QUICK_IDS = 8192
-# Apart from each other and from asyncio's own threads, which write replies: a chat may wait seconds
-# for its template, and a job for its grammar.
+_SHORTEN = "shorten it, or set truncate_prompt_tokens"
+# Apart from the threads that prepare jobs and write replies: a template may take seconds.
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
-_PREPARING = ThreadPoolExecutor(16, "prong-prepare")
-
-_Result = TypeVar("_Result")
 
 
-def prepare(engine: Engine, job: Job) -> Request:
-    """Can block. Raises RequestError."""
-    return engine.prepare(prompt_ids(engine, job), job.params)
+def prepare(engine: Engine, job: Job, checkpoint: Checkpoint = go_on) -> list[Request]:
+    """A request for each of the job's prompts. Can block. Raises RequestError."""
+    ids = (_prompt_ids(engine, job, prompt, checkpoint) for prompt in job.prompts)
+    return engine.prepare(ids, job.params, checkpoint)
 
 
-async def prepare_async(engine: Engine, job: Job) -> Request:
-    if isinstance(job.prompt, Chat):
-        job = replace(job, prompt=await chat_ids(engine, job))
-    if _is_quick(job):
-        return prepare(engine, job)
-    return await off_loop(prepare, engine, job)
+async def prepare_async(engine: Engine, job: Job) -> list[Request]:
+    if isinstance(chat := job.prompts[0], Chat):
+        job = replace(job, prompts=[await chat_ids(engine, job, lambda: chat)])
+    return prepare(engine, job) if _is_quick(job) else await off_loop(partial(prepare, engine, job))
 
 
-async def chat_ids(engine: Engine, job: Job) -> list[int]:
-    return await asyncio.get_running_loop().run_in_executor(_RENDERING, prompt_ids, engine, job)
-
-
-async def off_loop(work: Callable[..., _Result], *args: Any) -> _Result:
-    """For the slow parts of preparing a job."""
-    return await asyncio.get_running_loop().run_in_executor(_PREPARING, work, *args)
+async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> list[int]:
+    """`make_chat` runs on the thread that renders."""
+    loop = asyncio.get_running_loop()
+    text = await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+    encode = partial(_encode, engine, job, text, "messages")
+    return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
 
 @contextmanager
-def submitted(engine: Engine, request: Request, stream: bool) -> Iterator[Reply]:
-    reply = engine.submit(request, stream)
+def submitted(reply: Reply) -> Iterator[Reply]:
+    """Aborts the call on the way out."""
     try:
         yield reply
     finally:
@@ -74,7 +72,7 @@ def verified(request: Request, reply: Reply) -> Iterator[list[ChoiceDelta]]:
 
 
 @asynccontextmanager
-async def submitted_async(engine: Engine, request: Request, stream: bool) -> AsyncIterator[Reply]:
+async def submitted_async(reply: Reply) -> AsyncIterator[Reply]:
     """Also aborts when the current task is cancelled or fails.
 
     A generator whose consumer is cancelled between two chunks is closed only by the garbage
@@ -82,7 +80,7 @@ async def submitted_async(engine: Engine, request: Request, stream: bool) -> Asy
     """
     task = asyncio.current_task()
     assert task is not None
-    with submitted(engine, request, stream) as reply:
+    with submitted(reply):
 
         def abort_if_interrupted(ended: asyncio.Task[Any]) -> None:
             # A task that ends well may have handed the generator on to another.
@@ -96,19 +94,33 @@ async def submitted_async(engine: Engine, request: Request, stream: bool) -> Asy
             task.remove_done_callback(abort_if_interrupted)
 
 
-def prompt_ids(engine: Engine, job: Job) -> list[int]:
-    prompt, tokenizer = job.prompt, engine.tokenizer
+def _prompt_ids(engine: Engine, job: Job, prompt: Source, checkpoint: Checkpoint) -> list[int]:
     if isinstance(prompt, list):
         return prompt
     if isinstance(prompt, str):
-        if _too_long(engine, job, len(prompt)):
-            raise _refusal(engine, job, "prompt", len(prompt))
-        return tokenizer.encode(prompt)
+        return _encode(engine, job, prompt, "prompt", checkpoint)
     # A template may leave parts of a chat out, or repeat them, so only its rendering tells.
-    text = tokenizer.render_chat(prompt.messages, **prompt.template_kwargs)
+    return _encode(engine, job, _render(engine, prompt), "messages", checkpoint)
+
+
+def _render(engine: Engine, chat: Chat) -> str:
+    return engine.tokenizer.render_chat(chat.messages, **chat.template_kwargs)
+
+
+def _encode(engine: Engine, job: Job, text: str, field: str, checkpoint: Checkpoint) -> list[int]:
+    """Holds no more of a long text's ids than could be used."""
     if _too_long(engine, job, len(text)):
-        raise _refusal(engine, job, "messages", len(text))
-    return tokenizer.encode_plain(text, "messages")
+        raise _refusal(engine, job, field, len(text))
+    context, keep = engine.max_model_len, job.params.truncate_prompt_tokens
+    ids: list[int] = []
+    for run in engine.tokenizer.encode_runs(text, field, framed=field == "prompt"):
+        checkpoint()
+        if len(ids) > context:
+            raise ContextTooLongError(field, f"it has over {context} tokens; {_SHORTEN}")
+        ids += run
+        if keep:
+            del ids[: -(context if keep == -1 else keep)]
+    return ids
 
 
 def _too_long(engine: Engine, job: Job, chars: int) -> bool:
@@ -125,11 +137,8 @@ def _max_chars(engine: Engine, job: Job) -> int:
 
 def _refusal(engine: Engine, job: Job, field: str, chars: int) -> RequestError:
     if job.params.truncate_prompt_tokens is None:
-        return ContextTooLongError(
-            field,
-            f"{chars} characters cannot fit the context of {engine.max_model_len} tokens; "
-            "shorten it, or set truncate_prompt_tokens",
-        )
+        problem = f"{chars} characters cannot fit the context of {engine.max_model_len} tokens"
+        return ContextTooLongError(field, f"{problem}; {_SHORTEN}")
     most = _max_chars(engine, job)
     return RequestError(field, f"has {chars} characters, and at most {most} can be truncated")
 
@@ -142,6 +151,10 @@ def _is_quick(job: Job) -> bool:
         return False
     if sum(map(len, params.stop)) > _QUICK_CHARS:
         return False
-    if isinstance(job.prompt, list):
-        return len(job.prompt) <= _QUICK_IDS
-    return isinstance(job.prompt, str) and len(job.prompt) <= _QUICK_CHARS
+    # The first search with stops indexes the vocabulary.
+    if len(job.prompts) > 1 or (params.use_beam_search and params.stop):
+        return False
+    [prompt] = job.prompts
+    return not isinstance(prompt, Chat) and len(prompt) <= (
+        _QUICK_CHARS if isinstance(prompt, str) else _QUICK_IDS
+    )

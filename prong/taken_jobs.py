@@ -3,20 +3,19 @@
 import asyncio
 import json
 import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from prong.engine.errors import RequestError
-from prong.field_types import read_json
+from prong.json_outline import container_spans, pruned
+from prong.json_reading import has_many_values, read_json, read_json_async
 
 logger = logging.getLogger(__name__)
 
-# The next bracket that is outside any string.
-_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{}])', re.DOTALL)
-# The job, its input and an OpenAI call's body: enough to tell what form its error must take.
-_OUTLINE_DEPTH = 3
+# The job, its input and an OpenAI call's body: enough to tell what form its error must take. Where
+# even that is large, the job alone, for its id.
+_OUTLINE_DEPTHS = (3, 1)
 
 
 class TakenJob(NamedTuple):
@@ -30,9 +29,8 @@ async def read_jobs(reply: bytes) -> list[TakenJob]:
     """`reply` is the JSON of one job, or of a list of them."""
     listed = reply if reply.lstrip().startswith(b"[") else b"[%b]" % reply
     try:
-        read = [(envelope, None) for envelope in read_json(listed, "input") if envelope]
+        read = [(each, None) for each in await read_json_async(listed, "input") if each]
     except RequestError:
-        # This is Python's own loop over every bracket, which would hold up the running streams.
         return _with_ids(await asyncio.to_thread(_read_apart, listed))
     return _with_ids(read)
 
@@ -49,7 +47,7 @@ def _with_ids(read: Sequence[tuple[Any, RequestError | None]]) -> list[TakenJob]
 
 def _read_apart(listed: bytes) -> list[tuple[Any, RequestError | None]]:
     read: list[tuple[Any, RequestError | None]] = []
-    for start, end in _containers(listed, depth=1):
+    for start, end in container_spans(listed.decode("latin-1"), depth=1):
         try:
             read.append((read_json(listed[start:end], "input"), None))
         except RequestError as refusal:
@@ -57,28 +55,11 @@ def _read_apart(listed: bytes) -> list[tuple[Any, RequestError | None]]:
     return read
 
 
-def _outline(text: bytes) -> Any:
+def _outline(job: bytes) -> Any:
     """Leaves out what json refuses: deep nesting, long integers and bytes that are not UTF-8."""
-    kept, position = [], 0
-    for start, end in _containers(text, _OUTLINE_DEPTH):
-        kept.append(text[position:start])
-        position = end
-    outline = b"null".join([*kept, text[position:]]).decode(errors="replace")
-    with suppress(ValueError):
-        return json.loads(outline, parse_int=str)
+    for depth in _OUTLINE_DEPTHS:
+        outline = pruned(job, depth).decode(errors="replace")
+        with suppress(ValueError, RequestError):
+            if not has_many_values(outline, "input"):
+                return json.loads(outline, parse_int=str)
     return None
-
-
-def _containers(text: bytes, depth: int) -> Iterator[tuple[int, int]]:
-    """Where each array or object begins and ends, of those that lie inside `depth` others."""
-    level = start = position = 0
-    while bracket := _BRACKET.match(text, position):
-        position = bracket.end()
-        if bracket[1] in b"[{":
-            if level == depth:
-                start = position - 1
-            level += 1
-        else:
-            level -= 1
-            if level == depth:
-                yield start, position

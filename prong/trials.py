@@ -10,12 +10,13 @@ import torch
 
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
-from prong.engine.engine import Engine, EngineStats
+from prong.engine.engine import Engine
 from prong.engine.errors import StartupError
 from prong.engine.execution.runner import Runner
 from prong.engine.loading import Loaded, Loading
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.request import ChoiceDelta, SamplingParams
+from prong.engine.stats import EngineStats
 
 Answer = list[ChoiceDelta]
 # What was found, each beside what was expected; or why nothing was tried.
@@ -130,7 +131,7 @@ class Trials:
         answers: list[Answer] = []
         with Engine(config, _Ready(Loaded(self._model, self._tokenizer, runner))) as engine:
             for jobs in rounds:
-                requests = [engine.prepare(*job) for job in jobs]
+                requests = [engine.prepare([prompt], params) for prompt, params in jobs]
                 replies = [engine.submit(request, False) for request in requests]
                 answers += [answer for reply in replies for answer in reply]
             return answers, engine.stats()

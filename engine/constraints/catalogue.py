@@ -4,32 +4,43 @@ An option's path is a string with one character a token id. In the sorted list o
 of the trie is the range that shares a prefix, so the trie itself takes no memory.
 """
 
+import heapq
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import groupby
 
 from prong.engine.constraints.constraint import FIELD, structure_error
+from prong.engine.request import Checkpoint, go_on
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of, mask_words
 
-# Between batches, other threads get the GIL.
-_ENCODE_BATCH = 1024
+# Work is done in parts of these sizes. Between them, other threads get the GIL.
+_ENCODED_OPTIONS, _ENCODED_CHARS, _SORTED_PATHS = 1024, 65_536, 16_384
 _CACHED_MASKS = 256
 # A node with fewer options is as quick to walk again, and would evict the wide ones.
 _CACHED_NODE_OPTIONS = 32
 
 
 class Catalogue:
+    """A compiled `choice`."""
+
     def __init__(
-        self, tokenizer: Tokenizer, options: Sequence[str], non_text_ids: frozenset[int]
+        self,
+        tokenizer: Tokenizer,
+        options: Sequence[str],
+        non_text_ids: frozenset[int],
+        checkpoint: Checkpoint = go_on,
     ) -> None:
         if not options:
             raise structure_error("choice is empty; list at least one option")
+        self.estimated_bytes = _CACHED_MASKS * mask_words(tokenizer.vocab_size) * 4
+        self.most_tokens = 0
         paths: list[str] = []
-        for first in range(0, len(options), _ENCODE_BATCH):
-            batch = options[first : first + _ENCODE_BATCH]
+        for batch in _batches(options):
+            checkpoint()
             for option, ids in zip(batch, tokenizer.encode_verbatim(batch, FIELD), strict=True):
                 if (
                     b"".join(map(tokenizer.token_bytes, ids)) != option.encode()
@@ -40,15 +51,13 @@ class Catalogue:
                         f"this model's tokens cannot spell choice[{len(paths)}]; leave it out"
                     )
                 paths.append("".join(map(chr, ids)))
-        self.paths = sorted(set(paths))
-        self.most_tokens = max(map(len, self.paths))
+                self.most_tokens = max(self.most_tokens, len(ids))
+                self.estimated_bytes += sys.getsizeof(option) + sys.getsizeof(paths[-1])
+        starts = range(0, len(paths), _SORTED_PATHS)
+        runs = [sorted(paths[start : start + _SORTED_PATHS]) for start in starts]
+        self.paths = [path for path, _ in groupby(heapq.merge(*runs))]
         self.next_tokens = partial(_next_tokens, self.paths, tokenizer.vocab_size)
         self.cached_next_tokens = lru_cache(_CACHED_MASKS)(self.next_tokens)
-        self.estimated_bytes = (
-            sum(map(sys.getsizeof, paths))
-            + sum(map(sys.getsizeof, options))
-            + _CACHED_MASKS * mask_words(tokenizer.vocab_size) * 4
-        )
 
     def start(self, field: str) -> "CatalogueConstraint":
         return CatalogueConstraint(self, "", 0, len(self.paths))
@@ -85,6 +94,16 @@ class CatalogueConstraint:
 
     def is_complete(self) -> bool:
         return len(self._catalogue.paths[self._start]) == len(self._taken)
+
+
+def _batches(options: Sequence[str]) -> Iterator[list[str]]:
+    batch, chars = [], 0
+    for option in options:
+        batch.append(option)
+        if (chars := chars + len(option)) >= _ENCODED_CHARS or len(batch) == _ENCODED_OPTIONS:
+            yield batch
+            batch, chars = [], 0
+    yield batch
 
 
 def _next_tokens(paths: list[str], vocab_size: int, taken: str, start: int, end: int) -> TokenMask:

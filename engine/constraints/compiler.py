@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from prong.engine.constraints.catalogue import Catalogue
 from prong.engine.constraints.constraint import CompiledStructure, Constraint, blamed_on
 from prong.engine.constraints.sized_cache import SizedCache
-from prong.engine.request import Structure
+from prong.engine.request import Checkpoint, Structure, go_on
 from prong.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -28,15 +28,16 @@ class StructureCompiler:
         self._grammars: GrammarCompiler | None = None
         self._grammars_lock = Lock()
 
-    def compile(self, structure: Structure) -> Constraint:
+    def compile(self, structure: Structure, checkpoint: Checkpoint = go_on) -> Constraint:
         """A constraint at the start of its text, for the caller alone."""
         with blamed_on(structure.sent_as):
             key = structure.kind, structure.spec
-            return self._cache.get(key, lambda: self._build(structure)).start(structure.sent_as)
+            compiled = self._cache.get(key, lambda: self._build(structure, checkpoint), checkpoint)
+            return compiled.start(structure.sent_as)
 
-    def _build(self, structure: Structure) -> CompiledStructure:
+    def _build(self, structure: Structure, checkpoint: Checkpoint) -> CompiledStructure:
         if not isinstance(structure.spec, str):
-            return Catalogue(self._tokenizer, structure.spec, self._non_text_ids)
+            return Catalogue(self._tokenizer, structure.spec, self._non_text_ids, checkpoint)
         lark = _lark(structure.kind, structure.spec)
         with self._grammars_lock:
             if self._grammars is None:

@@ -2,9 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from threading import Lock
 from typing import Generic, Protocol, TypeVar
+
+from prong.engine.errors import PreparationInterruptedError
+from prong.engine.request import Checkpoint, go_on
+
+_CHECKPOINT_S = 0.05
 
 
 class Sized(Protocol):
@@ -24,22 +29,38 @@ class SizedCache(Generic[_Value]):
         self._building: dict[Hashable, Future[_Value]] = {}
         self._lock = Lock()
 
-    def get(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
-        """Callers that ask for one key together share one `build`, and what it raises."""
+    def get(
+        self, key: Hashable, build: Callable[[], _Value], checkpoint: Checkpoint = go_on
+    ) -> _Value:
+        """Callers that ask for one key together share one `build`, and what it raises.
+
+        If its own caller interrupts it, another takes over.
+        """
+        while True:
+            outcome = self._outcome(key, build)
+            while not outcome.done():
+                checkpoint()
+                wait([outcome], _CHECKPOINT_S)
+            if not isinstance(outcome.exception(), PreparationInterruptedError):
+                return outcome.result()
+
+    def _outcome(self, key: Hashable, build: Callable[[], _Value]) -> Future[_Value]:
+        own: Future[_Value] = Future()
         with self._lock:
-            if key in self._values:
-                self._values.move_to_end(key)
-                return self._values[key]
-            own: Future[_Value] = Future()
-            outcome = self._building.setdefault(key, own)
-        if outcome is own:
-            try:
-                own.set_result(self._remember(key, build()))
-            except BaseException as error:  # Whoever waits for this key must wake.
-                own.set_exception(error)
+            if (known := self._values.pop(key, None)) is not None:
+                own.set_result(self._values.setdefault(key, known))
+                return own
+            if (outcome := self._building.setdefault(key, own)) is not own:
+                return outcome
+        try:
+            own.set_result(self._remember(key, build()))
+        except BaseException as error:  # Whoever waits for this key must wake.
+            own.set_exception(error)
+            raise
+        finally:
             with self._lock:
                 del self._building[key]
-        return outcome.result()
+        return own
 
     def _remember(self, key: Hashable, value: _Value) -> _Value:
         with self._lock:

@@ -1,6 +1,5 @@
 """Writes a run of draws as the table that the sampling kernels read."""
 
-import functools
 import math
 
 import numpy as np
@@ -27,18 +26,18 @@ def most_words(draws: int, vocab_size: int) -> int:
     return HEADER_WORDS + draws * (each + 2 * MAX_BIAS_ENTRIES)
 
 
-@functools.lru_cache(maxsize=4096)
 def _record(rule: Rule) -> bytes:
     """`scores_row` says here only whether the rule needs a copy of the logits."""
     record = np.zeros(1, DRAW)
     filters = rule.temperature > 0
     truncates = filters and (rule.top_k or rule.min_p or rule.top_p < 1)
     penalises = rule.repetition_penalty != 1 or rule.frequency_penalty or rule.presence_penalty
-    copies = rule.bias or penalises or rule.beams or (truncates and rule.top_logprobs)
+    biases = 0 if rule.bias is None else len(rule.bias) // 2
+    copies = biases or penalises or rule.beams or (truncates and rule.top_logprobs)
     for name, value in {
         "prompt_length": rule.prompt_length,
         "scores_row": bool(copies),
-        "biases": len(rule.bias),
+        "biases": biases,
         "normalise": rule.beams,
         "repetition": rule.repetition_penalty,
         "frequency": rule.frequency_penalty,
@@ -50,12 +49,8 @@ def _record(rule: Rule) -> bytes:
         "top_p": max(rule.top_p, 1e-30) if filters else 1,
     }.items():
         record[name] = value
-    return record.tobytes()
-
-
-@functools.lru_cache(maxsize=256)
-def _bias_pairs(rule: Rule) -> Records:
-    return np.array(list(rule.bias.items()), [("id", "i4"), ("value", "f4")]).view(np.int32)
+    rule.record = record.tobytes()
+    return rule.record
 
 
 class _Extras:
@@ -81,7 +76,7 @@ def write_table(
 ) -> tuple[Records, Records]:
     """Returns the table, and the row that holds each draw's scores."""
     rules = plan.rules[run.start : run.stop]
-    draws = np.frombuffer(bytearray().join(map(_record, rules)), DRAW)
+    draws = np.frombuffer(bytearray().join([each.record or _record(each) for each in rules]), DRAW)
     columns = plan.draw_columns(run)
     for name, column in zip(("hidden", "row", "length", "target", "key_low"), columns, strict=True):
         draws[name] = column
@@ -91,7 +86,7 @@ def write_table(
     if plan.masks:
         draws["mask_at"] = [extras.place(plan.masks.get(index)) for index in run]
     for index in np.flatnonzero(draws["biases"]):
-        draws["bias_at"][index] = extras.place(_bias_pairs(rules[index]))
+        draws["bias_at"][index] = extras.place(rules[index].bias)
     copied = (draws["scores_row"] | draws["mask_at"]) != 0
     if plan.hooks:
         copied |= [index in plan.hooks for index in run]

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from prong.engine.logprobs import ABSENT
 from prong.engine.plan import BeamDraw, BeamRows, Candidate, Candidates, DrawPlan
 from prong.engine.request import MAX_CHOICES, MAX_TOP_LOGPROBS
 from prong.engine.sampling.draw_table import Lane
@@ -47,12 +48,14 @@ class Lanes:
         self.selections: list[tuple[float, ...]] = []
         self.groups: list[tuple[BeamRows, int]] = []
         self.visible, self._hidden = 0, capacity
-        self._top: dict[int, slice] = {}
+        # By k: each draw, and where its top logprobs start.
+        self._top: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._candidates: list[tuple[BeamDraw, slice, slice]] = []
         for draw, rule in enumerate(plan.rules):
             if k := rule.top_logprobs:
-                self._top[draw] = entries = self._reserve(k, visible=True)
-                self._add((draw, k, entries.start, None, 0, -1, 0.0))
+                start = self._reserve(k, visible=True).start
+                self._top[k].append((draw, start))
+                self._add((draw, k, start, None, 0, -1, 0.0))
         for beams in plan.beams:
             self._add_beams(beams)
 
@@ -110,15 +113,18 @@ class Lanes:
                 best = self._reserve(k, visible=True)
                 self.selections.append((bounds[start], length, k, best.start, 0, 0, 0, 0, 0.0))
 
-    def top_logprobs(
-        self, entries: Records, normalisers: NDArray[np.float32]
-    ) -> dict[int, tuple[tuple[int, float], ...]]:
-        found = {}
-        for draw, where in self._top.items():
-            listed = entries[where][entries[where]["score"] > -np.inf]
-            listed = listed[np.argsort(-listed["logit"], kind="stable")]
-            logprobs = listed["logit"] - normalisers[draw]
-            found[draw] = tuple(zip(listed["token"].tolist(), logprobs.tolist(), strict=True))
+    def top_logprobs(self, entries: Records, normalisers: NDArray[np.float32]) -> dict[int, bytes]:
+        """By draw, most likely first, packed as in `Logprobs`."""
+        found: dict[int, bytes] = {}
+        for k, places in self._top.items():
+            draws, starts = np.array(places).T
+            listed = entries[starts[:, None] + np.arange(k)]
+            logits = np.where(listed["score"] > -np.inf, listed["logit"], -np.inf)
+            tokens = np.where(listed["score"] > -np.inf, listed["token"], ABSENT)
+            logprobs = (logits - normalisers[draws, None]).view(np.int32)
+            order = np.argsort(-logits, kind="stable")[..., None]
+            packed = np.take_along_axis(np.stack([tokens, logprobs], 2), order, 1)
+            found.update(zip(draws.tolist(), map(np.ndarray.tobytes, packed), strict=True))
         return found
 
     def candidates(

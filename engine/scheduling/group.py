@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE
+from prong.engine.scheduling.pages import salted
 
-# A job within both of these is small: it may pass a large one.
+# A call within both of these is small: it may pass a large one.
 FEW_SEQUENCES = 16
 _SHORT_PROMPT = 1024
 
@@ -60,23 +61,64 @@ class Stem:
     neighbour: tuple[list[int], int] | None = None
 
 
+class Call:
+    """The groups of one caller's prompts, which count together for fairness."""
+
+    def __init__(self, sequences: int, prompt_tokens: int) -> None:
+        self.is_small = sequences <= FEW_SEQUENCES and prompt_tokens <= _SHORT_PROMPT
+        # Sequences, over all its groups.
+        self.running = 0
+        self.most_running = sequences
+        # Its reader is behind: it does not advance, and is the first to give up its room.
+        self.is_paused = False
+
+
 class Group:
+    """The sequences that grow from one prompt. `short_context` is LongRoPE's, or 0."""
+
     def __init__(
-        self, prompt: list[int], max_tokens: int, sequences: list[Sequence], lockstep: bool
+        self,
+        call: Call,
+        prompt: list[int],
+        max_tokens: int,
+        sequences: list[Sequence],
+        lockstep: bool,
+        salt: bytes = b"",
+        short_context: int = 0,
     ) -> None:
+        self.call = call
         self.prompt = prompt
         self.max_tokens = max_tokens
         self.size = len(sequences)
-        self.is_small = self.size <= FEW_SEQUENCES and len(prompt) <= _SHORT_PROMPT
         # Beams start, step and are preempted together.
         self.lockstep = lockstep
         self.waiting = deque(sequences)
         self.running: list[Sequence] = []
+        # The host has work to do before its next draws, so it neither starts nor advances.
+        self.is_held = False
         self.stem: Stem | None = None
+        self.salt = salt
         self.digests: list[bytes] = []
         self.number = -1
         # The prompt positions whose hidden states are still to be scored.
         self.unscored = range(0)
+
+        # Under LongRoPE, sequences that reach this many outputs leave, and wait in `outgrown`.
+        self.draw_limit = max_tokens
+        self.outgrown: list[Sequence] = []
+        self.rope_offset = 0
+        self._short_context = short_context
+        if len(prompt) <= short_context:
+            self.draw_limit = min(max_tokens, short_context - len(prompt) + 1)
+        elif short_context:
+            self.take_long_rope()
+
+    def take_long_rope(self) -> None:
+        """Changes every key, so the group must hold none."""
+        self.draw_limit, self.rope_offset = self.max_tokens, self._short_context
+        self.salt, self.digests = salted(self.salt, b"long rope"), []
+        self.waiting += self.outgrown
+        self.outgrown = []
 
     def common_tokens(self) -> list[int]:
         if self.size == 1 and not self.lockstep:

@@ -12,11 +12,19 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def extend_digests(digests: list[bytes], tokens: list[int], pages: int) -> None:
-    """A page's digest covers its tokens and all before them, so equal digests mean equal keys."""
+def salted(salt: bytes, more: bytes) -> bytes:
+    """A salt that also covers `more`. It takes another hash than pages do, so it can equal none."""
+    return hashlib.blake2s(more, key=salt).digest()
+
+
+def extend_digests(digests: list[bytes], tokens: list[int], pages: int, salt: bytes) -> None:
+    """Appends prefix-cache keys to `digests` until each of `pages` pages has one.
+
+    A digest covers its page's tokens, all before them, and the salt.
+    """
     for page in range(len(digests), pages):
         content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
+        digests.append(hashlib.sha256((digests[-1] if digests else salt) + content).digest())
 
 
 class PagePool:

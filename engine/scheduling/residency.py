@@ -75,7 +75,7 @@ class Residency:
         tokens = group.common_tokens()[:-1]
         found: list[int] = []
         if self._prefix_caching:
-            extend_digests(group.digests, tokens, len(tokens) // PAGE_SIZE)
+            extend_digests(group.digests, tokens, len(tokens) // PAGE_SIZE, group.salt)
             # A cached position has no hidden state to score.
             unscored = group.unscored.start if group.unscored else len(tokens)
             found = self.pool.find(group.digests[: unscored // PAGE_SIZE])
@@ -105,6 +105,7 @@ class Residency:
         sequence.pages += [self.pool.take() for _ in range(missing)]
         self.side.start(group, stem, sequence, takes_tail)
         group.running.append(sequence)
+        group.call.running += 1
         return sequence
 
     def grow(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
@@ -130,7 +131,7 @@ class Residency:
             tokens = group.prompt + sequence.output
             whole = min(sequence.computed, len(tokens)) // PAGE_SIZE
             digests = group.digests[: stem.first_own_page]
-            extend_digests(digests, tokens, whole)
+            extend_digests(digests, tokens, whole, group.salt)
             own = digests[stem.first_own_page :]
             self.pool.publish(sequence.pages[: len(own)], own)
             self.side.publish(sequence, own)
@@ -139,6 +140,7 @@ class Residency:
         self._free_rows.append(sequence.row)
         sequence.pages, sequence.row = [], -1
         group.running.remove(sequence)
+        group.call.running -= 1
 
     def release_stem(self, group: Group) -> None:
         if group.stem is not None:

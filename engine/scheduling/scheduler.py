@@ -1,8 +1,8 @@
 """Decides who runs.
 
 Jobs start, and are spared preemption, oldest first, so the oldest always advances. Two rules keep
-a large job from starving small ones: its sequences past the first few use only spare room, and
-small jobs may pass it, in the queue and in a step's budget.
+a large call from starving small ones: its sequences past the first few use only spare room, and
+small calls may pass it, in the queue and in a step's budget.
 """
 
 import bisect
@@ -15,7 +15,7 @@ from prong.engine.scheduling.group import FEW_SEQUENCES, Group, Sequence
 from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.spans import G, Step, StepWriter
 
-# The share of rows and pages that a large n leaves for other jobs.
+# The share of rows and pages that a large call leaves for others.
 _SPARE_SHARE = 0.2
 
 
@@ -24,19 +24,24 @@ class Scheduler(Generic[G]):
         """A step holds the last token of every running sequence, and `prefill_tokens` others.
         Drafts fill a step up to `draft_tokens`, the size that costs no more than one token."""
         self.residency = residency
-        self._prefill_tokens = prefill_tokens
+        self.prefill_tokens = prefill_tokens
         self._draft_tokens = draft_tokens
         self._numbers = itertools.count()
         # Oldest first.
         self.groups: dict[G, None] = {}
         # Groups with a stem, by its first page: those with a common prefix are neighbours.
         self._resident: list[G] = []
-        self._turned_away = False
+        # Groups that may outgrow LongRoPE's short factors.
+        self._growing: dict[G, None] = {}
+        # Whether the last step had no room for a job; and for one that others must make way for.
+        self._lacked_room = self._turned_away = False
         self.preemptions = 0
 
     def add(self, group: G) -> None:
         group.number = next(self._numbers) % 2**31
         self.groups[group] = None
+        if group.draw_limit < group.max_tokens:
+            self._growing[group] = None
 
     def finish(self, group: G, sequence: Sequence) -> None:
         sequence.finished = True
@@ -50,10 +55,16 @@ class Scheduler(Generic[G]):
             self.finish(group, sequence)
         self._drop_stem(group)
         del self.groups[group]
+        self._growing.pop(group, None)
+
+    def evict(self, group: G) -> None:
+        """Preempts all its sequences."""
+        while group.running:
+            self._preempt(group)
 
     def start_over(self) -> None:
         """Preempts everything, empties the prefix cache, and makes steps smaller from now on."""
-        self._prefill_tokens = max(self._prefill_tokens // 2, min(self._prefill_tokens, 256))
+        self.prefill_tokens = max(self.prefill_tokens // 2, min(self.prefill_tokens, 256))
         self.residency.side.begin_step()
         while self._resident:
             self._preempt(self._resident[-1])
@@ -63,53 +74,80 @@ class Scheduler(Generic[G]):
     def plan(self) -> Step[G]:
         residency, preemptions = self.residency, self.preemptions
         residency.side.begin_step()
-        while (
-            self._turned_away and residency.free_share < _SPARE_SHARE and (wide := self._widest())
-        ):
-            self._preempt(wide)
-        self._turned_away = False
-        small_prompt_waits = self._reserve_pages()
+        self._make_way()
+        for group in list(self._growing):
+            self._follow_growth(group)
+        queued, small_prompt_waits = self._reserve_pages()
         writer: StepWriter[G] = StepWriter(
             residency,
-            self._prefill_tokens,
-            kept_back=self._prefill_tokens // 4 if small_prompt_waits else 0,
+            self.prefill_tokens,
+            kept_back=self.prefill_tokens // 4 if small_prompt_waits else 0,
             longest_draft=self._draft_tokens // max(residency.running, 1) - 1,
         )
         for group in self._resident:
-            writer.advance(group, group.running)
-        queued = [group for group in self.groups if group.waiting]
+            if not (group.is_held or group.call.is_paused):
+                writer.advance(group, group.running)
         # A sequence that was just preempted may have a token in flight, which it needs to resume.
         if self.preemptions == preemptions:
-            self._admit(queued, writer)
+            self._admit([g for g in queued if not (g.is_held or g.call.is_paused)], writer)
         # Between waves a stem stays only if the next wave starts now, or it could block older jobs.
         for group in queued:
             if not group.running:
                 self._drop_stem(group)
         return writer.step
 
-    def _reserve_pages(self) -> bool:
-        """Finds a slot for each running sequence's next token. Says whether a small job's prompt
-        is still to be computed."""
-        small_prompt_waits = False
+    def _make_way(self) -> None:
+        """Takes room from paused calls when it is scarce, and from wide ones when it is owed."""
+        residency = self.residency
+        is_scarce = self._lacked_room or residency.free_share <= _SPARE_SHARE
+        if is_scarce and not all(group.call.is_paused for group in self.groups):
+            for group in [each for each in self._resident if each.call.is_paused]:
+                self.evict(group)
+        while self._turned_away and residency.free_share < _SPARE_SHARE and (wide := self._wide()):
+            self._preempt(wide)
+        self._lacked_room = self._turned_away = False
+
+    def _follow_growth(self, group: G) -> None:
+        """A group's sequences share a stem, so they take LongRoPE's long factors all together."""
+        if group.is_held:
+            return
+        for sequence in [each for each in group.running if len(each.output) == group.draw_limit]:
+            self.residency.release(group, sequence)
+            group.outgrown.append(sequence)
+        if not (group.running or group.waiting):
+            self._drop_stem(group)
+            group.take_long_rope()
+            del self._growing[group]
+
+    def _reserve_pages(self) -> tuple[list[G], bool]:
+        """Finds a slot for each running sequence's next token. Returns the groups with waiting
+        sequences, and whether a small call's prompt is still to be computed."""
+        queued, small_prompt_waits = [], False
         for group in self.groups:
+            if group.waiting:
+                queued.append(group)
             stem = group.stem
             if stem is None or stem.computed < len(stem.tokens):
-                small_prompt_waits |= group.is_small
+                small_prompt_waits |= group.call.is_small and not group.call.is_paused
                 continue
             last_position = len(group.prompt) - 1 - stem.first_own_page * PAGE_SIZE
             for sequence in group.running:
                 while (
                     last_position + sequence.drawn >= len(sequence.pages) * PAGE_SIZE
-                    and sequence.drawn < group.max_tokens
+                    and sequence.drawn < group.draw_limit
                     and sequence.row >= 0
                     and not self.residency.grow(group, stem, sequence)
                 ):
-                    self._preempt(self._widest() or self._youngest())
-        return small_prompt_waits
+                    self._preempt(self._wide() or self._youngest())
+        return queued, small_prompt_waits
 
-    def _widest(self) -> G | None:
-        wide = (g for g in self._resident if len(g.running) > FEW_SEQUENCES and not g.lockstep)
-        return max(wide, key=lambda group: len(group.running), default=None)
+    def _wide(self) -> G | None:
+        """The youngest group that can be preempted, and leave its call its first few sequences."""
+        for group in reversed(self.groups):
+            lost = len(group.running) if group.lockstep else 1
+            if group.running and group.call.running - lost >= FEW_SEQUENCES:
+                return group
+        return None
 
     def _youngest(self) -> G:
         return next(group for group in reversed(self.groups) if group.stem is not None)
@@ -130,24 +168,26 @@ class Scheduler(Generic[G]):
     def _admit(self, queued: list[G], writer: StepWriter[G]) -> None:
         blocked = False
         for group in queued:
-            if len(group.running) >= FEW_SEQUENCES or (blocked and not group.is_small):
+            call = group.call
+            if call.running >= FEW_SEQUENCES or (blocked and not call.is_small):
                 continue
             # Waiting for room in a step lets a prompt find the pages of those ahead of it.
             has_budget = writer.budget_for(group) > 0
             if has_budget:
                 self._start(group, writer, FEW_SEQUENCES)
-            if group.waiting and len(group.running) < FEW_SEQUENCES:
-                blocked = True
-                self._turned_away = has_budget and (group.is_small or group is self._oldest())
+            if group.waiting and call.running < FEW_SEQUENCES:
+                blocked, is_oldest = True, group is self._oldest()
+                self._lacked_room |= has_budget
+                self._turned_away = has_budget and (call.is_small or is_oldest)
                 # Nothing passes the oldest job, so room is bound to be made for it.
-                if group.is_small or (not group.running and group is self._oldest()):
+                if call.is_small or (is_oldest and not group.running):
                     return
-        if not blocked:
-            for group in queued:
-                self._start(group, writer, group.size)
+        for group in () if blocked else queued:
+            if group.waiting and (group.running or writer.budget_for(group) > 0):
+                self._start(group, writer, group.call.most_running)
 
     def _oldest(self) -> G:
-        return next(iter(self.groups))
+        return next(group for group in self.groups if not group.call.is_paused)
 
     def _start(self, group: G, writer: StepWriter[G], most: int) -> None:
         placed = group.stem is not None
@@ -161,7 +201,7 @@ class Scheduler(Generic[G]):
             writer.advance(group, admitted)
 
     def _may_start(self, group: G, most: int) -> bool:
-        running = len(group.running)
+        running = group.call.running
         return running < FEW_SEQUENCES or (
             running < most and self.residency.free_share > _SPARE_SHARE
         )

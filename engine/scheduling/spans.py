@@ -43,7 +43,7 @@ class StepWriter(Generic[G]):
         self._last_stem: Stem | None = None
 
     def budget_for(self, group: G) -> int:
-        return self._budget if group.is_small else max(self._budget - self._kept_back, 0)
+        return self._budget if group.call.is_small else max(self._budget - self._kept_back, 0)
 
     def advance(self, group: G, sequences: list[Sequence]) -> None:
         stem = group.stem
@@ -58,7 +58,7 @@ class StepWriter(Generic[G]):
         last_position = len(group.prompt) - 1
         caught_up = []
         for sequence in sequences:
-            if sequence.drawn < group.max_tokens:
+            if sequence.drawn < group.draw_limit:
                 behind = last_position + sequence.drawn - sequence.computed
                 if not behind or (
                     self._catch_up(group, stem, sequence, behind) and self._side.is_paged
@@ -93,7 +93,8 @@ class StepWriter(Generic[G]):
         self, group: G, stem: Stem, row: int, start: int, tokens: list[int], own: Sequence | None
     ) -> None:
         forward, end = self.step.forward, start + len(tokens)
-        forward.add_span(row, start, tokens, group.number, self._shared_with_last(stem))
+        shared = self._shared_with_last(stem)
+        forward.add_span(row, start, tokens, group.number, shared, group.rope_offset)
         pages, skipped = (own.pages, stem.first_own_page) if own else (stem.pages, 0)
         forward.pages += pages[start // PAGE_SIZE - skipped : pages_for(end) - skipped]
         if self._has_side:
@@ -115,7 +116,7 @@ class StepWriter(Generic[G]):
         return ready
 
     def _draft(self, group: G, stem: Stem, sequence: Sequence) -> list[int]:
-        most = min(self._longest_draft, self._budget, group.max_tokens - sequence.drawn - 1)
+        most = min(self._longest_draft, self._budget, group.draw_limit - sequence.drawn - 1)
         if sequence.drafter is None or most < 1:
             return _NO_DRAFT
         unseen = sequence.drawn - len(sequence.output)

@@ -1,6 +1,7 @@
 """Dynamic beam allocation (Post and Vilar, 2018): beams at every stage of the required phrases."""
 
 from collections import defaultdict
+from collections.abc import Generator
 
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.plan import Candidate, Candidates
@@ -8,21 +9,25 @@ from prong.engine.plan import Candidate, Candidates
 
 def select_by_bank(
     listed: Candidates, parents: list[PhraseProgress], width: int, last_step: bool
-) -> Candidates:
-    """Those that go on, the furthest stage first, and those that finish with every phrase."""
+) -> Generator[None, None, Candidates]:
+    """Returns those that go on, the furthest stage first, and those that finish with every phrase.
 
-    def progress(candidate: Candidate) -> PhraseProgress:
-        return parents[candidate.beam].after(candidate.token)
-
+    It yields between candidates.
+    """
+    progress: dict[Candidate, PhraseProgress] = {}
+    for candidate in listed.finishing + listed.unfinished:
+        progress[candidate] = parents[candidate.beam].after(candidate.token)
+        yield
     if last_step:
         ending = listed.finishing + listed.unfinished
-        return Candidates([], [each for each in ending if progress(each).complete])
+        return Candidates([], [each for each in ending if progress[each].complete])
 
     banks: dict[int, list[Candidate]] = defaultdict(list)
     for candidate in sorted(listed.unfinished, reverse=True):
-        banks[progress(candidate).bank].append(candidate)
+        banks[progress[candidate].bank].append(candidate)
+    yield
     # Each bank's best, then each one's second, and so on, the furthest bank first.
     turns = sorted((rank, -bank) for bank in banks for rank in range(len(banks[bank][:width])))
     chosen = [banks[-bank][rank] for rank, bank in turns[:width]]
-    chosen.sort(key=lambda each: -progress(each).stage)
-    return Candidates(chosen, [each for each in listed.finishing if progress(each).complete])
+    chosen.sort(key=lambda each: -progress[each].stage)
+    return Candidates(chosen, [each for each in listed.finishing if progress[each].complete])

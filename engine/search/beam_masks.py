@@ -1,44 +1,60 @@
-"""The tokens that would finish a beam, and those that would bring it nearer its phrases.
+"""The masks of a beam search's next draws.
 
 Beams at the same point get the same array, which is then uploaded once.
 """
 
+from collections.abc import Iterator
+
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.search.request import Request
-from prong.engine.search.token_filter import mask_of_set
 from prong.engine.search.transcript import Transcript
 from prong.engine.token_mask import TokenMask, mask_of
 
+_Masks = list[TokenMask | None]
+
 
 class BeamMasks:
+    """For each living beam: the tokens that it may draw, those that would finish it, and with
+    `force_words` those that would bring it nearer its phrases."""
+
     def __init__(self, request: Request) -> None:
-        params, ids = request.params, request.filter
-        self._params, self._vocab_size = params, ids.vocab_size
-        self._by_id = mask_of_set(ids.finishing_ids, ids.vocab_size) if ids.finishing_ids else None
-        # Keyed by the ids of masks that live as long as the request.
-        self._endings: dict[int, TokenMask] = {}
-        self._advancing: dict[tuple[PhraseProgress, int], TokenMask] = {}
+        params = request.params
+        self._params, self._filter = params, request.filter
         # One option, ended by each of several ids, must not crowd the others out.
         is_choice = params.structure is not None and params.structure.kind == "choice"
         self.most_endings = 1 if is_choice and not params.stop else request.width
+        self.allowed: _Masks = []
+        self.endings: _Masks = []
+        self.wanted: _Masks | None = None
 
-    def endings(self, transcripts: list[Transcript]) -> list[TokenMask | None]:
-        if not self._params.stop or len(transcripts[0].tokens) < self._params.min_tokens:
-            return [self._by_id] * len(transcripts)
-        return [self._with_ids(each.decoder.stopping_tokens()) for each in transcripts]
+    def prepare(self, beams: list[tuple[Transcript, PhraseProgress | None]]) -> Iterator[None]:
+        """Yields between beams."""
+        token_filter, params = self._filter, self._params
+        by_id = token_filter.finishing if token_filter.finishing_ids else None
+        self.allowed, self.endings = [None] * len(beams), [by_id] * len(beams)
+        self.wanted = [None] * len(beams) if params.force_words else None
+        if token_filter.is_open and not (params.stop or params.force_words):
+            return
+        # By the id of a stop's mask, which is kept beside it so that the id stays its own.
+        with_ids: dict[int, tuple[TokenMask, TokenMask]] = {}
+        advancing: dict[tuple[PhraseProgress, int], TokenMask | None] = {}
+        for at, (transcript, phrases) in enumerate(beams):
+            yield
+            tokens, may_end = transcript.tokens, phrases is None or phrases.complete
+            if not (may_end and token_filter.is_open):
+                self.allowed[at] = token_filter.allowed(tokens, transcript.constraint, may_end)
+            may_stop = len(tokens) >= params.min_tokens
+            if may_stop and (by_text := transcript.decoder.stopping_tokens()) is not None:
+                if id(by_text) not in with_ids:
+                    with_ids[id(by_text)] = by_text, by_text | token_filter.finishing
+                self.endings[at] = with_ids[id(by_text)][1]
+            if phrases is not None and self.wanted is not None:
+                if (key := (phrases, id(self.endings[at]))) not in advancing:
+                    advancing[key] = self._advancing(phrases, self.endings[at])
+                self.wanted[at] = advancing[key]
 
-    def _with_ids(self, by_text: TokenMask | None) -> TokenMask | None:
-        if by_text is None:
-            return self._by_id
-        if id(by_text) not in self._endings:
-            self._endings[id(by_text)] = by_text if self._by_id is None else by_text | self._by_id
-        return self._endings[id(by_text)]
-
-    def advancing(self, phrases: PhraseProgress, endings: TokenMask | None) -> TokenMask | None:
+    def _advancing(self, phrases: PhraseProgress, endings: TokenMask | None) -> TokenMask | None:
         if not (tokens := phrases.advancing_tokens()):
             return None
-        key = (phrases, id(endings))
-        if key not in self._advancing:
-            mask = mask_of(tokens, self._vocab_size)
-            self._advancing[key] = mask if endings is None else mask & ~endings
-        return self._advancing[key]
+        mask = mask_of(tokens, self._filter.vocab_size)
+        return mask if endings is None else mask & ~endings

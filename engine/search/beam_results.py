@@ -21,7 +21,7 @@ class BeamResults:
         self._by_text: dict[str, Finished] = {}
 
     def offer(self, transcript: Transcript, total: float) -> None:
-        finished = Finished(transcript.score(total), "".join(transcript.pieces), transcript)
+        finished = Finished(transcript.score(total), transcript.text, transcript)
         if (rival := self._by_text.get(finished.text)) is not None:
             if rival.score >= finished.score:
                 return

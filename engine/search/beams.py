@@ -2,13 +2,13 @@
 
 import bisect
 from collections import Counter
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import RequestError
 from prong.engine.plan import (
-    FREE,
     BeamDraw,
     BeamMove,
     BeamRows,
@@ -18,7 +18,7 @@ from prong.engine.plan import (
     Hook,
 )
 from prong.engine.request import ChoiceDelta
-from prong.engine.scheduling.group import Sequence
+from prong.engine.scheduling.group import Call, Sequence
 from prong.engine.scheduling.spans import Ready
 from prong.engine.search.beam_banks import select_by_bank
 from prong.engine.search.beam_masks import BeamMasks
@@ -26,6 +26,7 @@ from prong.engine.search.beam_results import BeamResults
 from prong.engine.search.request import Request
 from prong.engine.search.search import NOTHING_SURVIVES, Search
 from prong.engine.search.transcript import Transcript
+from prong.engine.stats import Totals
 
 
 class _Beam(NamedTuple):
@@ -38,62 +39,73 @@ class _Beam(NamedTuple):
 
 
 class BeamSearch(Search):
-    def __init__(self, request: Request, stream: bool) -> None:
+    def __init__(self, call: Call, request: Request, stream: bool) -> None:
         self._sequences = [Sequence(index) for index in range(request.width)]
-        super().__init__(request, stream, self._sequences, lockstep=True)
+        super().__init__(call, request, stream, self._sequences, lockstep=True)
         self.selects_on_host = request.phrases is not None
         self._beams = [_Beam(Transcript.start(request, []), 0.0, request.phrases, 0)]
         self._results = BeamResults(request)
         # Living beams' first: a candidate names its parent by its place among them.
         self._seats = list(range(request.width))
         self._masks = BeamMasks(request)
+        # The host's selection, until the device is told: the seats then, and each one's parent.
+        self._move: tuple[list[int], list[int]] | None = None
         self._hook: Hook | None = None
         self._length = 0
         self._text_sent = self._tokens_sent = 0
 
-    def _place(self) -> BeamRows:
+    def _place(self, seats: list[int], length: int) -> BeamRows:
         start = len(self.prompt) - 1
-        rows = [self._sequences[seat].row for seat in self._seats]
-        return BeamRows(rows, start, start + self._length + 1)
+        return BeamRows([self._sequences[seat].row for seat in seats], start, start + length)
+
+    def unsent(self) -> list[tuple[Transcript, int]]:
+        return [(each.transcript, 1) for each in self._beams]
+
+    def take_move(self) -> BeamMove | None:
+        move, self._move = self._move, None
+        # Beams that were preempted are computed again from their tokens.
+        if move is None or not self.running:
+            return None
+        return BeamMove(self._place(move[0], self._length), move[1])
+
+    def prepare_draws(self) -> Iterator[None]:
+        if self.request.make_hook and self._hook is None:
+            self._hook = self.request.make_hook()
+        return self._masks.prepare([(beam.transcript, beam.phrases) for beam in self._beams])
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        request, first_draw = self.request, len(plan.rules)
-        token_filter, length = request.filter, len(self.prompt) + self._length
-        if request.make_hook and self._hook is None:
-            self._hook = request.make_hook()
-        for transcript, _, phrases, seat in self._beams:
+        rule, masks, first_draw = self.request.rule, self._masks, len(plan.rules)
+        length = len(self.prompt) + self._length
+        for (transcript, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
             sequence, token, _ = ready[seat]
-            may_end = phrases is None or phrases.complete
-            if not (may_end and token_filter.is_open):
-                mask = token_filter.allowed(transcript.tokens, transcript.constraint, may_end)
-                if mask is not None:
-                    plan.masks[len(plan.rules)] = mask
+            if mask is not None:
+                plan.masks[len(plan.rules)] = mask
             if self._hook is not None:
                 plan.hooks[len(plan.rules)] = (self._hook, self.prompt + transcript.tokens)
-            plan.draws += (token, sequence.row, length, FREE, 0)
-            plan.rules.append(request.rule)
+            plan.add_draw(rule, token, sequence.row, length)
 
-        masks, totals = self._masks, [beam.total for beam in self._beams]
-        endings = masks.endings([beam.transcript for beam in self._beams])
-        progress = self._progress()
-        wanted = list(map(masks.advancing, progress, endings)) if progress else None
-        stages = [len(list(run)) for _, run in groupby(each.stage for each in progress)]
+        place, totals = self._place(self._seats, self._length + 1), [b.total for b in self._beams]
+        stages = [len(list(run)) for _, run in groupby(each.stage for each in self._progress())]
         plan.beams.append(
-            BeamDraw(first_draw, self._place(), totals, endings, masks.most_endings, wanted, stages)
+            BeamDraw(
+                first_draw, place, totals, masks.endings, masks.most_endings, masks.wanted, stages
+            )
         )
         return ready
 
     def _progress(self) -> list[PhraseProgress]:
         return [beam.phrases for beam in self._beams if beam.phrases is not None]
 
-    def record(self, ready: list[Ready], first_draw: int, result: DrawResult) -> int:
+    def record(
+        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+    ) -> Iterator[None]:
         for draw, failure in result.failures.items():
             if first_draw <= draw < first_draw + len(self._beams):
                 raise failure
         listed = result.candidates[first_draw]
         if self.selects_on_host:
             last_step = self._length + 1 == self.max_tokens
-            listed = select_by_bank(listed, self._progress(), self.size, last_step)
+            listed = yield from select_by_bank(listed, self._progress(), self.size, last_step)
         unfinished, finishing = listed
         # A candidate becomes a result only if it ranks within the width. With none finishing,
         # all do, and `leading` is left empty.
@@ -108,11 +120,12 @@ class BeamSearch(Search):
             children[parent] -= 1
             if children[parent]:
                 transcript = transcript.fork()
-            transcript.append(token, logprob, result.top_logprobs.get(first_draw + parent, ()))
+            transcript.append(token, logprob, result.top_logprobs.get(first_draw + parent, b""))
             return transcript
 
         for candidate in finishing:
             self._offer(grow(candidate), candidate.score)
+            yield
         beams = []
         for seat, candidate in zip(self._seats, unfinished, strict=False):
             transcript = grow(candidate)
@@ -122,23 +135,25 @@ class BeamSearch(Search):
                 beams.append(_Beam(transcript, candidate.score, phrases, seat))
             elif not leading or candidate in leading:
                 self._offer(transcript, candidate.score)
+            yield
         if self.selects_on_host and beams:
-            self.move = BeamMove(self._place(), [candidate.beam for candidate in unfinished])
+            self._move = self._seats, [candidate.beam for candidate in unfinished]
 
         self._beams = beams
         self._length += 1
+        totals.generated_tokens += len(unfinished)
         if not beams or self._results.is_settled(max(beam.total for beam in beams), self._length):
             self._conclude()
         else:
             self._reseat()
             if self.stream:
                 self._send_what_is_certain()
-        return len(unfinished)
+            yield from self.prepare_draws()
 
     def _offer(self, transcript: Transcript, total: float) -> None:
         # A stop string may cut a required phrase off again.
         phrases = self.request.phrases
-        if phrases is None or phrases.is_met_by("".join(transcript.pieces)):
+        if phrases is None or phrases.is_met_by(transcript.text):
             self._results.offer(transcript, total)
 
     def _reseat(self) -> None:
@@ -155,7 +170,7 @@ class BeamSearch(Search):
         """The winner will be the best result so far, or will grow from a running beam."""
         contenders = [beam.transcript for beam in self._beams]
         contenders += [finished.transcript for finished in self._results.ranked[:1]]
-        texts = ["".join(each.pieces) for each in contenders]
+        texts = [each.text for each in contenders]
         text = texts[0][: _common_length(texts)]
         tokens = _common_length([each.tokens for each in contenders])
         if len(text) > self._text_sent or tokens > self._tokens_sent:
@@ -178,8 +193,10 @@ class BeamSearch(Search):
         for index, (score, _, transcript) in enumerate(
             self._results.ranked[: self.request.params.n]
         ):
-            delta = transcript.ranked_delta(index, score, 0 if index else self._tokens_sent)
-            delta.text = delta.text[0 if index else self._text_sent :]
+            delta = transcript.delta(index, 0 if index else self._tokens_sent, score)
+            if not index:
+                delta.text = delta.text[self._text_sent :]
+                delta.logprobs = delta.logprobs and delta.logprobs[self._tokens_sent :]
             self.announce(delta)
 
 

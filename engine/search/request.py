@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.constraint import Constraint
@@ -12,9 +13,24 @@ from prong.engine.search.token_filter import TokenFilter
 from prong.engine.text.choice_text import ChoiceText
 
 
+class HostCost(Enum):
+    """What one draw can cost the host, and so where that work is done."""
+
+    # Microseconds: at once.
+    SLIGHT = auto()
+    # Milliseconds: on the engine's thread, for a limited time in each step.
+    BOUNDED = auto()
+    # Longer, in a call that cannot be interrupted: on another thread.
+    UNBOUNDED = auto()
+
+
 @dataclass(frozen=True, repr=False)
 class Request:
+    """One prompt of a call. What does not depend on the prompt is shared with the others."""
+
     prompt: list[int]
+    # The index of its first choice in the call's reply.
+    first_index: int
     params: SamplingParams
     seed: int
     max_tokens: int
@@ -29,3 +45,8 @@ class Request:
     make_hook: Callable[[], Hook] | None
     # For whoever reads the reply, where the structure holds a schema.
     check: AnswerCheck | None
+    host_cost: HostCost
+    # For the prefix cache.
+    salt: bytes
+    # The longest sequence that takes LongRoPE's short factors, or 0.
+    short_context: int

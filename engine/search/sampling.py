@@ -1,16 +1,18 @@
 """n independent choices, or the best n of more."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prong.engine.errors import RequestError
 from prong.engine.plan import FREE, DrawPlan, DrawResult, Hook
-from prong.engine.scheduling.group import Drafter, Sequence
+from prong.engine.scheduling.group import Call, Drafter, Sequence
 from prong.engine.scheduling.spans import Ready
-from prong.engine.search.request import Request
+from prong.engine.search.request import HostCost, Request
 from prong.engine.search.search import NOTHING_SURVIVES, Search
 from prong.engine.search.transcript import Transcript
+from prong.engine.stats import Totals
+from prong.engine.token_mask import TokenMask
 
 
 def noise_key(seed: int, index: int) -> int:
@@ -24,12 +26,17 @@ class _Choice:
     key: int
     hook: Hook | None
     tokens_sent: int = 0
-    pieces_sent: int = 0
+    # Of its next draw, unless that is quick to work out.
+    mask: TokenMask | None = None
 
 
 class Sampling(Search):
     def __init__(
-        self, request: Request, stream: bool, make_drafter: Callable[[list[int]], Drafter] | None
+        self,
+        call: Call,
+        request: Request,
+        stream: bool,
+        make_drafter: Callable[[list[int]], Drafter] | None,
     ) -> None:
         params = request.params
         self._ranked = params.best_of is not None or params.use_beam_search
@@ -40,9 +47,11 @@ class Sampling(Search):
         sequences = [Sequence(index) for index in range(1 if alike else request.width)]
         # The best of one is known from the start, and clients send that as a default.
         waits_for_all = self._ranked and request.width > 1
-        super().__init__(request, stream and not waits_for_all, sequences, lockstep=False)
+        super().__init__(call, request, stream and not waits_for_all, sequences, lockstep=False)
         self._unfinished = len(sequences)
         self._choices: dict[int, _Choice] = {}
+        self._masks_ahead = request.host_cost is not HostCost.SLIGHT
+        self._unprepared = sequences if self._masks_ahead and request.max_tokens else []
         # A grammar and the operator's processors have state that a rejected draft would spoil.
         self._make_drafter = None if request.constraint or request.make_hook else make_drafter
 
@@ -57,6 +66,22 @@ class Sampling(Search):
             sequence.drafter = self._make_drafter(self.prompt)
         return choice
 
+    def unsent(self) -> list[tuple[Transcript, int]]:
+        choices = () if self.stream else list(self._choices.values())
+        return [(choice.transcript, self._copies) for choice in choices]
+
+    def prepare_draws(self) -> Iterator[None]:
+        self.settle()
+        sequences, self._unprepared, mask = self._unprepared, [], None
+        for at, sequence in enumerate(sequences):
+            if at:
+                yield
+            choice = self._choices.get(sequence.index) or self._begin(sequence)
+            # Every choice starts with the same mask.
+            if sequence.output or not at:
+                mask = self.request.filter.allowed(sequence.output, choice.transcript.constraint)
+            choice.mask = mask
+
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
         rule, token_filter, drawing = self.request.rule, self.request.filter, []
         for entry in ready:
@@ -65,60 +90,68 @@ class Sampling(Search):
                 continue
             drawing.append(entry)
             choice = self._choices.get(sequence.index) or self._begin(sequence)
-            output = sequence.output
+            output, mask = sequence.output, choice.mask
             length = len(self.prompt) + len(output)
             for ahead in range(len(draft) + 1):
-                if not token_filter.is_open:
-                    said = output + draft[:ahead] if ahead else output
-                    mask = token_filter.allowed(said, choice.transcript.constraint)
-                    if mask is not None:
-                        plan.masks[len(plan.rules)] = mask
-                # Only once the mask is made: if that fails, this index goes to another job.
+                if not token_filter.is_open and (ahead or not self._masks_ahead):
+                    mask = token_filter.allowed(output + draft[:ahead] if ahead else output, None)
+                if mask is not None:
+                    plan.masks[len(plan.rules)] = mask
                 if choice.hook is not None:
                     plan.hooks[len(plan.rules)] = (choice.hook, self.prompt + output)
-                plan.draws += (token + ahead, sequence.row, length + ahead, FREE, choice.key)
-                plan.rules.append(rule)
+                plan.add_draw(rule, token + ahead, sequence.row, length + ahead, FREE, choice.key)
         return drawing
 
-    def record(self, ready: list[Ready], first_draw: int, result: DrawResult) -> int:
-        kept = 0
-        for sequence, _, draft in ready:
+    def record(
+        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+    ) -> Iterator[None]:
+        for at, (sequence, _, draft) in enumerate(ready):
+            if at:
+                yield
             choice = self._choices[sequence.index]
             transcript, accepted = choice.transcript, 0
             while True:
                 draw = first_draw + accepted
                 if (token := result.tokens[draw]) < 0:
                     raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
-                transcript.append(token, result.logprobs[draw], result.top_logprobs.get(draw, ()))
+                transcript.append(token, result.logprobs[draw], result.top_logprobs.get(draw, b""))
                 # The next draw saw the draft, and stands only if that was the token drawn here.
                 if transcript.finish_reason or accepted == len(draft) or token != draft[accepted]:
                     break
                 accepted += 1
             first_draw += len(draft) + 1
-            kept += accepted + 1
             if draft and sequence.drafter is not None:
                 sequence.drafter.learn(len(draft), accepted)
                 sequence.drawn += accepted
                 sequence.computed += accepted
+                totals.accepted_tokens += accepted
+            totals.generated_tokens += accepted + 1
             if self.stream:
                 self._send_news(sequence.index, choice)
             if transcript.finish_reason:
-                self.ended.append(sequence)
-                self._unfinished -= 1
+                self._finish(sequence, choice)
+            elif self._masks_ahead:
+                self._unprepared.append(sequence)
         if not self._unfinished:
             self._conclude()
-        return kept
+        elif self._unprepared:
+            yield from self.prepare_draws()
+
+    def _finish(self, sequence: Sequence, choice: _Choice) -> None:
+        self.ended.append(sequence)
+        self._unfinished -= 1
+        choice.mask = choice.hook = choice.transcript.constraint = None
+        if self.stream:
+            del self._choices[sequence.index]
 
     def _send_news(self, index: int, choice: _Choice) -> None:
         transcript = choice.transcript
-        text = "".join(transcript.pieces[choice.pieces_sent :])
+        score = transcript.score(transcript.cumulative_logprob) if self._ranked else None
         for copy in range(index, index + self._copies):
-            delta = transcript.delta(copy, choice.tokens_sent, text)
-            if self._ranked and delta.finish_reason:
-                total = delta.cumulative_logprob = transcript.cumulative_logprob
-                delta.score = transcript.score(total)
-            self.announce(delta)
-        choice.tokens_sent, choice.pieces_sent = len(transcript.tokens), len(transcript.pieces)
+            self.announce(transcript.delta(copy, choice.tokens_sent, score))
+        choice.tokens_sent, transcript.text = len(transcript.tokens), ""
+        if transcript.logprobs is not None:
+            transcript.logprobs.packed.clear()
 
     def settle(self) -> None:
         if not self.max_tokens and self.is_scored:
@@ -136,7 +169,7 @@ class Sampling(Search):
             scored = [(each.score(each.cumulative_logprob), each) for each in transcripts]
             scored.sort(key=lambda pair: -pair[0])
             for index, (score, transcript) in enumerate(scored[: self.request.params.n]):
-                self.announce(transcript.ranked_delta(index, score))
+                self.announce(transcript.delta(index, score=score))
         else:
             for index, transcript in enumerate(transcripts):
                 self.announce(transcript.delta(index))

@@ -1,32 +1,23 @@
 """Which tokens a choice may draw next, and which would end it."""
 
+import copy
 import functools
-from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from prong.engine.constraints.constraint import Constraint
 from prong.engine.request import SamplingParams
-from prong.engine.token_mask import TokenMask, mask_of
-
-
-# Cached so that jobs with the same ids upload one mask between them.
-@functools.lru_cache(maxsize=256)
-def mask_of_set(ids: frozenset[int], vocab_size: int) -> TokenMask:
-    return mask_of(list(ids), vocab_size)
-
-
-@functools.lru_cache(maxsize=256)
-def _mask_without(ids: frozenset[int], vocab_size: int) -> TokenMask:
-    return ~mask_of(list(ids), vocab_size)
+from prong.engine.search.bans import BadWords, ngram_ends
+from prong.engine.token_mask import TokenMask, mask_of, shared
 
 
 class TokenFilter:
+    """A call's rules for tokens. It is made once, and `for_prompt` gives each prompt its own."""
+
     def __init__(
         self,
         params: SamplingParams,
-        prompt: list[int],
         eos_ids: frozenset[int],
         bad_spellings: Iterable[tuple[int, ...]],
         vocab_size: int,
@@ -35,36 +26,41 @@ class TokenFilter:
         self.eos_ids = eos_ids
         self.stop_ids = frozenset(params.stop_token_ids)
         self._min_tokens = params.min_tokens
-        self.end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | eos_ids
+        end_ids = self.stop_ids if params.ignore_eos else self.stop_ids | eos_ids
         # EOS ends a choice whose grammar allows nothing more, even under ignore_eos.
-        self.finishing_ids = self.end_ids | eos_ids if params.structure else self.end_ids
+        self.finishing_ids = end_ids | eos_ids if params.structure else end_ids
+        if params.structure:
+            self._eos, self._ends = self._mask(eos_ids), self._mask(end_ids)
+        if params.use_beam_search:
+            self.finishing = self._mask(self.finishing_ids)
+            self._not_finishing = shared(~self.finishing)
 
-        self._prompt = prompt
         self._ngram = params.no_repeat_ngram_size
-        self._prompt_array = np.array(prompt if self._ngram else [], np.int32)
-        self._bad_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for spelling in bad_spellings:
-            self._bad_after[spelling[:-1]].append(spelling[-1])
-        banned = frozenset(self._bad_after.pop((), ()))
-        self._bad_lengths = {len(start) for start in self._bad_after}
-
-        allowed = params.allowed_token_ids
+        self._prompt = np.empty(0, np.int32)
+        self._bad_words = BadWords(bad_spellings)
+        allowed, banned = params.allowed_token_ids, self._bad_words.single_tokens
         self._late = self._fixed_mask(allowed, banned)
-        self._early = self._fixed_mask(allowed, banned | self.end_ids) if self._min_tokens else None
-        self.is_open = not (
-            self._late is not None
-            or self._early is not None
-            or self._ngram
-            or self._bad_lengths
-            or params.structure
-        )
+        self._early = self._fixed_mask(allowed, banned | end_ids) if self._min_tokens else None
+        # Whether a mask depends on no token before it, and whether there is no mask at all.
+        self.is_fixed = not (self._ngram or self._bad_words.has_longer or params.structure)
+        self.is_open = self.is_fixed and self._late is None and self._early is None
+
+    def for_prompt(self, prompt: list[int]) -> "TokenFilter":
+        if not self._ngram:
+            return self
+        own = copy.copy(self)
+        own._prompt = np.array(prompt, np.int32)
+        return own
+
+    def _mask(self, ids: Iterable[int]) -> TokenMask:
+        return shared(mask_of(list(ids), self.vocab_size))
 
     def _fixed_mask(
         self, allowed: tuple[int, ...] | None, banned: frozenset[int]
     ) -> TokenMask | None:
         if allowed is not None:
-            return mask_of(list(set(allowed) - banned), self.vocab_size)
-        return _mask_without(banned, self.vocab_size) if banned else None
+            return self._mask(set(allowed) - banned)
+        return shared(~mask_of(list(banned), self.vocab_size)) if banned else None
 
     def allowed(
         self, output: list[int], constraint: Constraint | None, may_end: bool = True
@@ -74,28 +70,21 @@ class TokenFilter:
         mask = self._early if early else self._late
         masks = [] if mask is None else [mask]
         if not may_end:
-            masks.append(_mask_without(self.finishing_ids, self.vocab_size))
+            masks.append(self._not_finishing)
         if banned := self._banned_after(output):
             masks.append(~mask_of(banned, self.vocab_size))
         if constraint is not None:
             grammar = constraint.allowed()
             if constraint.is_complete():
                 if may_end and not grammar.any():
-                    return mask_of_set(self.eos_ids, self.vocab_size)
-                grammar = grammar | mask_of_set(self.end_ids, self.vocab_size)
+                    return self._eos
+                grammar = grammar | self._ends
             masks.append(grammar)
         return functools.reduce(np.bitwise_and, masks) if masks else None
 
     def _banned_after(self, output: list[int]) -> list[int]:
-        banned: list[int] = []
-        for length in self._bad_lengths:
-            banned += self._bad_after.get(tuple(output[-length:]), ())
+        banned = self._bad_words.ends_after(output) if self._bad_words.has_longer else []
         if self._ngram and len(self._prompt) + len(output) >= self._ngram:
-            history = np.concatenate([self._prompt_array, np.array(output, np.int32)])
-            ends = np.arange(self._ngram - 1, len(history))
-            for back in range(1, self._ngram):
-                ends = ends[history[ends - back] == history[-back]]
-                if not len(ends):
-                    break
-            banned += history[ends].tolist()
+            history = np.concatenate([self._prompt, np.array(output, np.int32)])
+            banned += ngram_ends(history, self._ngram)
         return banned

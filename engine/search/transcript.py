@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from prong.engine.constraints.constraint import Constraint
-from prong.engine.request import ChoiceDelta, FinishReason, TokenLogprob
+from prong.engine.logprobs import Logprobs
+from prong.engine.request import ChoiceDelta, FinishReason
 from prong.engine.search.request import Request
 from prong.engine.text.choice_text import ChoiceText
 
@@ -12,9 +13,9 @@ from prong.engine.text.choice_text import ChoiceText
 class Transcript:
     request: Request
     tokens: list[int]
-    # Released text, piece by piece.
-    pieces: list[str]
-    logprobs: list[TokenLogprob] | None
+    # A stream of sampled choices empties these two as it sends them.
+    text: str
+    logprobs: Logprobs | None
     decoder: ChoiceText
     constraint: Constraint | None
     cumulative_logprob: float = 0.0
@@ -23,31 +24,31 @@ class Transcript:
 
     @classmethod
     def start(cls, request: Request, tokens: list[int]) -> "Transcript":
-        logprobs: list[TokenLogprob] | None = None if request.params.logprobs is None else []
+        logprobs = None if request.params.logprobs is None else Logprobs(request.rule.top_logprobs)
         constraint = request.constraint and request.constraint.fork()
-        return cls(request, tokens, [], logprobs, request.text.fork(), constraint)
+        return cls(request, tokens, "", logprobs, request.text.fork(), constraint)
 
     def fork(self) -> "Transcript":
         return Transcript(
             self.request,
             self.tokens.copy(),
-            ["".join(self.pieces)],
-            None if self.logprobs is None else self.logprobs.copy(),
+            self.text,
+            None if self.logprobs is None else self.logprobs[:],
             self.decoder.fork(),
             self.constraint and self.constraint.fork(),
             self.cumulative_logprob,
         )
 
-    def append(self, token: int, logprob: float, top: tuple[tuple[int, float], ...]) -> None:
+    def append(self, token: int, logprob: float, top: bytes) -> None:
         request, tokens = self.request, self.tokens
         tokens.append(token)
         self.cumulative_logprob += logprob
         if self.logprobs is not None:
-            self.logprobs.append(TokenLogprob(token, logprob, top))
+            self.logprobs.append(token, logprob, top)
         if token in request.filter.finishing_ids:
             self._end_on(token)
             return
-        self.pieces.append(self.decoder.push(token, len(tokens) > request.params.min_tokens))
+        self.text += self.decoder.push(token, len(tokens) > request.params.min_tokens)
         if self.decoder.stop_reason is not None:
             self.finish_reason, self.stop_reason = "stop", self.decoder.stop_reason
         elif self.constraint is not None and self._exhausts(self.constraint, token):
@@ -67,32 +68,22 @@ class Transcript:
         if token in ids.stop_ids and (params.ignore_eos or token not in ids.eos_ids):
             self.stop_reason = token
         if params.include_stop_str_in_output:
-            self.pieces.append(self.decoder.push(token, False))
+            self.text += self.decoder.push(token, False)
         self.end("stop")
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.pieces.append(self.decoder.flush())
+        self.text += self.decoder.flush()
 
-    def delta(self, index: int, tokens_sent: int = 0, text: str | None = None) -> ChoiceDelta:
-        """All that it holds past `tokens_sent`; `text` replaces its whole text."""
-        delta = ChoiceDelta(
-            index,
-            "".join(self.pieces) if text is None else text,
-            self.tokens[tokens_sent:],
-            len(self.tokens),
-        )
+    def delta(self, index: int, tokens_sent: int = 0, score: float | None = None) -> ChoiceDelta:
+        """Its text and logprobs, and its tokens past `tokens_sent`. A ranked choice has a score."""
+        delta = ChoiceDelta(index, self.text, self.tokens[tokens_sent:], len(self.tokens))
         if self.logprobs is not None:
-            delta.logprobs = self.logprobs[tokens_sent:]
+            delta.logprobs = self.logprobs[:]
         if self.finish_reason is not None:
             delta.finish_reason, delta.stop_reason = self.finish_reason, self.stop_reason
-            if self.logprobs is not None:
-                delta.cumulative_logprob = self.cumulative_logprob
-        return delta
-
-    def ranked_delta(self, index: int, score: float, tokens_sent: int = 0) -> ChoiceDelta:
-        delta = self.delta(index, tokens_sent)
-        delta.cumulative_logprob, delta.score = self.cumulative_logprob, score
+            if self.logprobs is not None or score is not None:
+                delta.cumulative_logprob, delta.score = self.cumulative_logprob, score
         return delta
 
     def score(self, total: float) -> float:

@@ -36,24 +36,15 @@ class ChoiceText:
     def start(
         cls,
         tokenizer: Tokenizer,
-        prompt_ids: Sequence[int],
         *,
         stops: tuple[str, ...],
         skip_special_tokens: bool,
         include_stop: bool,
-        afresh: bool = False,
         content_stops: ContentStops | None = None,
     ) -> "ChoiceText":
-        """`afresh`: the choice will not finish a character that the prompt leaves open."""
+        """With no prompt before it."""
         vocabulary = tokenizer.vocabulary
         skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
-        tail = b""
-        for token_id in reversed(prompt_ids):
-            if token_id not in skipped_ids:
-                tail = vocabulary[token_id] + tail
-            if len(tail) >= _MAX_UNFINISHED_BYTES:
-                break
-        _, finished = utf_8_decode(tail, "replace", False)
         shared_stops = Stops(tokenizer, stops, skipped_ids) if stops else None
         return cls(
             vocabulary,
@@ -61,10 +52,24 @@ class ChoiceText:
             shared_stops,
             include_stop,
             shared_stops.start if shared_stops else None,
-            b"" if afresh else tail[finished:],
-            vocabulary.strips_first_space and not tail,
+            b"",
+            vocabulary.strips_first_space,
             ContentWatch.start(content_stops) if content_stops else None,
         )
+
+    def after(self, prompt_ids: Sequence[int], afresh: bool = False) -> "ChoiceText":
+        """A fork that follows a prompt. `afresh`: it will not finish a character left open."""
+        tail = b""
+        for token_id in reversed(prompt_ids):
+            if token_id not in self._skipped_ids:
+                tail = self._vocabulary[token_id] + tail
+            if len(tail) >= _MAX_UNFINISHED_BYTES:
+                break
+        _, finished = utf_8_decode(tail, "replace", False)
+        text = self.fork()
+        text._unfinished = b"" if afresh else tail[finished:]
+        text._strip_space &= not tail
+        return text
 
     def fork(self) -> "ChoiceText":
         return ChoiceText(

@@ -10,9 +10,11 @@ from prong.engine.text.token_search import NOT_TEXT
 from prong.engine.text.tokenizer import Tokenizer
 from prong.engine.token_mask import TokenMask, mask_of
 
+_MOST_MASKS = 1024
+
 
 class Stops:
-    """Shared by all the forks of a choice, which then share its masks."""
+    """A call's stop strings. All its choices share it, and so its masks."""
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Iterable[str], skipped_ids: frozenset[int]
@@ -27,6 +29,9 @@ class Stops:
     ) -> TokenMask:
         key = (state.matched, unfinished, strip_space)
         if key not in self._masks:
+            if len(self._masks) > _MOST_MASKS:
+                # The start's masks are slow to make, and every other is made from them.
+                self._masks = {key: mask for key, mask in self._masks.items() if not key[0]}
             if unfinished:
                 self._masks[key] = self._completing_inside_character(state, unfinished)
             else:
@@ -42,13 +47,13 @@ class Stops:
             if key not in self._masks:
                 length = len(suffix.matched)
                 find = search.starting_with if length else search.containing
-                ids = [
+                ids = {
                     token_id
                     for stop in suffix.patterns()
                     if 0 < len(stop) - length <= search.longest
                     for token_id in find(stop[length:])
-                ]
-                self._masks[key] = shorter_mask | self._mask(ids) if ids else shorter_mask
+                }
+                self._masks[key] = shorter_mask | self._mask([*ids]) if ids else shorter_mask
             shorter_mask = self._masks[key]
 
     def _completing_inside_character(self, state: MatchState, unfinished: bytes) -> TokenMask:

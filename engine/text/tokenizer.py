@@ -8,9 +8,10 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import orjson
 import tokenizers
 
 from prong.engine.errors import InternalError, RequestError, StartupError
+from prong.engine.text import long_text
 from prong.engine.text.chat import ChatTemplate
 from prong.engine.text.chat_repairs import Messages
 from prong.engine.text.side_process import OverdueError, ProcessDiedError, SideProcess
@@ -99,13 +101,33 @@ class Tokenizer:
         longest = max(map(len, self._backend.get_vocab()))
         return longest if self._backend.normalizer is None else longest * _LONGEST_COMPOSITION
 
-    def encode(self, text: str) -> list[int]:
-        [ids] = _encode(self._backend, [text], "prompt", add_special_tokens=True)
-        text_start = next((at for at, each in enumerate(ids) if each != self._bos_id), len(ids))
-        return self._known_to_model(ids[max(text_start - 1, 0) :], "prompt")
+    def encode(self, text: str, framed: bool = True) -> list[int]:
+        """A text's ids. `framed` adds the tokenizer's special tokens, with at most one BOS."""
+        return [*chain.from_iterable(self.encode_runs(text, "prompt", framed))]
 
-    def encode_plain(self, text: str, field: str = "prompt") -> list[int]:
-        return self._known_to_model(_encode(self._backend, [text], field)[0], field)
+    def encode_runs(self, text: str, field: str, framed: bool) -> Iterator[list[int]]:
+        """The same ids, a run at a time. Errors name `field`."""
+        if len(text) <= long_text.WINDOW_CHARS:
+            runs = iter(_encode(self._backend, [text], field, framed))
+        else:
+            runs = self._long_runs(text, field, framed)
+        for at, ids in enumerate(runs):
+            if framed and not at:
+                first = next((at for at, each in enumerate(ids) if each != self._bos_id), len(ids))
+                del ids[: max(first - 1, 0)]
+            yield self._known_to_model(ids, field)
+
+    def _long_runs(self, text: str, field: str, framed: bool) -> Iterator[list[int]]:
+        def encode(window: str) -> Any:
+            with _valid_unicode(field):
+                return self._backend.encode_batch([window], add_special_tokens=False)[0]
+
+        frame = self._backend.encode("a", add_special_tokens=framed)
+        inside = [at for at, source in enumerate(frame.sequence_ids) if source is not None]
+        runs = long_text.ids_by_window(encode, text, field)
+        yield frame.ids[: inside[0]] + next(runs)
+        yield from runs
+        yield frame.ids[inside[-1] + 1 :]
 
     def encode_verbatim(self, texts: Sequence[str], field: str) -> list[list[int]]:
         """Each text as the model would write it: no added space, and no special token.
@@ -285,9 +307,15 @@ def _unread_template(folder: Path) -> str | None:
 def _encode(
     backend: Any, texts: Sequence[str], field: str, add_special_tokens: bool = False
 ) -> list[list[int]]:
-    try:
+    with _valid_unicode(field):
         # Unlike `encode`, the batch call releases the GIL.
         encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]
+
+
+@contextmanager
+def _valid_unicode(field: str) -> Iterator[None]:
+    try:
+        yield
     except (TypeError, UnicodeError):
         raise RequestError(field, "holds a lone surrogate; send valid Unicode") from None
-    return [encoding.ids for encoding in encodings]

@@ -38,7 +38,8 @@ class ReplyGrammar:
             with blamed_on(schema.field, schema.tool):
                 schema_rule(schema.text)
         field = self.response.sent_as if self.response and not self.schemas else "tools"
-        return Structure("grammar", self._text(prompt_tail), field, values)
+        embeds_grammar = self.response is not None and self.response.kind == "grammar"
+        return Structure("grammar", self._text(prompt_tail), field, values, embeds_grammar)
 
     def _text(self, prompt_tail: str) -> str:
         if self.syntax.body == "harmony":

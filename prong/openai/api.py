@@ -7,9 +7,12 @@ from collections.abc import AsyncGenerator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+import orjson
+
 from prong.chat_formats import detect_format
 from prong.intake import Preparing
 from prong.link import Link
+from prong.off_loop import parsed
 from prong.openai.chat import translate_chat
 from prong.openai.chat_fields import ChatFields
 from prong.openai.completions import CompletionFields, translate_completion
@@ -25,8 +28,8 @@ if TYPE_CHECKING:
 CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 METHODS = {CHAT: "POST", COMPLETIONS: "POST", MODELS: "GET"}
 
-# A response object, or a stream's events.
-ApiReply = dict[str, Any] | AsyncGenerator[bytes, None]
+# The JSON text of a response, or a stream's events.
+ApiReply = bytes | AsyncGenerator[bytes, None]
 
 
 class Api:
@@ -55,18 +58,19 @@ class Api:
             raise StatusError(405, "method", f"should be {METHODS[route]} for {route}")
         if route == MODELS:
             self._check_model(model)
-            return self._card() if model else {"object": "list", "data": [self._card()]}
+            return orjson.dumps(
+                self._card() if model else {"object": "list", "data": [self._card()]}
+            )
         fields: CallFields
-        if route == CHAT:
-            fields, native = ChatFields.split(call.body)
-            self._check_model(fields.model)
-            translating = translate_chat(self._engine, self._format, fields, native)
-        else:
-            fields, native = CompletionFields.split(call.body)
-            self._check_model(fields.model)
-            translating = translate_completion(self._engine, fields, native)
         with self._preparing():
-            translation = await translating
+            if route == CHAT:
+                fields, native = await parsed(ChatFields.split, call.body)
+                self._check_model(fields.model)
+                translation = await translate_chat(self._engine, self._format, fields, native)
+            else:
+                fields, native = await parsed(CompletionFields.split, call.body)
+                self._check_model(fields.model)
+                translation = await translate_completion(self._engine, fields, native)
         replier = Replier(self._engine, translation, self._name, self.link)
         return replier.events(fields.stream_options) if fields.stream else await replier.whole()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from prong.chat_formats import (
@@ -17,17 +18,20 @@ from prong.chat_formats import (
     StopCutter,
     allowed_tools,
 )
-from prong.choices import Choice
+from prong.choices import Choice, finite
+from prong.engine.logprobs import TokenLogprob
 from prong.engine.request import ContentStops, SamplingParams
 from prong.engine.text.matching import MatchState
 from prong.job import Chat, Job, parse_job
+from prong.off_loop import off_loop, parsed
 from prong.openai.chat_fields import ChatFields
-from prong.openai.translation import Translation, native_extras
-from prong.submission import chat_ids, off_loop, prepare_async
+from prong.openai.translation import Translation, json_list
+from prong.submission import chat_ids, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
     from prong.engine.search.request import Request
+    from prong.engine.text.tokenizer import Tokenizer
 
 # Enough of the prompt's end to show whether the template has opened a reasoning block.
 _TAIL_TOKENS = 32
@@ -37,11 +41,14 @@ _EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
 async def translate_chat(
     engine: Engine, chat_format: ChatFormat, fields: ChatFields, native: dict[str, Any]
 ) -> Translation:
-    job = parse_job(native | fields.job_fields())
-    assert isinstance(job.prompt, Chat)
-    messages = chat_format.template_messages(job.prompt.messages, fields.tools)
-    chat = replace(job.prompt, messages=messages)
-    prompt = await chat_ids(engine, replace(job, prompt=chat))
+    job = await parsed(parse_job, native | fields.job_fields())
+    [chat] = job.prompts
+    assert isinstance(chat, Chat)
+
+    def reworded() -> Chat:
+        return replace(chat, messages=chat_format.template_messages(chat.messages, fields.tools))
+
+    prompt = await chat_ids(engine, job, reworded)
     tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
 
     tools, tool_choice = allowed_tools(fields.tools, fields.tool_choice)
@@ -53,14 +60,13 @@ async def translate_chat(
     asked = (tail, tools, tool_choice, fields.parallel_tool_calls, params.structure)
     skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
     if fields.tools or params.structure:
-        structure = await off_loop(chat_format.structure, *asked)
+        structure = await off_loop(lambda _: chat_format.structure(*asked))
     else:
         structure = chat_format.structure(*asked)
     enforced = replace(params, structure=structure, skip_special_tokens=skip)
-    job = replace(job, prompt=prompt, params=enforced)
-    request = await prepare_async(engine, job)
-    token_bytes = engine.tokenizer.token_bytes
-    return _ChatCompletion(job, request, fields, chat_format, new_reader, token_bytes)
+    job = replace(job, prompts=[prompt], params=enforced)
+    requests = await prepare_async(engine, job)
+    return _ChatCompletion(engine.tokenizer, job, requests, fields, chat_format, new_reader)
 
 
 def _with_content_stops(
@@ -89,18 +95,17 @@ class _ChatCompletion(Translation):
 
     def __init__(
         self,
+        tokenizer: Tokenizer,
         job: Job,
-        request: Request,
+        requests: list[Request],
         fields: ChatFields,
         chat_format: ChatFormat,
         new_reader: Callable[[], ReplyReader],
-        token_bytes: Callable[[int], bytes],
     ) -> None:
-        self.job, self.requests = job, [request]
+        super().__init__(tokenizer, job, requests)
         self._include_reasoning = fields.include_reasoning
         self._parallel = fields.parallel_tool_calls
         self._format, self._new_reader = chat_format, new_reader
-        self._token_bytes = token_bytes
         self._progress: dict[int, _Progress] = {}
         stops = job.params.content_stops
         self._stops = MatchState.start(stops.texts) if stops else None
@@ -127,11 +132,15 @@ class _ChatCompletion(Translation):
         if finish_reason == "stop" and progress.has_calls:
             finish_reason = "tool_calls"
         entry = {"index": index, "delta": delta, "finish_reason": finish_reason}
+        extras = self._extras(choice)
         if "logprobs" in choice:
-            entry["logprobs"] = {"content": [*map(self._row, choice["logprobs"])], "refusal": None}
-        elif not (delta or finish_reason or native_extras(choice)):
+            entry["logprobs"] = {
+                "content": json_list(map(self._row, choice["logprobs"])),
+                "refusal": None,
+            }
+        elif not (delta or finish_reason or extras):
             return None
-        entry |= native_extras(choice)
+        entry |= extras
         return entry
 
     def whole(self, choice: Choice) -> dict[str, Any]:
@@ -173,9 +182,13 @@ class _ChatCompletion(Translation):
                     calls.append({"index": event.index, "function": {"arguments": event.text}})
         return delta
 
-    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
-        return self._token(row) | {"top_logprobs": [*map(self._token, row["top"])]}
+    def _row(self, row: TokenLogprob) -> dict[str, Any]:
+        return self._token(*row[:2]) | {"top_logprobs": [*starmap(self._token, row.top)]}
 
-    def _token(self, token: dict[str, Any]) -> dict[str, Any]:
-        data = list(self._token_bytes(token["token_id"]))
-        return {"token": token["token"], "logprob": token["logprob"], "bytes": data}
+    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.token_bytes(token_id)
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": finite(logprob),
+            "bytes": [*data],
+        }

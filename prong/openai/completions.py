@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import codecs
 from dataclasses import replace
+from itertools import chain, count
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from prong import limits
-from prong.choices import Choice
+from prong.answer_limits import Wording
+from prong.choices import Choice, finite
 from prong.engine.errors import RequestError
+from prong.engine.logprobs import Logprobs, TokenLogprob
+from prong.engine.request import ChoiceDelta
 from prong.field_types import Many
 from prong.job import Job, Prompt, parse_job
+from prong.off_loop import off_loop, parsed
 from prong.openai.fields import CallFields, only
-from prong.openai.translation import Translation, native_extras
-from prong.submission import off_loop, prepare, prepare_async
+from prong.openai.translation import Translation, json_list
+from prong.submission import prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -23,6 +28,8 @@ if TYPE_CHECKING:
     from prong.engine.text.tokenizer import Tokenizer
 
 _OPENAI_MAX_TOKENS = 16
+# The least that a logprob takes here, as a share of its native size.
+_LOGPROB_SHARE = 0.15
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -43,7 +50,7 @@ async def translate_completion(
     engine: Engine, fields: CompletionFields, native: dict[str, Any]
 ) -> Translation:
     prompts = fields.prompt
-    job = parse_job({"max_tokens": _OPENAI_MAX_TOKENS} | native | {"prompt": ""})
+    job = await parsed(parse_job, {"max_tokens": _OPENAI_MAX_TOKENS} | native | {"prompt": ""})
     params = job.params
     if len(prompts) * (params.best_of or params.n) > limits.MAX_CALL_CHOICES:
         raise RequestError(
@@ -55,27 +62,20 @@ async def translate_completion(
         if params.prompt_logprobs not in (None, params.logprobs):
             raise RequestError("prompt_logprobs", "differs from logprobs, which echo applies to it")
         job = replace(job, params=replace(params, prompt_logprobs=params.logprobs))
-    jobs = [replace(job, prompt=prompt) for prompt in prompts]
-    if len(jobs) == 1:
-        requests = [await prepare_async(engine, jobs[0])]
-    else:
-        requests = await off_loop(lambda: [prepare(engine, each) for each in jobs])
-    echoes = None
-    if fields.echo:
-        truncated = params.truncate_prompt_tokens is not None
-        echoes = [
-            prompt
-            if isinstance(prompt, str) and not truncated
-            else engine.tokenizer.decode(request.prompt)
-            for prompt, request in zip(prompts, requests, strict=True)
-        ]
+    job = replace(job, prompts=prompts)
+    requests = await prepare_async(engine, job)
+
+    def echo(prompt: str | list[int], request: Request) -> str:
+        is_whole = isinstance(prompt, str) and params.truncate_prompt_tokens is None
+        return str(prompt) if is_whole else engine.tokenizer.decode(request.prompt)
+
+    echoes = await off_loop(lambda _: [*map(echo, prompts, requests)]) if fields.echo else None
     return _Completion(engine.tokenizer, job, requests, echoes, params.prompt_logprobs is not None)
 
 
 class _Completion(Translation):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
-    LEAST_SHARE = 0.15
 
     def __init__(
         self,
@@ -85,44 +85,44 @@ class _Completion(Translation):
         echoes: list[str] | None,
         wants_prompt_logprobs: bool,
     ) -> None:
-        self.job, self.requests = job, requests
-        self._tokenizer = tokenizer
+        super().__init__(tokenizer, job, requests)
+        self.wording = Wording(_LOGPROB_SHARE, job.params.n * sum(map(len, echoes or ())))
         self._echoes = echoes
         self._wants_prompt_logprobs = wants_prompt_logprobs
         self._echoed: set[int] = set()
         self._columns: dict[int, _LogprobColumns] = {}
 
-    def complete(self, choices: list[Choice]) -> None:
-        for choice in choices if self._echoes else ():
-            if choice["index"] not in self._echoed:
-                self._echoed.add(choice["index"])
-                choice["text"] = self._echo(choice["index"]) + choice["text"]
+    def complete(self, delta: ChoiceDelta) -> ChoiceDelta:
+        if not self._echoes or delta.index in self._echoed:
+            return delta
+        self._echoed.add(delta.index)
+        return replace(delta, text=self._echo(delta.index) + delta.text)
 
     def whole(self, choice: Choice) -> dict[str, Any]:
-        entry = {
+        logprobs = None if self.job.params.logprobs is None else self._logprobs(choice)
+        if not self._wants_prompt_logprobs:
+            choice.pop("prompt_logprobs", None)
+        return {
             "index": choice["index"],
             "text": choice["text"],
-            "logprobs": None if self.job.params.logprobs is None else self._logprobs(choice),
+            "logprobs": logprobs,
             "finish_reason": choice["finish_reason"],
-        } | native_extras(choice)
-        if not self._wants_prompt_logprobs:
-            entry.pop("prompt_logprobs", None)
-        return entry
+        } | self._extras(choice)
 
     streamed = whole
 
     def _echo(self, index: int) -> str:
         return self._echoes[index // self.job.params.n] if self._echoes else ""
 
-    def _logprobs(self, choice: Choice) -> dict[str, list[Any]]:
+    def _logprobs(self, choice: Choice) -> dict[str, Any]:
         index, params = choice["index"], self.job.params
         if index not in self._columns:
             prompt = self.requests[index // params.n].prompt if self._echoes else []
             self._columns[index] = _LogprobColumns(
                 self._tokenizer, prompt, len(self._echo(index)), params.skip_special_tokens
             )
-        prompt_rows = choice.get("prompt_logprobs", []) if self._echoes else []
-        return self._columns[index].write(prompt_rows, choice.get("logprobs", []))
+        prompt_rows = choice.get("prompt_logprobs") if self._echoes else None
+        return self._columns[index].write(prompt_rows or Logprobs(0), choice["logprobs"])
 
 
 class _LogprobColumns:
@@ -139,16 +139,20 @@ class _LogprobColumns:
         prompt_text = b"".join(map(self._bytes, prompt)).decode(errors="replace")
         self._offset = echo_chars - len(prompt_text)
 
-    def write(self, prompt_rows: list[Any], rows: list[Any]) -> dict[str, list[Any]]:
-        tokens, logprobs, tops, offsets = [], [], [], []
-        for at, row in enumerate(prompt_rows + rows):
-            token_id = row["token_id"] if row else self._prompt[0]
+    def write(self, prompt_rows: Logprobs, rows: Logprobs) -> dict[str, Any]:
+        tokens, logprobs, offsets = [], [], []
+
+        def read(at: int, row: TokenLogprob | None) -> dict[str, float] | None:
+            """Adds to the other columns, and returns the row's entry in the largest."""
+            token_id = row.token_id if row else self._prompt[0]
             tokens.append(self._spell(token_id))
-            logprobs.append(row and row["logprob"])
-            tops.append(row and self._top(row))
+            logprobs.append(finite(row.logprob) if row else None)
             offsets.append(max(self._offset, 0))
-            if at < len(prompt_rows) or token_id not in self._skipped:
+            if at < 0 or token_id not in self._skipped:
                 self._offset += len(self._decoder.decode(self._bytes(token_id)))
+            return self._top(row) if row else None
+
+        tops = json_list(map(read, count(-len(prompt_rows)), chain(prompt_rows, rows)))
         return {
             "tokens": tokens,
             "token_logprobs": logprobs,
@@ -156,11 +160,11 @@ class _LogprobColumns:
             "text_offset": offsets,
         }
 
-    def _top(self, row: dict[str, Any]) -> dict[str, float]:
+    def _top(self, row: TokenLogprob) -> dict[str, float]:
         """With the chosen token, as OpenAI has it. Of two spelled alike, the likelier stays."""
         top: dict[str, float] = {}
-        for each in (*row["top"], row):
-            top.setdefault(self._spell(each["token_id"]), each["logprob"])
+        for token_id, logprob in (*row.top, row[:2]):
+            top.setdefault(self._spell(token_id), finite(logprob))
         return top
 
     def _spell(self, token_id: int) -> str:

@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import orjson
+
 from prong import payload
 from prong.openai.api import Api
 from prong.openai.errors import error_reply
@@ -13,10 +15,11 @@ from prong.routed import RoutedCall
 async def queued_chunks(api: Api, call: RoutedCall) -> AsyncGenerator[Any, None]:
     """Raises RequestError."""
     reply = await api.reply(call)
-    if isinstance(reply, dict):
+    if isinstance(reply, bytes):
         if api.link.limited:
-            payload.check_result(payload.posted_bytes(reply))
-        yield reply
+            payload.check_result(len(reply) + len(","))
+        # The queue would only write it again.
+        yield orjson.Fragment(reply) if api.link.limited else orjson.loads(reply)
         return
     async with aclosing(reply) as stream:
         async for events in stream:

@@ -7,13 +7,14 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import orjson
 
 from prong import payload
 from prong.answers import answer
-from prong.choices import Choice
+from prong.choices import QUICK_BYTES, Choice, ChoiceWriter
+from prong.engine.request import ChoiceDelta
 from prong.link import Link
 from prong.openai.fields import StreamOptions
 from prong.openai.translation import Translation
@@ -21,17 +22,21 @@ from prong.openai.translation import Translation
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
 
-# An event can be several times its native entry: it lists each token's bytes, repeats reasoning
-# under two names, and is escaped again by the queue.
-_ENTRY_ROOM = payload.CHUNK_ROOM // 8
+# An event can be many times its delta's size: it lists each token's bytes, repeats reasoning under
+# two names, and escapes its text. The queue then escapes whole events, which can double them.
+_PIECE_ROOM = payload.CHUNK_ROOM // 32
+_EVENTS_ROOM = payload.CHUNK_ROOM // 2
 _DONE = b"data: [DONE]\n\n"
 
 
 class Replier:
+    """Runs a call, and writes its reply as JSON text."""
+
     def __init__(self, engine: Engine, call: Translation, model: str, link: Link) -> None:
         self._call = call
         self._limited = link.limited
-        self._news = answer(engine, call.job, call.requests, link, call.LEAST_SHARE)
+        self._writer = ChoiceWriter(engine, call.job, call.requests)
+        self._news = answer(engine, call.job, call.requests, link, call.wording)
         self._head = {
             "id": f"{call.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": call.CHUNK_OBJECT if call.job.stream else call.OBJECT,
@@ -41,13 +46,12 @@ class Replier:
         self._prompt_tokens = sum(len(request.prompt) for request in call.requests)
         self._output_tokens: dict[int, int] = {}
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self) -> bytes:
         async with aclosing(self._news) as news:
-            choices = [choice async for each in news for choice in each]
-        if self._call.job.params.logprobs is None:
-            return self._object(choices)
-        # Rewording many logprobs would hold up the other jobs' streams.
-        return await asyncio.to_thread(self._object, choices)
+            deltas = [delta async for each in news for delta in each]
+        if sum(delta.size for delta in deltas) + self._call.wording.added_chars <= QUICK_BYTES:
+            return self._object(deltas)
+        return await asyncio.to_thread(self._object, deltas)
 
     async def events(self, options: StreamOptions) -> AsyncGenerator[bytes, None]:
         """Whole events, one choice in each, since most clients read only `choices[0]`."""
@@ -72,26 +76,36 @@ class Replier:
                         parts += (start, orjson.dumps(entry), tail)
             return b"".join(parts)
 
-        last = b""
+        events = b""
         async with aclosing(self._news) as news:
-            async for choices in news:
-                call.complete(choices)
-                for piece in self._cut(choices) if self._limited else (choices,):
-                    events = write(piece)
-                    if not unfinished:
-                        # They leave with [DONE], which saves the queue a post.
-                        last = events
-                    elif events:
+            async for deltas in news:
+                for at, piece in enumerate(payload.pieces(map(call.complete, deltas), _PIECE_ROOM)):
+                    if at:
+                        await asyncio.sleep(0)
+                    more = write(self._writer.outlines(piece))
+                    if events and len(events) + len(more) > _EVENTS_ROOM:
                         yield events
-        yield last + (start + self._end_with_usage() if options.include_usage else b"") + _DONE
+                        events = b""
+                    events += more
+                # The last leave with [DONE], which saves the queue a post.
+                if events and unfinished:
+                    yield events
+                    events = b""
+        yield events + (start + self._end_with_usage() if options.include_usage else b"") + _DONE
 
-    def _object(self, choices: list[Choice]) -> dict[str, Any]:
-        self._call.complete(choices)
-        self._output_tokens = {choice["index"]: choice["usage"]["output"] for choice in choices}
-        return self._head | {"choices": [*map(self._call.whole, choices)], "usage": self._usage()}
-
-    def _cut(self, choices: list[Choice]) -> list[list[Choice]]:
-        return [piece for piece, _ in payload.chunks(choices, _ENTRY_ROOM)]
+    def _object(self, deltas: list[ChoiceDelta]) -> bytes:
+        """Choice by choice, since as objects they would take several times the memory."""
+        self._output_tokens = {delta.index: delta.output_tokens for delta in deltas}
+        parts: list[bytes] = []
+        size = 0
+        for delta in map(self._call.complete, deltas):
+            [choice] = self._writer.outlines([delta])
+            parts += (b",", orjson.dumps(self._call.whole(choice)))
+            size += len(parts[-1])
+            if self._limited:
+                payload.check_result(size)
+        start = orjson.dumps(self._head)[:-1] + b',"choices":['
+        return b"".join([start, *parts[1:], b'],"usage":', orjson.dumps(self._usage()), b"}"])
 
     def _end_with_usage(self) -> bytes:
         return b'],"usage":' + orjson.dumps(self._usage()) + b"}\n\n"

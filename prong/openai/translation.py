@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from prong.choices import Choice
+import orjson
+
+from prong.answer_limits import Wording
+from prong.choices import Choice, native_rows
+from prong.engine.request import ChoiceDelta
 from prong.job import Job
 
 if TYPE_CHECKING:
     from prong.engine.search.request import Request
+    from prong.engine.text.tokenizer import Tokenizer
+
+_ITEMS_AT_ONCE = 128
 
 # What OpenAI has no place for stays on the choice, under its native name.
 _NATIVE_KEYS = frozenset(
@@ -18,19 +27,19 @@ _NATIVE_KEYS = frozenset(
 
 
 class Translation(ABC):
+    """One call's wording. It is given native choices whose logprobs are still packed."""
+
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    # The least that a logprob takes here, as a share of its native size.
-    LEAST_SHARE: ClassVar[float] = 1.0
 
-    job: Job
-    # One for each prompt.
-    requests: list[Request]
+    def __init__(self, tokenizer: Tokenizer, job: Job, requests: list[Request]) -> None:
+        self._tokenizer, self.job, self.requests = tokenizer, job, requests
+        self.wording = Wording()
 
-    def complete(self, choices: list[Choice]) -> None:
-        """May add to the native entries, before a stream cuts them to size."""
-        return
+    def complete(self, delta: ChoiceDelta) -> ChoiceDelta:
+        """May add to a delta, before a stream cuts it to size."""
+        return delta
 
     def opening(self, index: int) -> dict[str, Any] | None:
         """The entry that goes before a choice's first, in a stream."""
@@ -43,8 +52,19 @@ class Translation(ABC):
     @abstractmethod
     def whole(self, choice: Choice) -> dict[str, Any]: ...
 
+    def _extras(self, choice: Choice) -> dict[str, Any]:
+        if _NATIVE_KEYS.isdisjoint(choice):
+            return {}
+        extras = {key: value for key, value in choice.items() if key in _NATIVE_KEYS}
+        if rows := extras.get("prompt_logprobs"):
+            extras["prompt_logprobs"] = json_list(native_rows(rows, self._tokenizer.token_text))
+        return extras
 
-def native_extras(choice: Choice) -> dict[str, Any]:
-    if _NATIVE_KEYS.isdisjoint(choice):
-        return {}
-    return {key: value for key, value in choice.items() if key in _NATIVE_KEYS}
+
+def json_list(items: Iterable[Any]) -> orjson.Fragment:
+    """A list as JSON text. Only a few of its items are ever objects at once."""
+    rest = iter(items)
+    parts: list[bytes] = []
+    while some := list(islice(rest, _ITEMS_AT_ONCE)):
+        parts += (b",", orjson.dumps(some)[1:-1])
+    return orjson.Fragment(b"".join([b"[", *parts[1:], b"]"]))

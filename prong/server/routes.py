@@ -10,12 +10,11 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import TYPE_CHECKING
 
-import orjson
 from aiohttp import web
 
 from prong import limits
 from prong.engine.errors import RequestError
-from prong.field_types import read_json
+from prong.json_reading import read_json_async
 from prong.link import Link
 from prong.openai.api import Api, find_route
 from prong.openai.errors import StatusError, error_reply
@@ -89,10 +88,10 @@ class Routes:
             # A call counts as open only once it has arrived, so a stalled upload keeps nobody out.
             data = await _read_body(request)
             with self._open_call():
-                body = read_json(data, "body") if data else None
+                body = await read_json_async(data, "body") if data else None
                 reply = await self._api.reply(RoutedCall(request.path, body, request.method))
-                if isinstance(reply, dict):
-                    response = web.Response(body=orjson.dumps(reply), content_type=_JSON)
+                if isinstance(reply, bytes):
+                    response = web.Response(body=reply, content_type=_JSON)
                     status = response.status
                 else:
                     response = web.StreamResponse(headers=_STREAM_HEADERS)

@@ -130,7 +130,7 @@ def allowed_ids(constraint):
 
 def accepts(tokenizer, structure, text):
     constraint = compiler_of(tokenizer).compile(structure)
-    for token in tokenizer.encode_plain(text):
+    for token in tokenizer.encode(text, framed=False):
         if token not in allowed_ids(constraint):
             return False
         constraint.advance(token)

@@ -64,7 +64,7 @@ def walks(tokenizer, structure, markers, count):
     rng = random.Random(0)
     phrases = [*markers, '"', "}", "]", ",", "\n</parameter>", "functools[", '{"name": "get", ']
     # Special tokens both as themselves, and spelled out.
-    wishes = 3 * [tokenizer.encode_plain(each) for each in phrases]
+    wishes = 3 * [tokenizer.encode(each, framed=False) for each in phrases]
     wishes += tokenizer.encode_verbatim(phrases, "test")
     for _ in range(count):
         constraint, ids, wish = compiler_of(tokenizer).compile(structure), [], []
@@ -234,6 +234,6 @@ def test_a_schema_that_is_invalid_or_that_nothing_fits_is_refused(family, schema
 
 def test_a_grammar_can_name_a_special_token_but_not_an_eos():
     tokenizer = tokenizer_of("hermes")
-    [marker], [eos] = tokenizer.encode_plain("<think>"), tokenizer.eos_ids
+    [marker], [eos] = tokenizer.encode("<think>", framed=False), tokenizer.eos_ids
     structure = Structure("grammar", f"start: <[{marker}]> | <[{eos}]>")
     assert allowed_ids(compiler_of(tokenizer).compile(structure)).tolist() == [marker]

@@ -50,7 +50,9 @@ def test_each_option_has_exactly_one_path(tokenizer, compiler):
 def test_the_path_is_the_tokenizers_own(tokenizer, compiler):
     added_space = " " * tokenizer.vocabulary.strips_first_space
     constraint = compiler.compile(Structure("choice", (added_space + "the lazy dog",)))
-    assert list(finished_paths(constraint)) == [tuple(tokenizer.encode_plain("the lazy dog"))]
+    assert list(finished_paths(constraint)) == [
+        tuple(tokenizer.encode("the lazy dog", framed=False))
+    ]
     with pytest.raises(RequestError, match="continues no option"):
         constraint.advance(0)
 

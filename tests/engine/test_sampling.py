@@ -256,5 +256,5 @@ def test_a_structure_after_half_a_character_is_still_whole(tiny):
 def test_closing_an_engine_frees_its_cache(tiny):
     with Engine(EngineConfig(str(tiny), kv_cache_tokens=256)) as engine:
         cache = weakref.ref(engine._stepper.runner.decoder.cache)
-        list(engine.submit(engine.prepare(PROMPT, SamplingParams(max_tokens=3)), False))
+        list(engine.submit(engine.prepare([PROMPT], SamplingParams(max_tokens=3)), False))
     assert cache() is None and engine.stats().generated_tokens > 0

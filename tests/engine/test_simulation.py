@@ -22,6 +22,7 @@ from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 
 JOBS = 40
+STRUCTURES = [Structure("regex", "[a-h ]{3,25}"), Structure("grammar", "start: /[a-h ]{3,25}/")]
 
 
 def random_job(rng, prefixes):
@@ -44,7 +45,8 @@ def random_job(rng, prefixes):
         "no_repeat_ngram_size": 3,
         "min_tokens": min(5, params["max_tokens"]),
         "stop": ("e ", "th"),
-        "structure": Structure("regex", "[a-h ]{3,25}"),
+        "structure": rng.choice(STRUCTURES),
+        "cache_salt": "pepper",
     }
     params |= {name: value for name, value in options.items() if rng.random() < 0.25}
     if params.get("use_beam_search") and rng.random() < 0.3 and params["max_tokens"]:
@@ -94,6 +96,8 @@ def simulate(model, seed):
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
+        # With no time, each call's masks come a piece a step.
+        turn_s=-1 if seed % 3 == 1 else 600,
         **side,
     )
     check_sharing_at_each_step(rig)
@@ -126,7 +130,7 @@ def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
     simulate(model, seed)
 
 
-def digests_that_forget_the_prefix(digests, tokens, pages):
+def digests_that_forget_the_prefix(digests, tokens, pages, salt):
     digests += [bytes([page]) for page in range(len(digests), pages)]
 
 
@@ -149,6 +153,7 @@ PLANTED_FAULTS = {
 @pytest.mark.parametrize("fault", PLANTED_FAULTS)
 def test_a_planted_fault_is_caught(tiny, monkeypatch, fault):
     monkeypatch.setattr(*PLANTED_FAULTS[fault])
-    with pytest.raises(AssertionError):
+    # Beams that are not followed read a token that nothing wrote.
+    with pytest.raises((AssertionError, IndexError)):
         for seed in range(3):
             simulate(tiny, seed)

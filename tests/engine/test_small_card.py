@@ -46,7 +46,9 @@ def test_the_worst_batch_fits(tmp_path, share_of_the_card, caplog):
         ]
         replies = [
             engine.submit(
-                engine.prepare(rng.choices(range(40_000), k=size), SamplingParams(**heavy, **more)),
+                engine.prepare(
+                    [rng.choices(range(40_000), k=size)], SamplingParams(**heavy, **more)
+                ),
                 stream=False,
             )
             for size, more in jobs

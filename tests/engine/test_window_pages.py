@@ -7,7 +7,7 @@ import pytest
 
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling import window_pages
-from prong.engine.scheduling.group import Group, Sequence
+from prong.engine.scheduling.group import Call, Group, Sequence
 from prong.engine.scheduling.residency import Residency
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.scheduling.window_pages import WindowPages, least_pages
@@ -33,7 +33,8 @@ class Ledger:
 
     def add(self, prompt, max_tokens, size=1, beams=False):
         sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
-        self.scheduler.add(group := Group(prompt, max_tokens, sequences, beams))
+        call = Call(size, len(prompt))
+        self.scheduler.add(group := Group(call, prompt, max_tokens, sequences, beams))
         return group
 
     def step(self):

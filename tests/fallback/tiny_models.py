@@ -51,7 +51,7 @@ def start(model, **settings):
 
 def run_together(engine, jobs):
     """Each job is (prompt, params)."""
-    requests = [engine.prepare(prompt, SamplingParams(**params)) for prompt, params in jobs]
+    requests = [engine.prepare([prompt], SamplingParams(**params)) for prompt, params in jobs]
     return [choices(reply) for reply in [engine.submit(request, False) for request in requests]]
 
 

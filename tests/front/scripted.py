@@ -13,7 +13,8 @@ from types import SimpleNamespace
 
 from prong import cli, startup
 from prong.engine.errors import EngineStoppedError
-from prong.engine.request import ChoiceDelta, TokenLogprob
+from prong.engine.logprobs import ENTRY, Logprobs
+from prong.engine.request import ChoiceDelta
 
 COMMAND = ("-m", "tests.front.scripted")
 
@@ -22,7 +23,7 @@ class ScriptedEngine:
     max_model_len = 4096
     device_type = "cpu"
     tokenizer = SimpleNamespace(
-        encode=lambda text: list(text.encode()),
+        encode_runs=lambda text, *_, **__: [list(text.encode())],
         token_text=chr,
         token_bytes=lambda token: bytes([token]),
         max_token_chars=2,
@@ -40,11 +41,12 @@ class ScriptedEngine:
         self.stalled = False
         self.replies = []
 
-    def prepare(self, prompt, params):
-        return SimpleNamespace(prompt=prompt, params=params, seed=7, max_tokens=params.max_tokens)
+    def prepare(self, prompts, params, checkpoint):
+        shared = {"params": params, "seed": 7, "max_tokens": params.max_tokens, "check": None}
+        return [SimpleNamespace(prompt=prompt, **shared) for prompt in prompts]
 
-    def submit(self, request, stream):
-        self.replies.append(_Reply(self, request, stream))
+    def submit(self, requests, stream, limits):
+        self.replies.append(_Reply(self, *requests, stream))
         return self.replies[-1]
 
     def stats(self):
@@ -105,13 +107,13 @@ class _Reply:
 
     def _delta(self, index, count, made):
         top = self._params.logprobs
-        row = TokenLogprob(120, -1e-7, ((121, -math.inf),) * (top or 0))
+        row = bytearray(ENTRY.pack(120, -1e-7) + ENTRY.pack(121, -math.inf) * (top or 0))
         return ChoiceDelta(
             index,
             "x" * count,
             [120] * count,
             made,
-            logprobs=None if top is None else [row] * count,
+            logprobs=None if top is None else Logprobs(top, row * count),
             finish_reason="length" if made == self._params.max_tokens else None,
         )
 

@@ -8,7 +8,8 @@ import pytest
 from prong.check import difference, run_check
 from prong.engine.config import EngineConfig
 from prong.engine.execution.runner import Runner
-from prong.engine.request import ChoiceDelta, TokenLogprob
+from prong.engine.logprobs import TokenLogprob
+from prong.engine.request import ChoiceDelta
 from prong.engine.search import sampling
 from tests.front.test_local import run
 from tests.support.models import write_tiny_model

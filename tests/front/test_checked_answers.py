@@ -48,7 +48,7 @@ def no_text_is_logged(caplog, capfd):
 
 def saying(llm, text):
     tokenizer = llm.engine.tokenizer
-    token_ids = [*tokenizer.encode_plain(text), min(tokenizer.eos_ids)]
+    token_ids = [*tokenizer.encode(text, framed=False), min(tokenizer.eos_ids)]
     return {"logits_processors": [{"name": "Say", "kwargs": {"token_ids": token_ids}}], "seed": 0}
 
 
@@ -131,7 +131,7 @@ def test_only_an_answer_that_was_cut_short_goes_unchecked(llm):
     for cut in ({"max_tokens": 5}, {"stop": "]"}):
         [choice] = llm.generate("a", **job, **cut)
         assert choice["text"] == BAD[: len(choice["text"])] != BAD
-    whole = {"max_tokens": len(llm.engine.tokenizer.encode_plain(BAD))}
+    whole = {"max_tokens": len(llm.engine.tokenizer.encode(BAD, framed=False))}
     for late in (whole, {"stop": "}", "include_stop_str_in_output": True}):
         with pytest.raises(RequestError, match=BREAKS):
             llm.generate("a", **job, **late)

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from builder.common_models import dense, described
+from prong.engine import logprobs as logprobs_module
 from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import to_device
 from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule
+from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule, pack_bias
 from prong.engine.sampling.lanes import beam_table
 from prong.engine.sampling.sampler import Sampler
 from prong.engine.token_mask import mask_of
@@ -96,7 +97,9 @@ def test_greedy_and_logprobs(device, kind):
     assert result.tokens == [ids[0, 0], 77]
     assert result.logprobs == pytest.approx(exact[:, 0].tolist(), abs=1e-5)
     for draw, k in enumerate([20, 2]):
-        tokens, logprobs = zip(*result.top_logprobs[draw], strict=True)
+        tokens, logprobs = zip(
+            *logprobs_module.ENTRY.iter_unpack(result.top_logprobs[draw]), strict=True
+        )
         assert list(tokens) == ids[draw, :k].tolist()
         assert logprobs == pytest.approx(exact[draw, :k].tolist(), abs=1e-5)
         assert logprobs[0] == result.logprobs[draw]
@@ -109,7 +112,9 @@ def test_masks_biases_and_penalties(device):
     bias = {token: rng.uniform(-5, 5) for token in rng.sample(range(vocab), 30)}
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7}
     bench = Bench(logits, device, history)
-    result = bench.draw([Rule(100, bias, **penalties)], 690, masks={0: mask_of(allowed, vocab)})
+    result = bench.draw(
+        [Rule(100, pack_bias(bias), **penalties)], 690, masks={0: mask_of(allowed, vocab)}
+    )
 
     exact = logits[0].double().clone()
     for token in range(vocab):

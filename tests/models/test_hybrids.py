@@ -196,7 +196,7 @@ def test_a_large_n_runs_in_waves_and_wide_beams_are_refused(saved):
 
 def test_the_engine_sizes_and_uses_states(saved):
     with Engine(EngineConfig(str(saved["qwen3_5"]), device="cpu", max_num_seqs=8)) as engine:
-        request = engine.prepare(text(0, 30), SamplingParams(**GREEDY))
+        request = engine.prepare([text(0, 30)], SamplingParams(**GREEDY))
         (found,) = engine.submit(request, stream=False)
     assert_same_choices(found, Rig(saved["qwen3_5"]).run(text(0, 30), **GREEDY))
 

@@ -77,7 +77,7 @@ def equal_texts_kept():
     offer = BeamResults.offer
 
     def offer_as_distinct(self, transcript, total):
-        transcript.pieces.append(str(transcript.tokens))
+        transcript.text += str(transcript.tokens)
         offer(self, transcript, total)
 
     with patch.object(BeamResults, "offer", offer_as_distinct):
@@ -90,7 +90,7 @@ def assert_equals_transformers(rig, model, eos_ids, prompt, params):
     texts, offer = [], BeamResults.offer
 
     def note(self, transcript, total):
-        texts.append("".join(transcript.pieces))
+        texts.append(transcript.text)
         offer(self, transcript, total)
 
     with patch.object(BeamResults, "offer", note):

@@ -112,7 +112,7 @@ def test_the_warm_up_changes_no_answer(tmp_path, family):
         EngineConfig(str(write_tiny_model(tmp_path, **FAMILIES[family])), **SMALL)
     ) as engine:
         assert (engine.device_type, engine.stats().steps) == ("cuda", 0)
-        found = choices(engine.submit(engine.prepare([5, 6, 7], SamplingParams(**job)), False))
+        found = choices(engine.submit(engine.prepare([[5, 6, 7]], SamplingParams(**job)), False))
     rig = Rig(tmp_path, device="cuda", dtype=torch.bfloat16, prefill_tokens=16)
     assert_same_choices(found, rig.run([5, 6, 7], **job), tolerance=0)
 

@@ -1,5 +1,6 @@
 """The engine's parts with no thread, so that a test decides what arrives at which step."""
 
+import threading
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from prong.engine.reply import Reply
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.search.call import RunningCall
 from prong.engine.stepper import Stepper, residency_for
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.gpu import EAGER
@@ -37,6 +39,7 @@ class Rig:
         graphs=True,
         processors=(),
         settings=None,
+        turn_s=600,
         **sizes,
     ):
         config = EngineConfig(str(model), **(settings or {}))
@@ -64,7 +67,7 @@ class Rig:
             tensor.fill_(torch.nan)
         self.residency = residency_for(capacity, prefix_caching)
         self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
-        self.stepper = Stepper(self.scheduler, self.runner)
+        self.stepper = Stepper(self.scheduler, self.runner, turn_s)
         self.preparer = Preparer(
             self.model,
             self.tokenizer,
@@ -81,16 +84,25 @@ class Rig:
     def submit(self, prompt, stream=False, **params):
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
-        reply = Reply(self.stepper.abort)
-        self.stepper.add(self.preparer.prepare(prompt, SamplingParams(**params)), stream, reply)
+        return self.submit_call([prompt], stream, **params)
+
+    def submit_call(self, prompts, stream=False, limits=(), **params):
+        reply = Reply(self._attend_to)
+        requests = self.preparer.prepare(prompts, SamplingParams(**params))
+        self.stepper.add(RunningCall(requests, stream, reply, limits))
         return reply
+
+    def _attend_to(self, reply):
+        # Another thread says so only to wake an engine that sleeps.
+        if threading.current_thread() is threading.main_thread():
+            self.stepper.attend_to(reply)
 
     def step(self):
         self.stepper.step()
         self.check_pages()
 
     def drain(self):
-        while self.stepper.busy:
+        while self.stepper.calls or self.stepper.busy:
             self.step()
         assert self.residency.pool.free == self.capacity.pages
         assert self.residency.side.pool.free == self.residency.side.pool.total

@@ -147,7 +147,7 @@ def _save(folder, tokenizer, **settings):
 
 
 def encode_chat(tokenizer, messages, /, **template_kwargs):
-    return tokenizer.encode_plain(tokenizer.render_chat(messages, **template_kwargs), "messages")
+    return tokenizer.encode(tokenizer.render_chat(messages, **template_kwargs), framed=False)
 
 
 def ids_of(mask):

@@ -10,8 +10,8 @@ FRAGMENTS = ["a", "b", "ab", " ", " the", "\n", "é", "你", "🙂", "ᚠ"]
 
 def start(tokenizer, prompt=(), stops=(), skip=True, include=False):
     return ChoiceText.start(
-        tokenizer, prompt, stops=tuple(stops), skip_special_tokens=skip, include_stop=include
-    )
+        tokenizer, stops=tuple(stops), skip_special_tokens=skip, include_stop=include
+    ).after(prompt)
 
 
 def generate(text, ids):
@@ -84,7 +84,7 @@ def test_stops_equal_a_search_of_the_whole_text(pair):
     rng = random.Random(2)
     reasons = []
     for _ in range(600):
-        ids = ours.encode_plain(random_text(rng, reference, 10))
+        ids = ours.encode(random_text(rng, reference, 10), framed=False)
         stops = random_stops(rng, b"".join(map(ours.token_bytes, ids)).decode())
         skip, include, min_tokens = rng.random() < 0.5, rng.random() < 0.5, rng.choice([0, 3, 8])
         text = start(ours, ours.encode("a"), stops, skip, include)
@@ -114,7 +114,7 @@ def test_stopping_tokens_equal_pushing_every_id(pair):
         return fork.stop_reason is not None
 
     for _ in range(50 if ours.vocab_size < 1000 else 1):
-        ids = ours.encode_plain(random_text(rng, reference, 5))
+        ids = ours.encode(random_text(rng, reference, 5), framed=False)
         stops = random_stops(rng, ours.decode(ids) + " the")
         if rng.random() < 0.5:
             ids.insert(rng.randrange(len(ids)), rng.choice([rng.randrange(512), 2]))

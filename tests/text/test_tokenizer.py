@@ -32,7 +32,7 @@ def test_ids_equal_transformers(pair):
     ours, reference = pair
     for text in [*SENTENCES, "", "  two spaces", f"a{reference.eos_token}b"]:
         assert ours.encode(text) == reference.encode(text)
-        assert ours.encode_plain(text) == reference.encode(text, add_special_tokens=False)
+        assert ours.encode(text, framed=False) == reference.encode(text, add_special_tokens=False)
         assert ours.decode(ours.encode(text)) == reference.decode(reference.encode(text))
         assert len(text) <= ours.max_token_chars * len(ours.encode(text))
     assert ours.eos_ids == {reference.eos_token_id}
@@ -84,7 +84,7 @@ def test_sentencepiece_has_one_bos_and_a_space_only_when_read(tmp_path, tokenize
     ours = Tokenizer(tmp_path, 512)
     assert ours.encode("the dog") == AutoTokenizer.from_pretrained(tmp_path).encode("the dog")
     assert ours.encode("the dog").count(1) == ours.encode("<s>the dog").count(1) == 1
-    assert ours.token_bytes(ours.encode_plain("the")[0]) == b" the"
+    assert ours.token_bytes(ours.encode("the", framed=False)[0]) == b" the"
     assert b"".join(map(ours.token_bytes, ours.encode_verbatim(["the"], "test")[0])) == b"the"
 
 

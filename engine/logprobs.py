@@ -1,0 +1,57 @@
+"""Tokens' logprobs, packed as bytes.
+
+As Python objects they would take fifteen times the memory, and the garbage collector's walks over
+them would hold up every stream.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from struct import Struct
+from typing import NamedTuple
+
+# A token id and its logprob.
+ENTRY = Struct("<if")
+# The id of an entry that is not there: a missing alternative, or a prompt's first token.
+ABSENT = -1
+
+
+class TokenLogprob(NamedTuple):
+    token_id: int
+    logprob: float
+    # (token id, logprob), most likely first.
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True, repr=False)
+class Logprobs:
+    """A row for each of a run of tokens: its own entry, then `alternatives` more."""
+
+    alternatives: int
+    packed: bytearray = field(default_factory=bytearray)
+
+    @classmethod
+    def of_prompt(cls, alternatives: int) -> "Logprobs":
+        """With the row of the first token, which has no logprob and reads as None."""
+        return cls(alternatives, bytearray(ENTRY.pack(ABSENT, 0) * (1 + alternatives)))
+
+    @property
+    def entries(self) -> int:
+        return len(self.packed) // ENTRY.size
+
+    def append(self, token_id: int, logprob: float, top: bytes) -> None:
+        self.packed += ENTRY.pack(token_id, logprob) + top
+
+    def __len__(self) -> int:
+        return self.entries // (1 + self.alternatives)
+
+    def __getitem__(self, rows: slice) -> "Logprobs":
+        start, stop, _ = rows.indices(len(self))
+        size = ENTRY.size * (1 + self.alternatives)
+        return Logprobs(self.alternatives, self.packed[start * size : stop * size])
+
+    def __iter__(self) -> Iterator[TokenLogprob | None]:
+        entries = ENTRY.iter_unpack(self.packed)
+        for (token_id, logprob), *top in zip(*[entries] * (1 + self.alternatives), strict=True):
+            if top and top[-1][0] == ABSENT:
+                top = [entry for entry in top if entry[0] != ABSENT]
+            yield None if token_id == ABSENT else TokenLogprob(token_id, logprob, tuple(top))

@@ -1,0 +1,67 @@
+"""A call inside the engine: its prompts, its reply, and the one budget that they share."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from prong.engine.errors import RequestError
+from prong.engine.reply import Reply
+from prong.engine.request import ChoiceDelta, OutputLimit
+from prong.engine.scheduling.group import Call
+from prong.engine.search.host_work import HostWork
+from prong.engine.search.request import Request
+from prong.engine.search.search import Search
+
+# A call's prompts join the queue a few at a time, so that later calls do not wait for them all.
+_MOST_QUEUED_SEQUENCES = 256
+# The operator's processors run between a step's kernels, where they cannot be put off.
+_MOST_PROCESSED_SEQUENCES = 32
+
+
+class RunningCall(Call):
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        stream: bool,
+        reply: Reply,
+        limits: Sequence[OutputLimit] = (),
+    ) -> None:
+        first = requests[0]
+        super().__init__(len(requests) * first.width, sum(len(each.prompt) for each in requests))
+        if first.make_hook:
+            self.most_running = _MOST_PROCESSED_SEQUENCES
+        self.stream, self.reply, self.limits = stream, reply, limits
+        self.unstarted = deque(requests)
+        self.searches: dict[Search, None] = {}
+        self.host_cost, self.work = first.host_cost, HostWork()
+        # Its work has once outlasted its turn. From then on, that is done before a step is planned.
+        self.is_slow = False
+        # Of the prompts that have ended, in a call that does not stream.
+        self.answers: list[ChoiceDelta] = []
+        self._answered_tokens = self._answered_chars = 0
+
+    def next_requests(self, step_tokens: int) -> Iterator[Request]:
+        """As many as keep one step's worth of its prompts waiting."""
+        queued = [search for search in self.searches if search.waiting]
+        tokens = sum(len(search.prompt) for search in queued)
+        sequences = sum(len(search.waiting) for search in queued)
+        while self.unstarted and tokens < step_tokens and sequences < _MOST_QUEUED_SEQUENCES:
+            request = self.unstarted.popleft()
+            tokens, sequences = tokens + len(request.prompt), sequences + request.width
+            yield request
+
+    def keep(self, answers: list[ChoiceDelta]) -> None:
+        self.answers += answers
+        for delta in answers if self.limits else ():
+            self._answered_tokens += delta.output_tokens
+            self._answered_chars += len(delta.text)
+
+    def check_size(self) -> None:
+        """Raises RequestError if the output that it holds back has passed a limit."""
+        tokens, chars = self._answered_tokens, self._answered_chars
+        for search in self.searches:
+            for transcript, copies in search.unsent():
+                tokens += copies * len(transcript.tokens)
+                chars += copies * len(transcript.text)
+        for most_bytes, token_bytes, problem in self.limits:
+            if tokens * token_bytes + chars > most_bytes:
+                raise RequestError("output", problem)

@@ -1,0 +1,80 @@
+"""The host's work for one call between two draws, done so that no other call waits long for it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import thread_time
+
+from prong.engine.search.search import Search
+
+# What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine
+# slows no job further.
+MAX_TURN_S = 0.02
+_THREADS = ThreadPoolExecutor(32, "prong-masks")
+
+
+class HostWork:
+    """A queue of tasks. Each is a generator that yields where it can be interrupted.
+
+    A search is held from when its task is added until `finished` gives it back.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: deque[tuple[Search, Iterator[None]]] = deque()
+        self._finished: deque[Search] = deque()
+        self._elsewhere: Future[None] | None = None
+        self._error: Exception | None = None
+        self._is_cancelled = False
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._tasks or self._finished or self._elsewhere)
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self._elsewhere is not None and not self._elsewhere.done()
+
+    def add(self, search: Search, task: Iterator[None]) -> None:
+        search.is_held = True
+        self._tasks.append((search, task))
+
+    def run(self, seconds: float) -> None:
+        """Works for that long, and then to the next yield."""
+        deadline = thread_time() + seconds
+        try:
+            while self._tasks:
+                search, task = self._tasks[0]
+                for _ in task:
+                    if self._is_cancelled or thread_time() > deadline:
+                        return
+                self._finished.append(search)
+                self._tasks.popleft()
+                if self._is_cancelled or (self._tasks and thread_time() > deadline):
+                    return
+        except Exception as error:
+            self._error = error
+
+    def send_elsewhere(self, on_end: Callable[[], None]) -> Future[None] | None:
+        """Has another thread run all the tasks. None if one is at it already, or there are none."""
+        if self.is_elsewhere or self._error or not self._tasks:
+            return None
+        self._elsewhere = _THREADS.submit(self.run, math.inf)
+        self._elsewhere.add_done_callback(lambda _: on_end())
+        return self._elsewhere
+
+    def finished(self) -> Iterator[Search]:
+        """Raises what a task did."""
+        if not self.is_elsewhere:
+            self._elsewhere = None
+        if self._error is not None:
+            raise self._error
+        while self._finished:
+            search = self._finished.popleft()
+            search.is_held = False
+            yield search
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if not self.is_elsewhere:
+            self._tasks.clear()
