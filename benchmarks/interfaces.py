@@ -6,15 +6,10 @@ plays the queue, all on 127.0.0.1.
 
 import argparse
 import asyncio
-import os
 import re
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +18,7 @@ import aiohttp
 import orjson
 
 from benchmarks import children
+from benchmarks.launch import ON_LOOPBACK, Launched
 from benchmarks.loopback import LoopbackQueue, QueuedJob
 from benchmarks.protocol import Figures, Plan, as_json
 from benchmarks.workloads import WORKLOADS, Job
@@ -45,11 +41,11 @@ def main() -> None:
     results = {
         "engine": {key: engine[arguments.workload][key] for key in ("seconds", "runs", "tokens")}
     }
-    with _process(plan, "serve", HOST="127.0.0.1", PORT="0", PORT_HEALTH="", API_KEY="") as wait:
-        url = wait(r"Ready: .* (http\S+)/v1")[1]
+    with _launch(plan, "serve", **ON_LOOPBACK) as server:
+        url = server.wait_for_server()
         results["http"] = _timed(plan, partial(_through_http, url))
-    with LoopbackQueue() as queue, _process(plan, **queue.environment()) as wait:
-        wait("Starting Serverless Worker")
+    with LoopbackQueue() as queue, _launch(plan, **queue.environment()) as worker:
+        worker.wait_for_worker()
         for name, as_openai in (("queue", False), ("queue_openai", True)):
             run = partial(_through_queue, queue, arguments.post_ms / 1000, as_openai)
             results[name] = _timed(plan, run)
@@ -74,34 +70,10 @@ def _timed(plan: Plan, run: Run) -> Figures:
     return {"seconds": min(runs), "runs": runs, "tokens": tokens}
 
 
-@contextmanager
-def _process(plan: Plan, *arguments: str, **settings: str) -> Iterator[Callable[[str], Any]]:
-    """Gives a function that waits for a pattern in the process's log."""
+def _launch(plan: Plan, *arguments: str, **settings: str) -> Launched:
     # As for the engine alone: random prompts make repetitive text, which flatters speculation.
     settings |= {"MODEL_NAME": plan.model, "SPECULATION": "false", "OUTPUT_FORMAT": "native"}
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            [sys.executable, "-u", _HANDLER, *arguments],
-            env=os.environ | settings,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-
-        def wait(pattern: str) -> re.Match[str]:
-            while not (match := re.search(pattern, text := Path(log.name).read_text())):
-                if process.poll() is not None:
-                    sys.exit(text)
-                time.sleep(0.05)
-            return match
-
-        try:
-            yield wait
-        finally:
-            if process.poll() is None:
-                # The whole group, for the SDK's heartbeat process.
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    return Launched(str(_HANDLER), *arguments, **settings)
 
 
 def _openai_body(job: Job) -> dict[str, Any]:

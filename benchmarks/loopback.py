@@ -57,6 +57,8 @@ class QueuedJob:
     post_delay_s: float = 0.0
     # By "job-stream" and "job-done": what becomes of the next posts. Later ones are accepted.
     fates: dict[str, list[Fate]] = field(default_factory=dict)
+    # Is given each post's kind and body, which are then neither parsed nor stored.
+    listener: Callable[[str, bytes], None] | None = None
     worker: str | None = None
     # On the clock of time.monotonic, which all processes share.
     taken_at: float | None = None
@@ -82,6 +84,8 @@ class LoopbackQueue:
         # How many jobs each poll asked for.
         self.polls: list[int] = []
         self.failing_polls = 0
+        # When the last reply with jobs had been written.
+        self.jobs_sent_at = 0.0
         # While one of these is cleared, a reply with jobs stalls: before its headers, or its body.
         self.headers_may_leave, self.body_may_leave = threading.Event(), threading.Event()
         self.headers_may_leave.set()
@@ -109,7 +113,7 @@ class LoopbackQueue:
         }
 
     def submit(self, job_input: object, **link: Any) -> QueuedJob:
-        """`link` sets the job's `post_delay_s` and `fates`."""
+        """`link` sets the job's `post_delay_s`, `fates` and `listener`."""
         [job] = self.submit_together([job_input], **link)
         return job
 
@@ -201,7 +205,7 @@ class LoopbackQueue:
 
     def _receive(self, kind: str, worker: str, job_id: str, body: bytes) -> Fate:
         job = self.jobs[job_id]
-        posted = json.loads(body.decode(), parse_constant=_refuse_constant)
+        posted = {} if job.listener else json.loads(body.decode(), parse_constant=_refuse_constant)
         with self._changed:
             if job.worker != worker or len(body) > _MOST_BYTES[kind]:
                 return REFUSED
@@ -209,7 +213,9 @@ class LoopbackQueue:
             job.fates = job.fates | {kind: later}
             if not fate.is_stored:
                 return fate
-            if kind == "job-stream":
+            if job.listener:
+                job.listener(kind, body)
+            elif kind == "job-stream":
                 job.chunks.append(posted["output"])
                 job.chunk_bytes.append(len(body))
             else:
@@ -265,6 +271,7 @@ class _Connection(BaseHTTPRequestHandler):
                 self.wfile.flush()
                 queue.body_may_leave.wait(TIMEOUT_S)
             self.wfile.write(body)
+            queue.jobs_sent_at = time.monotonic()
         else:
             self._send(204)
 
