@@ -39,7 +39,7 @@ class HttpCall(Call):
         super().__init__()
         self._connection = HTTPConnection(address.removeprefix("http://"))
         self._connection.connect()
-        self._socket = self._connection.sock
+        self._socket, self._has_left = self._connection.sock, threading.Event()
         threading.Thread(target=self._run, args=(case, body), daemon=True).start()
 
     def _run(self, case: Factors, body: bytes) -> None:
@@ -49,6 +49,7 @@ class HttpCall(Call):
             sent_at = time.monotonic()
             response = self._connection.getresponse()
             if case.get("stream") == "unread" and response.status == 200:
+                self._has_left.wait()
                 return
             while data := response.read1(1 << 20):
                 self.arrivals.append(time.monotonic())
@@ -59,12 +60,14 @@ class HttpCall(Call):
                 self.error = f"status {response.status}"
         except (OSError, HTTPException):
             self.error = "the connection broke"
+        finally:
+            self._connection.close()
         self.seconds = time.monotonic() - sent_at
 
     def leave(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        self._has_left.set()
 
 
 class QueueCall(Call):

@@ -3,7 +3,8 @@
 import random
 import string
 from collections.abc import Callable
-from itertools import product
+from functools import partial
+from itertools import pairwise, product
 from typing import Any
 
 import orjson
@@ -45,6 +46,7 @@ NAMED = {
     "biased-jobs": _named("queue", "native", logit_bias=4096, max_tokens=500, calls=257),
     "bias-caches": _named("queue", "native", logit_bias=4096, calls=1000, seconds=30),
     "ambiguous-grammar": _named(ambiguous=1500, max_tokens=64),
+    "late-ambiguity": _named(late_ambiguous=1500, max_tokens=64),
     "million-options": _named(choice=1_000_000),
     "long-text": _named(words=7_490_000),
     "long-texts": _named(prompts=230, words=32_000, max_tokens=1),
@@ -74,7 +76,7 @@ _LEVELS: dict[str, tuple[int, ...]] = {
     "schema": (4, 200, 2000, 2001),
     "regex": (20, 10_000, 500_000, 500_001),
     "gbnf": (2, 200, 2000, 2001),
-    "ambiguous": (4, 100, 1500),
+    **dict.fromkeys(["ambiguous", "late_ambiguous"], (4, 100, 1500)),
 }
 _OPTIONAL = [
     "n", "logprobs", "prompt_logprobs", "stop", "stop_token_ids", "bad_words",
@@ -98,13 +100,14 @@ def _regex(rng: random.Random, size: int) -> Factors:
 
 
 def _gbnf(rng: random.Random, size: int) -> Factors:
-    names = ["c", *(f"w{index}" for index in range(size - 2))]
-    rules = [f"root ::= ({' | '.join(names)})+", 'c ::= [a-z] | [A-Z] | " "']
-    return {"grammar": "\n".join(rules + [f'{name} ::= "<{name}" c' for name in names[1:]])}
+    names = [*(f"w{index}" for index in range(size - 2)), "c"]
+    rules = [f"root ::= {names[0]}+", 'c ::= [a-z] | [A-Z] | " "']
+    rules += [f'{name} ::= c | "<" {inner}' for name, inner in pairwise(names)]
+    return {"grammar": "\n".join(rules)}
 
 
-def _ambiguous(rng: random.Random, size: int) -> Factors:
-    rules = ["start: x", "x: " + " | ".join(f"y{index}" for index in range(size))]
+def _ambiguous(rng: random.Random, size: int, opening: str = "") -> Factors:
+    rules = [f"start: {opening} x", "x: " + " | ".join(f"y{index}" for index in range(size))]
     return {"grammar": "\n".join(rules + [f'y{n}: /[a-z ]/ x? | "{n}"' for n in range(size)])}
 
 
@@ -114,6 +117,8 @@ _STRUCTURES: dict[str, Callable[[random.Random, int], Factors]] = {
     "regex": _regex,
     "gbnf": _gbnf,
     "ambiguous": _ambiguous,
+    # Its first masks are cheap, so the job is running when it meets a slow one.
+    "late_ambiguous": partial(_ambiguous, opening="/[0-9]{3}/"),
 }
 
 

@@ -23,6 +23,8 @@ _CAP_MB = 2000
 _POLL_S, _QUIET_S, _RECOVERY_S, _START_S = 0.05, 0.25, 5, 60
 # A step takes at least 2 ms, so this outlasts any case.
 _NEIGHBOUR = {"max_tokens": CONTEXT - 100, "stream": "read"}
+# A chat, since that is prepared on the threads that other calls use.
+_LATECOMER = {"route": "chat", "words": 8, "max_tokens": 1}
 # The grammar compiler, the checker and the chat template each cost something once.
 _WARM_UP = {"route": "chat", "words": 8, "schema": 1, "logprobs": 1, "max_tokens": 64}
 
@@ -96,7 +98,7 @@ class Worker(ExitStack):
         began, latecomers = time.monotonic(), []
         if case.get("latecomer"):
             self._watch(lambda: False, cap_s / 4)
-            asked_at, latecomers = time.monotonic(), [self._send_small({"max_tokens": 1})]
+            asked_at, latecomers = time.monotonic(), [self._send_small(_LATECOMER)]
 
         def have_ended() -> bool:
             return bool(calls) and all(call.seconds is not None for call in calls + latecomers)
