@@ -29,10 +29,12 @@ def _named(via: str = "http", route: str = "completions", **factors: Any) -> Fac
     return {"via": via, "route": route, **factors}
 
 
+# It takes a while to pile up.
+_LONG_ANSWER: Factors = {"n": 256, "logprobs": 20, "max_tokens": 1500, "seconds": 20}
 NAMED = {
     "prompt-logprobs": _named(ids=500, n=1024, max_tokens=0, prompt_logprobs=20),
-    "unread-stream": _named(n=256, logprobs=20, max_tokens=1500, stream="unread"),
-    "unposted-stream": _named("queue", n=256, logprobs=20, max_tokens=1500, stream="unread"),
+    "unread-stream": _named(**_LONG_ANSWER, stream="unread"),
+    "unposted-stream": _named("queue", **_LONG_ANSWER, stream="unread"),
     "prompts-stop-ids": _named(prompts=4096, stop_token_ids=20_000),
     "prompts-bad-words": _named(prompts=4096, bad_words=10_000),
     "blocked-preparing": _named(prompts=4096, bad_words=10_000, calls=16, latecomer=True),
@@ -53,7 +55,7 @@ NAMED = {
     "long-chat": _named(route="chat", words=7_490_000),
     "long-text-queued": _named("queue", "native", words=4_990_000),
     "large-answer": _named(n=64, logprobs=20, max_tokens=400),
-    "large-chat-answer": _named(route="chat", n=256, logprobs=20, max_tokens=1500),
+    "large-chat-answer": _named(route="chat", **_LONG_ANSWER),
     "large-echo": _named(prompts=16, ids=32_000, echo=True, logprobs=20, max_tokens=0),
     "large-result": _named("queue", "native", n=16, logprobs=20, max_tokens=400),
 }

@@ -23,8 +23,8 @@ _CAP_MB = 2000
 _POLL_S, _QUIET_S, _RECOVERY_S, _START_S = 0.05, 0.25, 5, 60
 # A step takes at least 2 ms, so this outlasts any case.
 _NEIGHBOUR = {"max_tokens": CONTEXT - 100, "stream": "read"}
-# A chat, since that is prepared on the threads that other calls use.
-_LATECOMER = {"route": "chat", "words": 8, "max_tokens": 1}
+# With a structure, so that preparing it takes one of the threads that other calls use.
+_LATECOMER = {"regex": 20, "max_tokens": 1}
 # The grammar compiler, the checker and the chat template each cost something once.
 _WARM_UP = {"route": "chat", "words": 8, "schema": 1, "logprobs": 1, "max_tokens": 64}
 
