@@ -145,7 +145,8 @@ def _quantised_tiles(
             ladder.append(Tile(16, 32, 256))
     else:
         ladder = [Tile(64, 64, 128, swapped=True), Tile(32, 64, 256, swapped=True)]
-        if rows > 64:
+        # On sm_100, the larger tile's unpacked weights and its sums overflow tensor memory.
+        if rows > 64 and (capability // 10 != 10 or form == "fp8"):
             # Each warp takes 16 columns, or two would unpack the same weights.
             roomy = capability == 90 or not (gated or form == "fp8_weights")
             ladder.insert(0, Tile(128 if roomy else 64, 128, 128, warps=8, swapped=True))

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from prong import limits
+from prong.engine.text.chat_repairs import calls_of
 from prong.field_types import Many, checked_json
 
 Message = dict[str, Any]
@@ -30,8 +32,20 @@ def _with_text_content(message: Message) -> Message:
     raise ValueError("needs content: a string, or a list of text parts")
 
 
+def _with_few_arguments(messages: list[Message]) -> list[Message]:
+    """Earlier calls' arguments are JSON inside strings, where no other limit sees their values."""
+    texts = (call["function"].get("arguments") for each in messages for call in calls_of(each))
+    marks = sum(text.count(mark) for text in texts if isinstance(text, str) for mark in ",[{")
+    if marks > limits.MAX_BODY_CONTAINERS:
+        raise ValueError(
+            f"the calls' arguments should hold at most {limits.MAX_BODY_CONTAINERS:,} values"
+        )
+    return messages
+
+
 Messages = Annotated[
     Many[Annotated[Message, AfterValidator(_with_text_content)]],
     Field(min_length=1),
+    AfterValidator(_with_few_arguments),
     BeforeValidator(checked_json),
 ]

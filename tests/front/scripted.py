@@ -46,7 +46,7 @@ class ScriptedEngine:
         return [SimpleNamespace(prompt=prompt, **shared) for prompt in prompts]
 
     def submit(self, requests, stream, limits):
-        self.replies.append(_Reply(self, *requests, stream))
+        self.replies.append(_Reply(self, requests[-1], stream))
         return self.replies[-1]
 
     def stats(self):

@@ -65,6 +65,7 @@ def test_every_engine_parameter_can_be_set():
         "use_beam_search": True,
         "length_penalty": 0.0,
         "early_stopping": "never",
+        "cache_salt": "pepper",
     }
     sent = {
         "logit_bias": {"5": -100},
@@ -150,8 +151,8 @@ def test_chats():
     job = parse_job(
         {"messages": [{"role": "user", "content": parts}, call], "chat_template_kwargs": {"x": 1}}
     )
-    assert job.prompt == Chat([{"role": "user", "content": "a\nb"}, call], {"x": 1})
-    assert parse_job({"prompt": "Hi", "apply_chat_template": True}).prompt == Chat([USER], {})
+    assert job.prompts == [Chat([{"role": "user", "content": "a\nb"}, call], {"x": 1})]
+    assert parse_job({"prompt": "Hi", "apply_chat_template": True}).prompts == [Chat([USER], {})]
 
 
 @pytest.mark.parametrize(

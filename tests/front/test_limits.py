@@ -1,16 +1,18 @@
 """The table of limits is the code's, and a job past each limit is refused."""
 
 import asyncio
+import random
 import threading
 
 import pytest
 
-from prong import LLM, RequestError, limits, payload
-from prong.engine import request
+from prong import LLM, RequestError, limits
+from prong.engine import reply, request
 from prong.engine.constraints import limits as structure_limits
 from prong.engine.constraints import time_allowance
 from prong.engine.constraints.catalogue import CatalogueConstraint
-from prong.engine.text import tokenizer
+from prong.engine.search import host_work
+from prong.engine.text import long_text, tokenizer
 from prong.handler import make_handler
 from prong.serving import Serving
 from tests.support.models import write_tiny_model
@@ -19,7 +21,7 @@ from tests.support.worker import ROOT
 CHAT = [{"role": "user", "content": "Hello"}]
 LIMITS = {
     name.removeprefix("MAX_"): value
-    for module in (limits, request, structure_limits, tokenizer)
+    for module in (limits, request, structure_limits, tokenizer, long_text, reply, host_work)
     for name, value in vars(module).items()
     if name.startswith("MAX_")
 }
@@ -57,6 +59,7 @@ JOBS = {
         lambda n: {"prompt": "a" * n, "truncate_prompt_tokens": 9},
     ),
     "CALL_CHOICES": ("prompt", lambda n: call("completions", prompt=["a"] * n)),
+    "CALL_TOKENS": ("prompt", lambda n: call("completions", prompt=[[1] * 1000] * -(-n // 1000))),
     "TOOLS": ("tools", lambda n: call("chat/completions", messages=CHAT, tools=tools(*[{}] * n))),
     "OPTIONS": ("guided_choice", lambda n: {"guided_choice": ["a"] * n}),
     "OPTION_CHARS": ("guided_choice", lambda n: {"guided_choice": ["a" * n]}),
@@ -92,7 +95,10 @@ def test_the_table_has_every_limit_and_no_other_number():
     rows = (ROOT / "docs/limits.md").read_text().splitlines()
     cells = " ".join(row.split("|")[2] for row in rows if row.startswith("|"))
     shown = sorted(int(word.replace(",", "")) for word in cells.split() if word[0].isdigit())
-    expected = [n // 10**6 if name.endswith("BYTES") else n for name, n in LIMITS.items()]
+    expected = [
+        n // 10**6 if name.endswith("BYTES") else 1000 * n if n < 1 else n
+        for name, n in LIMITS.items()
+    ]
     expected += [1000 * time_allowance.A_MASK, 1000 * time_allowance.MOST_SAVED]
     # It holds for both bad_words and force_words.
     assert shown == sorted([*expected, limits.MAX_PHRASE_CHARS])
@@ -157,19 +163,49 @@ def test_an_unstreamed_job_fails_when_it_outgrows_the_queue(llm, monkeypatch):
     assert llm.engine.stats().generated_tokens - before < 2000
 
 
+@pytest.mark.parametrize("search", [{"n": 2}, {"best_of": 3}, {"beam_width": 3, "stream": True}])
+def test_a_call_fails_when_it_holds_back_too_much(llm, monkeypatch, search):
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 2000)
+    fields = {"max_tokens": 500, "logit_bias": {2: -100}} | search
+    before = llm.engine.stats().generated_tokens
+    *_, chunk = handle(llm, call("completions", prompt=["a", "b"], **fields), through_queue=True)
+    assert "output: the output held back" in chunk["error"]
+    assert llm.engine.stats().generated_tokens - before < 300
+    # A caller in the same process spends its own memory.
+    [choices] = handle(llm, {"prompt": "a"} | fields | {"max_tokens": 60, "stream": False})
+    assert choices[0]["usage"]["output"] == 60
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [5] * 500, "n": 1024, "max_tokens": 0, "prompt_logprobs": 20},
+        {"prompt": [" the" * 900] * 4, "n": 1024, "max_tokens": 0, "echo": True},
+        {"prompt": "a", "n": 1024, "max_tokens": 300, "ignore_eos": True, "logprobs": 20},
+    ],
+)
+def test_an_answer_that_must_be_too_large_is_never_run(llm, body):
+    before = llm.engine.stats().prompt_tokens
+    [chunk] = handle(llm, call("completions", **body), through_queue=True)
+    assert '"param":"output"' in chunk["error"] and llm.engine.stats().prompt_tokens == before
+
+
 @pytest.mark.parametrize("search", [{"n": 3}, {"n": 2, "best_of": 3}, {"n": 2, "beam_width": 3}])
-def test_watching_a_jobs_size_does_not_change_its_answer(llm, monkeypatch, search):
-    fields = {"seed": 1, "max_tokens": 9, "stop": "e", "return_token_ids": True} | search
-    expected = handle(llm, {"prompt": "a"} | fields)
-    texts = [choice["text"] for prompt in "ab" for choice in llm.generate(prompt, **fields)]
-    monkeypatch.setattr(payload, "may_outgrow", lambda *_: True)
-    [found] = handle(llm, {"prompt": "a"} | fields, through_queue=True)
-    for ours, theirs in zip(found, *expected, strict=True):
-        assert ours.pop("usage") == theirs.pop("usage")
-        assert ours.pop("token_ids") == theirs.pop("token_ids")
-        assert ours == pytest.approx(theirs, abs=1e-4)
-    [reply] = handle(llm, call("completions", prompt=["a", "b"], **fields), through_queue=True)
-    assert [choice["text"] for choice in reply["choices"]] == texts
+def test_a_list_of_prompts_gets_each_ones_own_answer(llm, search):
+    fields = {"seed": 1, "max_tokens": 9, "stop": "e", "no_repeat_ngram_size": 2} | search
+    texts = [choice["text"] for prompt in ("a", "b b") for choice in llm.generate(prompt, **fields)]
+    [reply] = handle(llm, call("completions", prompt=["a", "b b"], **fields))
+    assert [(each["index"], each["text"]) for each in reply["choices"]] == [*enumerate(texts)]
+
+
+def test_a_text_is_tokenised_only_until_it_is_too_long(llm, monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW_CHARS", 1000)
+    text = "".join(random.Random(0).choices("ab é\n", k=10_000))
+    [chunk] = handle(llm, {"prompt": text})
+    assert chunk["error"].startswith(f"prompt: it has over {llm.engine.max_model_len} tokens")
+    fields = {"max_tokens": 3, "seed": 1, "prompt_logprobs": 0}
+    expected = llm.generate(llm.engine.tokenizer.encode(text)[-700:], **fields)
+    assert llm.generate(text, truncate_prompt_tokens=700, **fields) == expected
 
 
 @pytest.mark.parametrize("stopping", [False, True, "never"])

@@ -2,13 +2,18 @@ import math
 from types import SimpleNamespace
 
 import orjson
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prong import payload
+from prong import RequestError, limits
+from prong.answer_limits import AnswerLimits, Wording
 from prong.choices import ChoiceWriter
-from prong.engine.request import ChoiceDelta, TokenLogprob
+from prong.engine.logprobs import ENTRY, Logprobs
+from prong.engine.request import ChoiceDelta
+from prong.handler import _chunks
 from prong.job import parse_job
+from prong.link import Link
 from tests.front.scripted import ScriptedEngine
 from tests.support.worker import join_stream
 
@@ -19,9 +24,20 @@ def json_bytes(value):
     return len(orjson.dumps(value))
 
 
+def requests_of(job):
+    return [SimpleNamespace(prompt=job.prompts[0], seed=7, max_tokens=job.params.max_tokens)]
+
+
+def writer(job):
+    return ChoiceWriter(ScriptedEngine(), job, requests_of(job))
+
+
 def write(job, deltas):
-    request = SimpleNamespace(prompt=job.prompt, seed=7)
-    return ChoiceWriter(ScriptedEngine(), job, request).write(deltas)
+    return writer(job).write(deltas)
+
+
+def queue_limits(job):
+    return AnswerLimits(job, requests_of(job), Link.queue(), Wording())
 
 
 @st.composite
@@ -33,9 +49,11 @@ def answers(draw):
     fields |= {"prompt": [0] * prompt_tokens, "max_tokens": tokens, "ignore_eos": True}
     job = parse_job(fields | {"return_token_ids": draw(st.booleans())})
 
-    def rows(count, top):
-        value = draw(st.floats(max_value=0))
-        return [TokenLogprob(at, value, ((at, value),) * top) for at in range(count)]
+    def rows(logprobs, count):
+        value = draw(st.floats(max_value=0, width=32))
+        for at in range(count):
+            logprobs.append(at, value, ENTRY.pack(at, value) * logprobs.alternatives)
+        return logprobs
 
     return job, [
         ChoiceDelta(
@@ -43,9 +61,11 @@ def answers(draw):
             draw(st.text(max_size=5)) * draw(st.integers(0, 200)),
             list(range(tokens)),
             tokens,
-            logprobs=None if top is None else rows(tokens, top),
+            logprobs=None if top is None else rows(Logprobs(top), tokens),
             prompt_logprobs=(
-                None if prompt_top is None else [None, *rows(prompt_tokens - 1, prompt_top)]
+                None
+                if prompt_top is None
+                else rows(Logprobs.of_prompt(prompt_top), prompt_tokens - 1)
             ),
             finish_reason="length",
         )
@@ -55,30 +75,32 @@ def answers(draw):
 
 @seeded
 @given(answers())
-def test_the_bounds_enclose_what_is_posted(answer):
+def test_no_answer_that_the_queue_could_carry_is_refused(answer):
     job, deltas = answer
-    choices = write(job, deltas)
-    certain = payload.certain_bytes(job, len(job.prompt), job.params.max_tokens)
-    least = payload.least_bytes(job, deltas)
-    assert least == certain + sum(len(delta.text) for delta in deltas)
-    assert least <= json_bytes(choices) <= payload.posted_bytes(choices)
+    size = json_bytes({"output": [write(job, deltas)]})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "MAX_RESULT_BYTES", size)
+        sizes = queue_limits(job)
+    sizes.check(deltas)
+    tokens, chars = sum(d.output_tokens for d in deltas), sum(len(d.text) for d in deltas)
+    assert all(tokens * each.token_bytes + chars <= each.most_bytes for each in sizes.while_running)
 
 
 @seeded
 @given(answers())
 def test_split_chunks_fit_and_join_to_the_whole(answer):
-    choices = write(*answer)
-    chunks = list(payload.chunks(choices, 600))
-    assert all(json_bytes(chunk) <= size <= 600 for chunk, size in chunks)
-    assert join_stream([chunk for chunk, _ in chunks]) == choices
+    job, deltas = answer
+    chunks = list(_chunks(writer(job), deltas, 600))
+    assert all(json_bytes(chunk) <= 600 for chunk in chunks)
+    assert join_stream(chunks) == write(job, deltas)
 
 
 def test_nothing_is_certain_of_a_job_that_may_stop():
-    fields = {"prompt": [0], "n": 4, "logprobs": 20}
+    fields = {"prompt": [0], "n": 1000, "logprobs": 20}
     for may_stop in [{}, {"stop": "a"}, {"stop_token_ids": [1]}, {"guided_regex": "a"}]:
-        job = parse_job(fields | may_stop | {"ignore_eos": bool(may_stop)})
-        assert payload.certain_bytes(job, 1, 256) == 0
-    assert payload.certain_bytes(parse_job(fields | {"min_tokens": 1}), 1, 256) > 0
+        queue_limits(parse_job(fields | may_stop | {"ignore_eos": bool(may_stop)}))
+    with pytest.raises(RequestError, match="10 MB"):
+        queue_limits(parse_job(fields | {"min_tokens": 20}))
 
 
 def test_entries_with_nothing_asked_for_are_dropped():

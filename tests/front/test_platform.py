@@ -294,9 +294,10 @@ def test_an_unstreamed_answer_too_large_for_a_chunk_is_only_in_the_result(worker
     assert job.chunks == []
 
 
-def test_a_stream_fails_before_its_unsent_part_takes_gigabytes(worker):
-    job_input = {"prompt": "fast", "n": 1000, "max_tokens": 500, "logprobs": 20, "stream": True}
-    assert "unsent part would pass the limit of 30 MB" in worker.run(job_input)["error"]
+def test_a_stream_has_no_limit_on_what_gathers_between_two_posts(worker):
+    job = worker.queue.submit({"prompt": "fast", "n": 32, "max_tokens": 10**6, "stream": True})
+    assert worker.result(job)["output"]["streamed_only"]
+    assert sum(len(choice["text"]) for chunk in job.chunks for choice in chunk) == 32 * 10**6
 
 
 def test_a_result_that_must_outgrow_the_queue_is_never_run(worker):

@@ -99,12 +99,12 @@ def test_metrics_count_calls_and_tokens(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_aborts_its_jobs(scripted, stream):
+def test_a_client_that_leaves_aborts_its_call(scripted, stream):
     prompts = [f"slow, left {stream} {number}" for number in range(2)]
     body = {"prompt": prompts, "max_tokens": ENDLESS, "stream": stream}
     with closing(send(scripted, ROUTE, body)):
         scripted.wait(lambda: f"submitted {prompts[1]}" in scripted.log())
-    scripted.wait(lambda: all(f"aborted {prompt}" in scripted.log() for prompt in prompts))
+    scripted.wait(lambda: f"aborted {prompts[1]}" in scripted.log())
 
 
 def test_many_streams_at_once_each_get_all_their_text(scripted):
