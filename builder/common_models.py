@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.config import EngineConfig
-from prong.engine.models.description import ModelDescription, describe_fields
-from prong.engine.models.json_fields import JsonFields
+from prong.engine.models.config.description import ModelDescription, parse_description
 
 Config = dict[str, Any]
 
@@ -77,7 +77,7 @@ def _configs() -> Iterator[Config]:
 def described(config: Config) -> ModelDescription:
     # Enough layers for each kind that a family has.
     values = {"num_hidden_layers": 6, "dtype": "bfloat16"} | config
-    return describe_fields(JsonFields(Path(__file__, "config.json"), values), EngineConfig(""))
+    return parse_description(JsonFields(Path(__file__, "config.json"), values), EngineConfig(""))
 
 
 def common_models() -> list[ModelDescription]:

@@ -5,10 +5,10 @@ MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 
 import sys
 
+from prong.engine.checkpoint.hub import fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.loading import read_model
-from prong.engine.models.hub import fetch_tokenizer, fetch_weights
 from prong.engine.text.tokenizer import Tokenizer
 from prong.settings import Settings
 

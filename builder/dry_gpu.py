@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 from prong.engine.config import EngineConfig
 from prong.engine.execution.budget import asked_capacity, choose_dtype
 from prong.engine.execution.runner import Runner
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.weights import allocate_weights
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.weights.model import allocate_weights
 from prong.engine.plan import PAGE_SIZE
 from prong.kernels import launch
 from prong.kernels.cache import use_checked_cache

@@ -26,7 +26,7 @@ from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, p
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.loading import read_model
-from prong.engine.models.description import ModelDescription
+from prong.engine.models.config.description import ModelDescription
 from prong.kernels.launch import SHARED_MEMORY
 from prong.settings import Settings
 

@@ -12,18 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from prong.engine.checkpoint.hub import (
+    fetch_metadata,
+    fetch_tokenizer,
+    fetch_weights,
+    weights_on_disk,
+)
+from prong.engine.checkpoint.read_ahead import ReadAhead, spare_memory
 from prong.engine.config import EngineConfig
 from prong.engine.errors import UnknownFamilyError
-from prong.engine.models.description import ModelDescription, describe
-from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
-from prong.engine.models.read_ahead import ReadAhead, spare_memory
+from prong.engine.models.config.description import ModelDescription, read_description
 from prong.engine.text.tokenizer import Tokenizer, start_transformers
 
 if TYPE_CHECKING:
     import torch
 
     from prong.engine.execution.runner import Runner
-    from prong.engine.fallback.survey import Survey
+    from prong.engine.fallback.model import FallbackModel
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +39,16 @@ class Loaded(NamedTuple):
     runner: Runner
 
 
-def read_model(config: EngineConfig) -> tuple[ModelDescription, Survey | None]:
-    """With a survey, the model is one for the fallback. No weights are downloaded."""
+def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | None]:
+    """With a fallback, the model is one for the fallback. No weights are downloaded."""
     folder = fetch_metadata(config)
     try:
-        return describe(folder, config), None
+        return read_description(folder, config), None
     except UnknownFamilyError:
         pass
-    from prong.engine.fallback.survey import survey
+    from prong.engine.fallback.model import inspect_model
 
-    found = survey(folder, config)
+    found = inspect_model(folder, config)
     return found.description, found
 
 
@@ -58,7 +63,7 @@ class Loading:
         self._began = time.perf_counter()
         self._seconds: dict[str, float] = {}
         with self.phase("config"):
-            self._model, self._survey = read_model(config)
+            self._model, self._fallback = read_model(config)
             files = weights_on_disk(config)
         self._transformers = start_transformers()
         self._read_ahead = ReadAhead(files, spare_memory())
@@ -90,8 +95,8 @@ class Loading:
             device = choose_device(self._config)
             dtype = choose_dtype(self._config, self._model, device)
         with gpu_faults_end_the_start(device):
-            if self._survey:
-                runner = self._load_fallback(self._survey, device, dtype)
+            if self._fallback:
+                runner = self._load_fallback(self._fallback, device, dtype)
             else:
                 runner = self._load_runner(device, dtype)
             if device.type == "cuda":
@@ -121,11 +126,11 @@ class Loading:
             )
 
     def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
+        from prong.engine.checkpoint.tensors import copy_tensors
         from prong.engine.device.graphs import capture_cuda_graph
         from prong.engine.execution import budget
         from prong.engine.execution.runner import Runner
-        from prong.engine.models.checkpoint import copy_tensors
-        from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
+        from prong.engine.models.weights.model import allocate_weights, locate_weights, weight_bytes
         from prong.kernels.cache import hash_compiler, use_checked_cache
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
@@ -156,7 +161,9 @@ class Loading:
         reading.result()
         return runner
 
-    def _load_fallback(self, survey: Survey, device: torch.device, dtype: torch.dtype) -> Runner:
+    def _load_fallback(
+        self, fallback: FallbackModel, device: torch.device, dtype: torch.dtype
+    ) -> Runner:
         # transformers imports its parts lazily, which two threads cannot safely make it do.
         self._tokenizer.result()
         from prong.engine.execution import budget
@@ -167,23 +174,23 @@ class Loading:
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         log.warning(
             "%s runs in transformers' code: it is slower than Prong's own families, and outside "
-            "the bit-exact promise", survey.name,
+            "the bit-exact promise", fallback.name,
         )  # fmt: skip
         with self.phase("plan"):
-            room = budget.usable_bytes(config, device) - survey.parameters * dtype.itemsize
-            room -= working_bytes(survey, budget.fit_capacity(config, model, dtype, on_cpu, room))
+            room = budget.usable_bytes(config, device) - fallback.parameters * dtype.itemsize
+            room -= working_bytes(fallback, budget.fit_capacity(config, model, dtype, on_cpu, room))
             capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
         with self.phase("download"):
             fetch_weights(config)
         self._read_ahead.stop()
         with self.phase("weights"):
-            module = load_model(survey, fetch_metadata(config), dtype, device)
+            module = load_model(fallback, fetch_metadata(config), dtype, device)
         with self.phase("check"):
             if not on_cpu:
                 use_checked_cache()
-            check_model(module, survey, dtype)
+            check_model(module, fallback, dtype)
         with self.phase("cache"):
-            runner = FallbackRunner(module, survey.findings, model, capacity, dtype)
+            runner = FallbackRunner(module, fallback.layout, model, capacity, dtype)
         if not on_cpu:
             with self.phase("kernels"):
                 runner.load_kernels()

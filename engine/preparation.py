@@ -13,7 +13,7 @@ from prong.engine.constraints.constraint import Constraint
 from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import ContextTooLongError, EngineStoppedError, RequestError
 from prong.engine.execution.buffers import Capacity
-from prong.engine.models.description import ModelDescription
+from prong.engine.models.config.description import ModelDescription
 from prong.engine.plan import Rule, pack_bias
 from prong.engine.request import (
     MAX_BIAS_ENTRIES,

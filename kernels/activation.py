@@ -9,14 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Curve(NamedTuple):
+class Activation(NamedTuple):
     slope: float
     bend: float
 
 
-SILU = Curve(1.0, 0.0)
+SILU = Activation(1.0, 0.0)
 # In its tanh form.
-GELU = Curve(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @triton.jit
@@ -24,8 +24,8 @@ def activate(x, slope, bend):
     return x * tl.sigmoid(x * (slope + bend * x * x))
 
 
-def activate_in_torch(x: Tensor, curve: Curve) -> Tensor:
-    if curve == SILU:
+def activate_in_torch(x: Tensor, activation: Activation) -> Tensor:
+    if activation == SILU:
         return torch.nn.functional.silu(x)
     x = x.float()
-    return x * (x * (curve.slope + curve.bend * x * x)).sigmoid()
+    return x * (x * (activation.slope + activation.bend * x * x)).sigmoid()

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.spans import (
+from prong.kernels.recurrent_spans import (
     CHECKPOINT,
     CHECKPOINT_AFTER,
     FIRST_TOKEN,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import Curve, activate, activate_in_torch
+from prong.kernels.activation import Activation, activate, activate_in_torch
 from prong.kernels.launch import (
     SHARED_MEMORY,
     await_inputs,
@@ -32,7 +32,7 @@ _PROGRAMS = 512
 
 
 class Gate(NamedTuple):
-    """Curve(slope, bend)(g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
+    """Activation(slope, bend)(g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
     The defaults make it silu(g) * u."""
 
     slope: float = 1.0
@@ -103,7 +103,7 @@ def _twin(
         if gate:
             opening, up = product.float().chunk(2, dim=1)
             opening, up = opening.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-            opening = activate_in_torch(opening, Curve(gate.slope, gate.bend))
+            opening = activate_in_torch(opening, Activation(gate.slope, gate.bend))
             product = (opening * (up + gate.shift)).to(x.dtype)
         out.flatten(0, 1)[pairs] = product
 

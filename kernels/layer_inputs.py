@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import Curve, activate, activate_in_torch
+from prong.kernels.activation import Activation, activate, activate_in_torch
 from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.norm import load_normalised, normalised
 from prong.kernels.tables import TOKEN, main_records, offsets, token_record
@@ -44,13 +44,13 @@ def _twin(
     table: Tensor,
     layer: int,
     epsilon: float,
-    curve: Curve,
+    activation: Activation,
 ) -> None:
     ids = slot_tokens[torch.tensor(main_records(table, TOKEN)["slot"])]
     count, width = len(ids), gates.shape[1]
     own = slice(layer * width, (layer + 1) * width)
     values = normalised(projected[:count, own], scale, epsilon) + embedding[ids, own] * width**0.5
-    gates[:count] = activate_in_torch(gates[:count], curve) * values * _HALF_POWER.value
+    gates[:count] = activate_in_torch(gates[:count], activation) * values * _HALF_POWER.value
 
 
 @operation(_twin)
@@ -63,13 +63,13 @@ def gate_layer_input(
     table: Tensor,
     layer: int,
     epsilon: float,
-    curve: Curve,
+    activation: Activation,
 ) -> None:
-    """gates = curve(gates) * (norm(projected) + embedding[id] * sqrt(width)) / sqrt(2).
+    """gates = activation(gates) * (norm(projected) + embedding[id] * sqrt(width)) / sqrt(2).
     gates: [tokens, width]. A row of `projected` or `embedding` has that width for each layer."""
     tokens, width = gates.shape
     launch(
         _gate_layer_input, (tokens,), gates, projected, embedding, scale, slot_tokens, table,
-        layer, projected.shape[1] // width, width, epsilon, width**0.5, *curve,
+        layer, projected.shape[1] // width, width, epsilon, width**0.5, *activation,
         BLOCK=max(256, triton.next_power_of_2(width)), num_warps=1,
     )  # fmt: skip

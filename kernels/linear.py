@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import SILU, Curve, activate, activate_in_torch
+from prong.kernels.activation import SILU, Activation, activate, activate_in_torch
 from prong.kernels.launch import await_inputs, capability, launch, operation, shared_memory
 from prong.kernels.matrix import Matrix, as_rows, tile_product
 from prong.kernels.operands import Staging, operands
@@ -71,13 +71,13 @@ def _twin(
     gated: bool = False,
     residual: bool = False,
     staging: Staging | None = None,
-    curve: Curve = SILU,
+    activation: Activation = SILU,
 ) -> None:
     count = table.numpy()[0]
     product = _cpu_product(x[:count], weight.dequantised(x.dtype), bias)
     if gated:
         gate, up = product.chunk(2, dim=1)
-        torch.mul(activate_in_torch(gate, curve), up, out=out[:count])
+        torch.mul(activate_in_torch(gate, activation), up, out=out[:count])
     elif residual:
         out[:count].add_(product)
     else:
@@ -94,9 +94,9 @@ def linear(
     gated: bool = False,
     residual: bool = False,
     staging: Staging | None = None,
-    curve: Curve = SILU,
+    activation: Activation = SILU,
 ) -> None:
-    """`gated`: the weight is gate rows, then up rows, and out = curve(gate) * up.
+    """`gated`: the weight is gate rows, then up rows, and out = activation(gate) * up.
     `residual`: out +=."""
     rows, width = out.shape
     arguments, form = operands(x, weight, table, staging)
@@ -104,7 +104,7 @@ def linear(
     launch(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
-        int(bias is not None), int(residual), *curve, FORMAT=form,
+        int(bias is not None), int(residual), *activation, FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -45,11 +45,11 @@ class Matrix:
     padding: int = 0
 
     @property
-    def height(self) -> int:
+    def out_features(self) -> int:
         return self.values.shape[-2]
 
     @property
-    def depth(self) -> int:
+    def in_features(self) -> int:
         if self.kind == "int4" and self.scales is not None:
             return self.scales.shape[-3] * self.group
         if self.kind == "mxfp4":
@@ -68,14 +68,18 @@ class Matrix:
         if self.scales is None:
             return self.values.to(dtype)
         if self.kind == "fp8":
-            scales = self.scales.mT.repeat_interleave(self.height // self.scales.shape[-1], -2)
+            scales = self.scales.mT.repeat_interleave(
+                self.out_features // self.scales.shape[-1], -2
+            )
             weights = fp8.as_floats(self.values)
-            weights *= scales.repeat_interleave(self.group, -1)[..., : self.depth]
+            weights *= scales.repeat_interleave(self.group, -1)[..., : self.in_features]
         elif self.kind == "mxfp4":
             exponents = self.scales.transpose(-2, -3).flatten(-2)
-            weights = mxfp4.as_floats(unpack_int4(self.values), exponents)[..., : self.depth]
+            weights = mxfp4.as_floats(unpack_int4(self.values), exponents)[..., : self.in_features]
         else:
-            codes = unpack_int4(self.values)[..., : self.depth].unflatten(-1, (-1, self.group))
+            codes = unpack_int4(self.values)[..., : self.in_features].unflatten(
+                -1, (-1, self.group)
+            )
             scales, zeros = self.scales.transpose(-2, -3).chunk(2, -1)
             weights = ((codes - zeros) * scales).flatten(-2)
         if self.order is not None:

@@ -64,7 +64,7 @@ def operands(
     form: str = matrix.kind
     x_scales, scale_rows = x, 1
     if matrix.kind == "fp8" and scales is not None:
-        scale_rows = matrix.height // scales.shape[-1]
+        scale_rows = matrix.out_features // scales.shape[-1]
         if staging is not None and multiplies_in_fp8(x.dtype):
             codes, x_scales = staging.values[: x.numel()], staging.scales
             launch(_round_inputs, grid, codes, x_scales, x, table, depth, rows_each, num_warps=16)
@@ -80,4 +80,4 @@ def operands(
         x = out
     scales = values if scales is None else scales
     group_bits = (matrix.group - 1).bit_length()
-    return (x, x_scales, values, scales, matrix.height, depth, group_bits, scale_rows), form
+    return (x, x_scales, values, scales, matrix.out_features, depth, group_bits, scale_rows), form

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from builder.dry_gpu import dry_runner, pretend_gpu
 from prong.engine.config import EngineConfig
-from prong.engine.models.description import ModelDescription
+from prong.engine.models.config.description import ModelDescription
 from prong.kernels import experts, linear, tiles
 from prong.kernels.matrix import Matrix
 from prong.kernels.operands import Staging
@@ -116,7 +116,7 @@ def _filled(value: Any) -> Any:
 
 def random_matrix(like: Matrix) -> Matrix:
     """In one of the formats that the benchmark's shapes have."""
-    values, scales, size = _filled(like.values), _filled(like.scales), like.depth**-0.5
+    values, scales, size = _filled(like.values), _filled(like.scales), like.in_features**-0.5
     if like.kind == "plain":
         values.mul_(size)
     elif like.kind == "fp8":

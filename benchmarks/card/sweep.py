@@ -21,7 +21,7 @@ from benchmarks.protocol import VIRTUAL_GPU, announce, report
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_config
 from prong.engine.device.graphs import capture_cuda_graph
-from prong.engine.models.description import describe
+from prong.engine.models.config.description import read_description
 from prong.kernels.cache import use_checked_cache
 from prong.kernels.tiles import Problem, Tile
 
@@ -71,7 +71,7 @@ def _problems(shapes: list[str]) -> dict[Problem, list[Matmul]]:
     for shape in shapes:
         with tempfile.TemporaryDirectory() as folder:
             write_config(SHAPES[shape], Path(folder))
-            found = matmuls_of(describe(Path(folder)))
+            found = matmuls_of(read_description(Path(folder)))
         for problem in sorted(found, key=lambda problem: problem.rows):
             problems[problem] += found[problem]
     return problems

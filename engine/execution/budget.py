@@ -10,7 +10,7 @@ import torch
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
-from prong.engine.models.description import ModelDescription
+from prong.engine.models.config.description import ModelDescription
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling.pages import pages_for
 from prong.engine.scheduling.window_pages import least_pages

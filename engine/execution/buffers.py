@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from prong.engine.execution import step_table
+from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.decoder import Cache, RecurrentStates
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.mixture import Mixture
-from prong.engine.models.modules import inner_size
-from prong.engine.models.recurrence import Recurrence
-from prong.engine.models.recurrent_weights import places
-from prong.engine.models.stream import Activations
+from prong.engine.models.layers.experts import Mixture
+from prong.engine.models.layers.recurrent import Recurrence
+from prong.engine.models.layers.stream import Activations
+from prong.engine.models.weights.modules import inner_size
+from prong.engine.models.weights.recurrent import places
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
 from prong.engine.sampling.lanes import most_entries

@@ -7,11 +7,11 @@ import numpy as np
 from prong.engine.device.graphs import Capture, Graphs, bucket, buckets
 from prong.engine.device.transfer import to_device, upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.execution.step_table import tile_sizes, write_table
+from prong.engine.execution.step_table import tile_sizes, write_step_table
+from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.decoder import Decoder
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.rope import rope_table
-from prong.engine.models.weights import Weights
+from prong.engine.models.layers.rope import rope_table
+from prong.engine.models.weights.model import Weights
 from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, Rule
 from prong.engine.sampling.sampler import Sampler
 from prong.kernels.tables import HEADER_WORDS
@@ -66,7 +66,7 @@ class Runner:
             return
         capacity, stamp = self.capacity, next(self._stamps)
         recurrent = self.decoder.cache.recurrent is not None
-        table = write_table(
+        table = write_step_table(
             plan, self._tiles, capacity.segment, capacity.partials, stamp, recurrent
         )
         upload(table, self._table)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from prong.engine.execution.buffers import Buffers, Capacity
 from prong.engine.fallback.interface import UNMASKED, handled_by, head_logits, use_attention
-from prong.engine.fallback.probe import Findings, Layer
+from prong.engine.fallback.probe import AttentionCall, AttentionLayout
 from prong.kernels.attention import attend
 from prong.kernels.embed import embed
 from prong.kernels.rotary import rotate_and_cache
@@ -26,19 +26,19 @@ def _column(table: Tensor, layout: np.dtype, name: str, count: int) -> Tensor:
 
 class PackedDecoder:
     def __init__(
-        self, model: nn.Module, findings: Findings, buffers: Buffers, capacity: Capacity
+        self, model: nn.Module, layout: AttentionLayout, buffers: Buffers, capacity: Capacity
     ) -> None:
         use_attention(model, UNMASKED)
         self.cache = buffers.cache
-        self._model, self._body = model, model.get_submodule(findings.body)
-        self._layers, self._segment = findings.layers, capacity.segment
+        self._model, self._body = model, model.get_submodule(layout.body)
+        self._layers, self._segment = layout.layers, capacity.segment
         self._table, self._scratch = buffers.table, buffers.activations
         hidden, half = self._scratch.hidden, self._scratch.qkv.shape[2] // 2
         # The model embeds and rotates by itself, so the kernels that would are given no-ops.
-        self._no_embedding = hidden.new_zeros(findings.vocab_size, hidden.shape[1])
+        self._no_embedding = hidden.new_zeros(layout.vocab_size, hidden.shape[1])
         self._no_angles = torch.zeros(capacity.context, 2 * half, device=hidden.device)
         self._no_angles[:, :half] = 1
-        self._coming: Iterator[tuple[int, Layer]] = iter(())
+        self._coming: Iterator[tuple[int, AttentionCall]] = iter(())
         self._ids = torch.empty(0)
         self._output: Any = None
 

@@ -31,7 +31,7 @@ class UnsuitableError(Exception):
     """Its message completes "... is not supported, since it"."""
 
 
-class Layer(NamedTuple):
+class AttentionCall(NamedTuple):
     """One call of attention."""
 
     heads: int
@@ -41,8 +41,8 @@ class Layer(NamedTuple):
     window: int
 
 
-class Findings(NamedTuple):
-    layers: list[Layer]
+class AttentionLayout(NamedTuple):
+    layers: list[AttentionCall]
     # The name of the module that turns tokens into hidden states.
     body: str
     vocab_size: int
@@ -71,7 +71,7 @@ class _WithoutValues(TorchDispatchMode):
 
 class _Recorder:
     def __init__(self) -> None:
-        self.layers: list[Layer] = []
+        self.layers: list[AttentionCall] = []
         self._masks: list[tuple[Tensor, int | None]] = []
 
     def mask(
@@ -110,12 +110,12 @@ class _Recorder:
         if any((each.shape[0], each.shape[2]) != (1, _TOKENS) for each in (query, key, value)):
             raise UnsuitableError("attends to something other than its tokens")
         heads, head_dim = query.shape[1], max(key.shape[3], value.shape[3])
-        self.layers.append(Layer(heads, key.shape[1], head_dim, windows[0]))
+        self.layers.append(AttentionCall(heads, key.shape[1], head_dim, windows[0]))
         return query.new_empty(1, _TOKENS, heads, value.shape[3])
 
 
 @torch.no_grad()
-def probe(model: PreTrainedModel) -> Findings:
+def probe(model: PreTrainedModel) -> AttentionLayout:
     """`model` is on the meta device, and is of no use afterwards. Raises UnsuitableError."""
     use_attention(model, MASKED)
     outputs: dict[str, Any] = {}
@@ -136,4 +136,4 @@ def probe(model: PreTrainedModel) -> Findings:
     logits = head_logits(model, model.get_submodule(body), output, ids)
     if logits.ndim != 2 or logits.shape[1] > len(model.get_input_embeddings().weight):
         raise UnsuitableError("does not predict the tokens that it reads")
-    return Findings(recorder.layers, body, logits.shape[1])
+    return AttentionLayout(recorder.layers, body, logits.shape[1])

@@ -10,11 +10,11 @@ from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.execution.runner import Runner
-from prong.engine.execution.step_table import tile_sizes, write_table
+from prong.engine.execution.step_table import tile_sizes, write_step_table
 from prong.engine.fallback.decoder import PackedDecoder
-from prong.engine.fallback.probe import Findings
+from prong.engine.fallback.probe import AttentionLayout
+from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.decoder import Decoder
-from prong.engine.models.description import ModelDescription
 from prong.engine.plan import ForwardPlan
 from prong.engine.sampling.sampler import Sampler
 
@@ -23,14 +23,14 @@ class FallbackRunner(Runner):
     def __init__(
         self,
         model: nn.Module,
-        findings: Findings,
+        layout: AttentionLayout,
         description: ModelDescription,
         capacity: Capacity,
         dtype: torch.dtype,
     ) -> None:
         self.capacity, self.device = capacity, next(model.parameters()).device
         buffers = allocate_buffers(description, capacity, dtype, self.device)
-        self.packed = PackedDecoder(model, findings, buffers, capacity)
+        self.packed = PackedDecoder(model, layout, buffers, capacity)
         # Filling rows and sampling use only its `cache` and `score`.
         self.decoder = cast(Decoder, self.packed)
         self.sampler = Sampler(self.decoder, buffers.sampling, Graphs(None))
@@ -53,6 +53,6 @@ class FallbackRunner(Runner):
             self._fill(fill)
         if plan.token_ids:
             capacity, stamp = self.capacity, next(self._stamps)
-            table = write_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
+            table = write_step_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
             upload(table, self._table)
             self.packed.forward(len(plan.token_ids))

@@ -11,8 +11,8 @@ from transformers import Cache
 from prong.engine.device.transfer import to_device
 from prong.engine.execution.buffers import Capacity
 from prong.engine.fallback.interface import use_attention
+from prong.engine.fallback.model import FallbackModel
 from prong.engine.fallback.runner import FallbackRunner
-from prong.engine.fallback.survey import Survey
 from prong.engine.plan import PAGE_SIZE, ForwardPlan
 from prong.kernels.tables import DRAW, pack
 
@@ -25,14 +25,14 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
 @torch.no_grad()
-def disagreement(model: nn.Module, survey: Survey, dtype: torch.dtype) -> float:
+def disagreement(model: nn.Module, fallback: FallbackModel, dtype: torch.dtype) -> float:
     """The logits' error as a share of their spread, averaged over tokens."""
     device = next(model.parameters()).device
     # Low ids are the common tokens, on which rounding matters least.
-    highest = min(survey.findings.vocab_size, 4096)
+    highest = min(fallback.layout.vocab_size, 4096)
     ids = np.random.default_rng(0).integers(highest // 8, highest, (_ROWS, _CUTS[-1]))
     expected = _own_logits(model, to_device(ids, device))
-    found = _paged_logits(model, survey, dtype, ids.tolist())
+    found = _paged_logits(model, fallback, dtype, ids.tolist())
     # A model may rule tokens out with -inf or the least number.
     usable = expected > torch.finfo(dtype).min
     error, spread = (each.where(usable, 0).std(2) for each in (found - expected, expected))
@@ -52,11 +52,11 @@ def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def _paged_logits(
-    model: nn.Module, survey: Survey, dtype: torch.dtype, ids: list[list[int]]
+    model: nn.Module, fallback: FallbackModel, dtype: torch.dtype, ids: list[list[int]]
 ) -> Tensor:
     capacity = Capacity(_ROWS, _ROWS, PAGE_SIZE, _ROWS * PAGE_SIZE, draws=1, partials=64)
-    exact = replace(survey.description, fp8_cache=False)
-    runner = FallbackRunner(model, survey.findings, exact, capacity, dtype)
+    exact = replace(fallback.description, fp8_cache=False)
+    runner = FallbackRunner(model, fallback.layout, exact, capacity, dtype)
     steps = []
     for start, end in itertools.pairwise(_CUTS):
         plan = ForwardPlan(pages=list(range(_ROWS)))

@@ -7,23 +7,25 @@ from torch import nn
 
 from prong.engine.errors import StartupError
 from prong.engine.execution.buffers import Capacity
+from prong.engine.fallback.model import FallbackModel, failure, refusal
 from prong.engine.fallback.self_check import TOLERANCES, disagreement
-from prong.engine.fallback.survey import Survey, failure, refusal
 
 # transformers allocates as it goes: about this many float32 copies of a result exist at once.
 _COPIES = 3
 
 
-def working_bytes(survey: Survey, capacity: Capacity) -> int:
-    layers = capacity.tokens * survey.widest
-    head = capacity.draws * survey.findings.vocab_size
+def working_bytes(fallback: FallbackModel, capacity: Capacity) -> int:
+    layers = capacity.tokens * fallback.widest
+    head = capacity.draws * fallback.layout.vocab_size
     return 4 * _COPIES * max(layers, head)
 
 
-def load_model(survey: Survey, folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def load_model(
+    fallback: FallbackModel, folder: Path, dtype: torch.dtype, device: torch.device
+) -> nn.Module:
     try:
-        model, report = survey.model_class.from_pretrained(
-            folder, config=survey.config, dtype=dtype, attn_implementation="eager",
+        model, report = fallback.model_class.from_pretrained(
+            folder, config=fallback.config, dtype=dtype, attn_implementation="eager",
             use_safetensors=True, local_files_only=True, trust_remote_code=False,
             output_loading_info=True,
         )  # fmt: skip
@@ -36,12 +38,12 @@ def load_model(survey: Survey, folder: Path, dtype: torch.dtype, device: torch.d
     return model
 
 
-def check_model(model: nn.Module, survey: Survey, dtype: torch.dtype) -> None:
+def check_model(model: nn.Module, fallback: FallbackModel, dtype: torch.dtype) -> None:
     try:
-        found = disagreement(model, survey, dtype)
+        found = disagreement(model, fallback, dtype)
     except Exception as error:
-        raise refusal(survey.name, f"{failure(error)} on the paged cache") from error
+        raise refusal(fallback.name, f"{failure(error)} on the paged cache") from error
     if not found <= TOLERANCES[dtype]:
         hint = "" if dtype == torch.float32 else ", which DTYPE=float32 cures if it is rounding"
         reason = f"differs on the paged cache from its own forward pass by {found:.1%}{hint}"
-        raise refusal(survey.name, reason)
+        raise refusal(fallback.name, reason)

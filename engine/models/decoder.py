@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.feed_forward import add_layer_input, feed_forward
-from prong.engine.models.stream import Activations, Stream, shaped
-from prong.engine.models.weights import LayerWeights, Weights
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.layers.feed_forward import add_layer_input, feed_forward
+from prong.engine.models.layers.stream import Activations, ResidualStream, shaped
+from prong.engine.models.weights.model import LayerWeights, Weights
 from prong.kernels.attention import attend
 from prong.kernels.embed import embed
 from prong.kernels.gates import gate_attended
@@ -69,7 +69,7 @@ class Decoder:
     def forward(self, table: Tensor, tokens: int) -> None:
         """Leaves hidden states in the activations. The table holds at most `tokens` tokens."""
         model, weights, cache = self.description, self.weights, self.cache
-        stream = Stream(model, self.activations, table, tokens)
+        stream = ResidualStream(model, self.activations, table, tokens)
         embed(
             stream.hidden, weights.embedding, table, cache.slot_table, cache.slot_tokens,
             cache.next_tokens, cache.side_table, weights.embedding_gain,
@@ -92,13 +92,15 @@ class Decoder:
             if inputs:
                 add_layer_input(stream, layer, index, inputs, cache.slot_tokens)
 
-    def _attend(self, stream: Stream, layer: LayerWeights, place: int, window: int) -> Tensor:
+    def _attend(
+        self, stream: ResidualStream, layer: LayerWeights, place: int, window: int
+    ) -> Tensor:
         model, scratch, tokens = self.description, self.activations, stream.tokens
         shape, slides = model.head_shape(window), window > 0
         size, rope = shape.head_dim, shape.rope
         qkv = projected = shaped(scratch.qkv, tokens, model.heads + 2 * shape.kv_heads, size)
-        if layer.qkv.height != qkv.shape[1] * size:
-            projected = shaped(scratch.projected, tokens, layer.qkv.height // size, size)
+        if layer.qkv.out_features != qkv.shape[1] * size:
+            projected = shaped(scratch.projected, tokens, layer.qkv.out_features // size, size)
         attended = shaped(scratch.attended, tokens, model.heads, size)
         keys, values, scales, slot_table = self.cache.layer(slides, place)
         spread, stride = rope.kind == "proportional", rope.original_context or 1
@@ -116,11 +118,11 @@ class Decoder:
             gate_attended(attended, projected[:, 1 : 2 * model.heads : 2], stream.table)
         return attended
 
-    def _recur(self, stream: Stream, layer: LayerWeights, place: int) -> Tensor:
+    def _recur(self, stream: ResidualStream, layer: LayerWeights, place: int) -> Tensor:
         cache, scratch = self.cache, self.activations
         assert layer.recurrent and scratch.recurrence and cache.recurrent
         assert cache.side_table is not None
-        heads = shaped(scratch.projected, stream.tokens, layer.qkv.height)
+        heads = shaped(scratch.projected, stream.tokens, layer.qkv.out_features)
         stream.project(heads, stream.normed, layer.qkv, None)
         histories, states = (part[place] for part in cache.recurrent)
         return scratch.recurrence.mix(
@@ -140,7 +142,7 @@ class Decoder:
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         """The float32 logits of the tokens of the last forward pass that the draws name."""
-        stream = Stream(self.description, self.activations, draw_table, len(logits))
+        stream = ResidualStream(self.description, self.activations, draw_table, len(logits))
         stream.norm(stream.normed, self.activations.hidden, self.weights.norm, drawn=True)
         linear(logits, stream.normed, Matrix(self.weights.head), None, draw_table)
         if self.description.logit_cap:

@@ -32,12 +32,12 @@ def variants(runner):
 def runner_of(fields):
     with tempfile.TemporaryDirectory() as folder:
         config = EngineConfig(str(write_config(Path(folder), **fields)))
-        model, survey = read_model(config)
-    if survey is None:
+        model, fallback = read_model(config)
+    if fallback is None:
         return dry_runner(model, config)
     with torch.device("meta"):
-        module = survey.model_class._from_config(survey.config, dtype=torch.bfloat16).eval()
-    return FallbackRunner(module, survey.findings, model, Capacity(9, 9, 99, 99), torch.bfloat16)
+        module = fallback.model_class._from_config(fallback.config, dtype=torch.bfloat16).eval()
+    return FallbackRunner(module, fallback.layout, model, Capacity(9, 9, 99, 99), torch.bfloat16)
 
 
 common = [dry_runner(*each) for each in wanted_models([])]

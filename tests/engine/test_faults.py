@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from prong.engine.models import decoder, mixture, stream
+from prong.engine.models import decoder
+from prong.engine.models.layers import experts, stream
 from prong.engine.sampling import sampler
 from prong.engine.search.transcript import Transcript
 from tests.support.models import FAMILIES, write_tiny_model
@@ -28,7 +29,7 @@ def fail_operations(monkeypatch, when):
             raise torch.OutOfMemoryError("CUDA out of memory")
         operation(*args, **kwargs)
 
-    for module in (decoder, stream, mixture, sampler):
+    for module in (decoder, stream, experts, sampler):
         for name, value in vars(module).items():
             if hasattr(value, "__wrapped__") and value.__module__.startswith("prong.kernels"):
                 monkeypatch.setattr(module, name, partial(unreliable, value))

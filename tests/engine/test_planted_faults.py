@@ -49,7 +49,7 @@ FAULTS = {
         "1 failed",
     ),
     "a missing wait for a staging buffer": (
-        "engine/models/checkpoint.py",
+        "engine/checkpoint/tensors.py",
         "self._wait()  # The next read overwrites the buffer.",
         "pass",
         "tests/models/test_weights.py -k shards",

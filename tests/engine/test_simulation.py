@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from prong.engine.errors import RequestError
-from prong.engine.models.description import describe
+from prong.engine.models.config.description import read_description
 from prong.engine.request import Structure
 from prong.engine.sampling import sampler
 from prong.engine.scheduling import residency
@@ -80,7 +80,7 @@ def check_sharing_at_each_step(rig):
 
 def simulate(model, seed):
     rng = random.Random(seed)
-    described, prefill_tokens, side = describe(model), rng.choice([5, 33, 200]), {}
+    described, prefill_tokens, side = read_description(model), rng.choice([5, 33, 200]), {}
     if described.recurrent:
         side["states"] = rng.choice([4, 6, 8, 13])
     if described.window:

@@ -112,7 +112,7 @@ def test_quantised_product(gpu, case, gate):
         scales=torch.stack(tall.scales.chunk(experts, 1)),
     )
     routes, table = routed(noise(16, experts, dtype=torch.float32, device=gpu), 4, 2)
-    x = noise(16, *[2] * (not gate), matrix.depth, **options)
+    x = noise(16, *[2] * (not gate), matrix.in_features, **options)
     out, rows = torch.zeros(16, 2, width, **options), x.flatten(0, -2)
     expert_linear(out, x, matrix, None, routes, table, gate, staging_for(rows))
     if matrix.kind == "fp8" and multiplies_in_fp8(x.dtype):

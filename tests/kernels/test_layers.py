@@ -55,8 +55,8 @@ def test_linear(device, dtype, kind, bucket, count):
     weight = noise(width * (1 + gated), depth, dtype=dtype, device=device) / 16
     bias = None if kind == "plain" else noise(len(weight), dtype=dtype, device=device)
     out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)
-    table, curve = table_of(TOKEN, count, device), GELU if kind == "gelu" else SILU
-    linear(out, x, Matrix(weight), bias, table, gated, kind == "residual", curve=curve)
+    table, activation = table_of(TOKEN, count, device), GELU if kind == "gelu" else SILU
+    linear(out, x, Matrix(weight), bias, table, gated, kind == "residual", activation=activation)
 
     exact = x[:count].double() @ weight.double().T + (0 if bias is None else bias.double())
     if gated:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
 
-from prong.engine.execution.step_table import write_table
+from prong.engine.execution.step_table import write_step_table
 from prong.engine.plan import EMPTY_STATE, ROWS_LAST_STATE, ForwardPlan
 from prong.kernels.convolution import Filters, Projected, convolve
 from prong.kernels.delta_rule import delta_rule
@@ -19,7 +19,7 @@ SLOTS, ROWS, LENGTH = 8, 3, 40
 
 
 def table_for(plan, device, recurrent=True):
-    return torch.from_numpy(write_table(plan, {0: 64}, 64, 64, 0, recurrent)).to(device)
+    return torch.from_numpy(write_step_table(plan, {0: 64}, 64, 64, 0, recurrent)).to(device)
 
 
 class Layer:

@@ -18,9 +18,9 @@ from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.execution.budget import choose_dtype, fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
-from prong.engine.models.description import describe
-from prong.engine.models.rope import rope_table
-from prong.engine.models.weights import weight_bytes
+from prong.engine.models.config.description import read_description
+from prong.engine.models.layers.rope import rope_table
+from prong.engine.models.weights.model import weight_bytes
 from tests.models.published import PUBLISHED
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
@@ -141,7 +141,7 @@ EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral
 
 @pytest.mark.parametrize("name", [*PUBLISHED, *EMPTY])
 def test_configs_as_published_and_as_saved_again(tmp_path, name):
-    ours = describe(write_config(tmp_path, **PUBLISHED.get(name, {"model_type": name})))
+    ours = read_description(write_config(tmp_path, **PUBLISHED.get(name, {"model_type": name})))
     whole = AutoConfig.from_pretrained(tmp_path)
     with torch.device("meta"):
         model = AutoModel.from_config(copy.deepcopy(whole.get_text_config()))
@@ -166,7 +166,7 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
     windows = [getattr(each.self_attn, "sliding_window", config.sliding_window) for each in layers]
     assert list(ours.windows) == [window or 0 for window in windows]
     whole.save_pretrained(tmp_path)
-    assert describe(tmp_path) == ours
+    assert read_description(tmp_path) == ours
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields, named):
     with pytest.raises(StartupError, match=f"(?<!/){named}(?!.*/)"):
-        describe(write_config(tmp_path, model_type=model_type, **fields))
+        read_description(write_config(tmp_path, model_type=model_type, **fields))
 
 
 def test_gemmas_tokenizer_keeps_a_leading_space(tmp_path):
@@ -203,7 +203,7 @@ def test_gemmas_tokenizer_keeps_a_leading_space(tmp_path):
 
 
 def test_gemma_never_runs_in_float16(tmp_path):
-    model = describe(write_config(tmp_path, model_type="gemma3", torch_dtype="float16"))
+    model = read_description(write_config(tmp_path, model_type="gemma3", torch_dtype="float16"))
     assert choose_dtype(EngineConfig(""), model, torch.device("cuda")) == torch.bfloat16
     with pytest.raises(StartupError, match="DTYPE is float16"):
         choose_dtype(EngineConfig("", dtype="float16"), model, torch.device("cuda"))
@@ -216,7 +216,10 @@ def test_gemma_never_runs_in_float16(tmp_path):
 def test_the_context_comes_first_and_then_the_windows_share(
     tmp_path, gigabytes, limit, context, share
 ):
-    model, room = describe(write_config(tmp_path, **PUBLISHED["gemma-3-27b"])), gigabytes * 10**9
+    model, room = (
+        read_description(write_config(tmp_path, **PUBLISHED["gemma-3-27b"])),
+        gigabytes * 10**9,
+    )
     capacity = fit_capacity(
         EngineConfig("", max_model_len=limit), model, torch.bfloat16, False, room
     )

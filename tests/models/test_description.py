@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from prong.engine.errors import StartupError
-from prong.engine.models.description import describe
+from prong.engine.models.config.description import read_description
 from tests.support.models import FAMILIES, write_tiny_model
 
 MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt_oss"]
@@ -98,7 +98,7 @@ def transformers_view(folder):
 
 
 def assert_matches_transformers(folder):
-    description = describe(folder)
+    description = read_description(folder)
     ours = vars(description) | vars(description.full_heads)
     ours["theta"] = ours["rope"].theta
     ours["experts"] = description.experts and astuple(description.experts)[:5]
@@ -111,7 +111,7 @@ def assert_matches_transformers(folder):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_an_empty_config_gets_the_familys_defaults(tmp_path, model_type):
     assert_matches_transformers(write_config(tmp_path, model_type=model_type))
-    assert describe(tmp_path).family == model_type
+    assert read_description(tmp_path).family == model_type
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -122,11 +122,11 @@ def test_random_configs_match_transformers_in_both_spellings(tmp_path, model_typ
         fields = {name: value for name, value in drawn.items() if value is not ABSENT}
         write_config(tmp_path, model_type=model_type, num_hidden_layers=3, **fields)
         assert_matches_transformers(tmp_path)
-        old_spelling = describe(tmp_path)
+        old_spelling = read_description(tmp_path)
 
         AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
         assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
-        assert describe(tmp_path) == old_spelling
+        assert read_description(tmp_path) == old_spelling
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -155,7 +155,7 @@ def test_layer_types_choose_the_sliding_layers(tmp_path, model_type):
 )
 def test_scaling_stretches_the_context(tmp_path, rope, context):
     write_config(tmp_path, max_position_embeddings=1000, rope_scaling=rope)
-    assert describe(tmp_path).max_context == context
+    assert read_description(tmp_path).max_context == context
 
 
 @pytest.mark.parametrize(
@@ -169,21 +169,21 @@ def test_scaling_stretches_the_context(tmp_path, rope, context):
     ],
 )
 def test_eos_ids_come_from_both_files(tmp_path, fields, generation, expected):
-    assert describe(write_config(tmp_path, generation, **fields)).eos_ids == expected
+    assert read_description(write_config(tmp_path, generation, **fields)).eos_ids == expected
 
 
 def test_sampling_defaults_are_those_stated(tmp_path):
     stated = {"temperature": 0.6, "top_k": 20, "min_p": 0.0, "repetition_penalty": 1.05}
     write_config(tmp_path, stated | {"top_p": None, "max_new_tokens": 9})
-    assert describe(tmp_path).sampling_defaults == stated
-    assert describe(tmp_path).max_new_tokens == 9
+    assert read_description(tmp_path).sampling_defaults == stated
+    assert read_description(tmp_path).max_new_tokens == 9
 
 
 def test_an_embedding_model_is_refused_though_its_config_is_a_generators(tmp_path):
     write_config(tmp_path, model_type="qwen3", architectures=["Qwen3ForCausalLM"])
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
     with pytest.raises(StartupError, match="an embedding model"):
-        describe(tmp_path)
+        read_description(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -216,17 +216,17 @@ def test_an_embedding_model_is_refused_though_its_config_is_a_generators(tmp_pat
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, fields, named):
     with pytest.raises(StartupError) as refusal:
-        describe(write_config(tmp_path, **fields))
+        read_description(write_config(tmp_path, **fields))
     assert named in str(refusal.value).replace(str(tmp_path), "")
     assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_parse_as_clean_ones(tmp_path, encoding):
-    clean = describe(write_config(tmp_path, {"top_k": 4}, vocab_size=99))
+    clean = read_description(write_config(tmp_path, {"top_k": 4}, vocab_size=99))
     for path in tmp_path.iterdir():
         path.write_text(path.read_text() + "\r\n", encoding=encoding)
-    assert describe(tmp_path) == clean
+    assert read_description(tmp_path) == clean
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
@@ -234,11 +234,11 @@ def test_files_saved_on_windows_parse_as_clean_ones(tmp_path, encoding):
 def test_broken_json_names_its_file(tmp_path, name, contents):
     (write_config(tmp_path) / name).write_bytes(contents)
     with pytest.raises(StartupError, match=f"/{name}"):
-        describe(tmp_path)
+        read_description(tmp_path)
 
 
 @pytest.mark.parametrize(("eos_ids", "tokenizer_eos"), [((), None), ([5, 7], None), ([2, 9], 2)])
 def test_a_tiny_model_has_only_the_eos_ids_asked_for(tmp_path, eos_ids, tokenizer_eos):
     write_tiny_model(tmp_path, "qwen2", eos_ids=eos_ids)
-    assert describe(tmp_path).eos_ids == set(eos_ids)
+    assert read_description(tmp_path).eos_ids == set(eos_ids)
     assert AutoTokenizer.from_pretrained(tmp_path).eos_token_id == tokenizer_eos

@@ -11,19 +11,20 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from prong.engine.models.hub_cache import truncated_files
+from prong.engine.checkpoint.hub_cache import truncated_files
 from tests.models.mock_hub import REPO, MockHub
 
 START = """
 import json, sys
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.models import description, hub
+from prong.engine.models.config import description
+from prong.engine.checkpoint import hub
 
 hub._PAUSES_S = (0, 0)
 config = EngineConfig(**json.loads(sys.argv[1]))
 try:
-    result = {"vocab_size": description.describe(hub.fetch_metadata(config)).vocab_size}
+    result = {"vocab_size": description.read_description(hub.fetch_metadata(config)).vocab_size}
     result["tokenizer"] = (hub.fetch_tokenizer(config) / "tokenizer_config.json").read_text()
     result["weights"] = [path.read_text() for path in hub.fetch_weights(config)]
 except StartupError as error:

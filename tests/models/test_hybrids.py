@@ -12,8 +12,8 @@ from prong.engine.engine import Engine
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.execution.budget import fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
-from prong.engine.models.description import describe
-from prong.engine.models.weights import weight_bytes
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights.model import weight_bytes
 from prong.engine.request import SamplingParams
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
@@ -74,7 +74,7 @@ def test_a_checkpoint_with_a_vision_tower_gives_its_text_model(tmp_path, name, t
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
 def test_an_empty_config_has_transformers_shapes(tmp_path, model_type):
-    ours = describe(write_config(tmp_path, model_type=model_type))
+    ours = read_description(write_config(tmp_path, model_type=model_type))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     assert weight_bytes(ours, torch.float32) == 4 * model.num_parameters()
@@ -99,7 +99,7 @@ def test_an_empty_config_has_transformers_shapes(tmp_path, model_type):
 )
 def test_shapes_that_the_kernels_lack_are_refused(tmp_path, fields, message):
     with pytest.raises(StartupError, match=message):
-        describe(write_config(tmp_path, model_type="qwen3_5", text_config=fields))
+        read_description(write_config(tmp_path, model_type="qwen3_5", text_config=fields))
 
 
 RATES = [f"{TEXT}layers.0.linear_attn.in_proj_{name}" for name in "ab"]
@@ -210,7 +210,7 @@ def test_memory_is_divided_between_pages_and_states(tmp_path, gigabytes, setting
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "qwen3_5", "text_config": section})
     )
-    model, room = describe(tmp_path), gigabytes * 10**9
+    model, room = read_description(tmp_path), gigabytes * 10**9
     capacity = fit_capacity(EngineConfig("", **settings), model, torch.bfloat16, False, room)
     buffers = allocate_buffers(model, capacity, torch.bfloat16, torch.device("meta"))
     a_state, tokens = total_bytes(buffers.cache.recurrent) // capacity.states, capacity.pages * 16

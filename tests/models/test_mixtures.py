@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from prong.engine.errors import StartupError
-from prong.engine.models import repacking
-from prong.engine.models.description import describe
-from prong.engine.models.weights import weight_bytes
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights import repacking
+from prong.engine.models.weights.model import weight_bytes
 from tests.models.test_description import write_config
 from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, MXFP4, SHAPE, gptq, quantise_model
@@ -125,9 +125,13 @@ def test_mxfp4_stays_packed_and_equals_transformers_unpacking(saved, tmp_path, m
 
 
 def test_gpt_oss_120b_takes_the_memory_that_mxfp4_implies(tmp_path):
-    model = describe(write_config(tmp_path, model_type="gpt_oss", quantization_config=MXFP4))
+    model = read_description(
+        write_config(tmp_path, model_type="gpt_oss", quantization_config=MXFP4)
+    )
     in_experts = 36 * 128 * 3 * 2880**2
-    others = weight_bytes(describe(write_config(tmp_path, model_type="gpt_oss")), torch.bfloat16)
+    others = weight_bytes(
+        read_description(write_config(tmp_path, model_type="gpt_oss")), torch.bfloat16
+    )
     expected = others - 2 * in_experts + in_experts * 4.25 / 8
     # Rows are padded from 2,880 columns to 2,944.
     assert expected <= weight_bytes(model, torch.bfloat16) < expected * 2944 / 2880
@@ -146,7 +150,7 @@ def test_gpt_oss_120b_takes_the_memory_that_mxfp4_implies(tmp_path):
 def test_what_cannot_run_is_refused_from_the_config_alone(tmp_path, fields, message):
     write_config(tmp_path, **{"model_type": "mixtral", **fields})
     with pytest.raises(StartupError, match=message):
-        weight_bytes(describe(tmp_path), torch.bfloat16)
+        weight_bytes(read_description(tmp_path), torch.bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from prong.engine.models.description import describe
-from prong.engine.models.rope import rope_table
+from prong.engine.models.config.description import read_description
+from prong.engine.models.layers.rope import rope_table
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 SCALINGS = {
@@ -42,7 +42,7 @@ def test_the_table_matches_transformers(tmp_path, scaling, spelling, head_dim):
     (tmp_path / "config.json").write_text(json.dumps(config))
     length = 4096
 
-    table = rope_table(describe(tmp_path).full_heads, length)
+    table = rope_table(read_description(tmp_path).full_heads, length)
 
     rotary = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     cos, sin = rotary(torch.zeros(1), torch.arange(length)[None])

@@ -6,18 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from prong.engine.checkpoint import tensors as checkpoint
+from prong.engine.checkpoint.hub import fetch_weights
+from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.models import checkpoint
-from prong.engine.models.checkpoint import copy_tensors
-from prong.engine.models.description import describe
-from prong.engine.models.hub import fetch_weights
-from prong.engine.models.weights import allocate_weights, locate_weights, weight_bytes
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights.model import allocate_weights, locate_weights, weight_bytes
 from tests.support.models import FAMILIES, GEMMAS, HYBRIDS, reference_model, write_tiny_model
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
-    description = describe(folder)
+    description = read_description(folder)
     weights = allocate_weights(description, dtype, device)
     copy_tensors(locate_weights(weights, description, fetch_weights(EngineConfig(str(folder)))))
     return weights
@@ -75,7 +75,7 @@ def edit_checkpoint(folder, edit):
 def test_every_family_loads_as_in_transformers(tmp_path, family):
     model = reference_model(write_tiny_model(tmp_path, **FAMILIES[family]))
     assert_holds(load(tmp_path), model)
-    assert weight_bytes(describe(tmp_path), torch.bfloat16) == 2 * model.num_parameters()
+    assert weight_bytes(read_description(tmp_path), torch.bfloat16) == 2 * model.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_weights_made_in_inference_mode_can_be_filled(tmp_path):
 
 def test_sizing_a_model_allocates_nothing(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
-    llama_7b = describe(tmp_path)
+    llama_7b = read_description(tmp_path)
     assert weight_bytes(llama_7b, torch.float16) == 2 * 6_738_415_616
     assert allocate_weights(
         replace(llama_7b, vocab_size=10**10), torch.float32, "meta"

@@ -10,8 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from prong.engine.checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
-from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 from tests.models.mock_hub import REPO, MockHub
 from tests.support.models import write_tiny_model
 from tests.support.worker import ROOT, environment

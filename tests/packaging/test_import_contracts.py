@@ -21,7 +21,7 @@ PLANTED = {
         "prong/cli.py",
         "prong.kernels.tiles",
     ),
-    "The engine's layers": ("engine/models/rope.py", "prong.engine.scheduling.pages"),
+    "The engine's layers": ("engine/models/layers/rope.py", "prong.engine.scheduling.pages"),
     "Scheduling, search, text and constraints know no tensors": ("engine/plan.py", "torch"),
     "pydantic stays in the front": ("kernels/pick.py", "pydantic"),
     "triton has one home": ("engine/loading.py", "triton"),

@@ -10,12 +10,13 @@ from transformers import DynamicCache
 
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
+from prong.engine.checkpoint import tensors as checkpoint
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
-from prong.engine.models import checkpoint, repacking
-from prong.engine.models.description import describe
-from prong.engine.models.weights import weight_bytes
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights import repacking
+from prong.engine.models.weights.model import weight_bytes
 from prong.settings import EngineOptions
 from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, SHAPE, compressed, gptq, quantise_model
@@ -45,7 +46,7 @@ def described(folder, quantisation=None, **settings):
     (folder / "config.json").write_text(
         json.dumps(QWEN3_8B | {"quantization_config": quantisation})
     )
-    return describe(folder, EngineConfig("", **settings))
+    return read_description(folder, EngineConfig("", **settings))
 
 
 def logits_of(rig):

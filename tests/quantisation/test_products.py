@@ -60,7 +60,7 @@ def rounded_to_fp8(x):
 def test_product(device, dtype, case, bucket, count, gated):
     width = 18
     matrix, weights = random_matrix(*CASES[case], width * (1 + gated), dtype, device)
-    x = noise(bucket, matrix.depth, dtype=dtype, device=device)
+    x = noise(bucket, matrix.in_features, dtype=dtype, device=device)
     x[1] /= 1000
     x[count:] = torch.nan
     out = torch.full((bucket, width), UNTOUCHED, dtype=dtype, device=device)

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
+from prong.engine.checkpoint.hub import fetch_weights
+from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.device import selection
 from prong.engine.device.selection import choose_device
@@ -18,10 +20,8 @@ from prong.engine.engine import Engine
 from prong.engine.errors import StartupError
 from prong.engine.execution import budget
 from prong.engine.models import decoder
-from prong.engine.models.checkpoint import copy_tensors
-from prong.engine.models.description import describe
-from prong.engine.models.hub import fetch_weights
-from prong.engine.models.weights import allocate_weights, locate_weights
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights.model import allocate_weights, locate_weights
 from prong.engine.request import SamplingParams
 from tests.support.gpu import memory_left, slow
 from tests.support.models import FAMILIES, SMOL, reference_model, write_tiny_model
@@ -131,7 +131,7 @@ def test_repacking_fits_in_the_reserve(tmp_path, bits, settings):
     sizes = {"vocab": 512, "layers": 2, "hidden": 2048, "intermediate": 4096, "heads": 16}
     write_model(replace(SHAPES["qwen3-8b"], bits=bits, **sizes), tmp_path)
     config = EngineConfig(str(tmp_path), **settings)
-    model = describe(tmp_path, config)
+    model = read_description(tmp_path, config)
     weights = allocate_weights(model, torch.float16, "cuda")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from prong.engine.models import read_ahead
-from prong.engine.models.read_ahead import ReadAhead
+from prong.engine.checkpoint import read_ahead
+from prong.engine.checkpoint.read_ahead import ReadAhead
 from tests.support.worker import ROOT, environment
 
 NOT_NEEDED = {"transformers", "huggingface_hub", "jinja2", "sympy", "torch._dynamo", "llguidance"}

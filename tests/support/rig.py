@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
+from prong.engine.checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.errors import RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
-from prong.engine.models.checkpoint import copy_tensors
-from prong.engine.models.description import describe
-from prong.engine.models.hub import fetch_metadata, fetch_tokenizer, fetch_weights
-from prong.engine.models.weights import allocate_weights, locate_weights
+from prong.engine.models.config.description import read_description
+from prong.engine.models.weights.model import allocate_weights, locate_weights
 from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply
 from prong.engine.request import SamplingParams
@@ -43,7 +43,7 @@ class Rig:
         **sizes,
     ):
         config = EngineConfig(str(model), **(settings or {}))
-        self.model = describe(fetch_metadata(config), config)
+        self.model = read_description(fetch_metadata(config), config)
         if model not in _tokenizers:
             _tokenizers[model] = Tokenizer(fetch_tokenizer(config), self.model.vocab_size)
         self.tokenizer = _tokenizers[model]

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
+from prong.engine.checkpoint.hub import fetch_tokenizer
 from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError, StartupError
-from prong.engine.models.hub import fetch_tokenizer
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
     SENTENCES,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from prong.engine.models.expert_settings import ExpertNames
+from prong.engine.models.config.experts import ExpertNames
 
 
 @dataclass(frozen=True)

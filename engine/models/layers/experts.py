@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prong.engine.models.expert_settings import Experts
-from prong.engine.models.expert_weights import ExpertWeights
+from prong.engine.models.config.experts import ExpertConfig
+from prong.engine.models.weights.experts import ExpertWeights
 from prong.kernels.experts import Gate, expert_linear
 from prong.kernels.linear import linear
 from prong.kernels.operands import Staging
@@ -23,7 +23,7 @@ class Mixture(NamedTuple):
     def route(
         self,
         normed: Tensor,
-        experts: Experts,
+        experts: ExpertConfig,
         weights: ExpertWeights,
         table: Tensor,
         expert_scales: Tensor | None,

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prong.engine.checkpoint.tensors import Fill, Read, Repack, StoredTensor, same_contents
 from prong.engine.errors import StartupError
-from prong.engine.models import repacking
-from prong.engine.models.checkpoint import Fill, Read, Repack, StoredTensor, same_contents
-from prong.engine.models.quantisation import Quantisation, Scheme
+from prong.engine.models.config.quantisation import Quantisation, Scheme
+from prong.engine.models.weights import repacking
 from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
 
@@ -68,7 +68,7 @@ def _split(matrix: Matrix, parts: Parts) -> Iterator[Matrix]:
     for index, values in enumerate(matrix.values.split(heights)):
         scales = matrix.scales
         if scales is not None:
-            rows_each = matrix.height // scales.shape[1]
+            rows_each = matrix.out_features // scales.shape[1]
             scales = scales.split([height // rows_each for height in heights], 1)[index]
         yield replace(matrix, values=values, scales=scales)
 

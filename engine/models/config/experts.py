@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from prong.engine.models.json_fields import JsonFields
+from prong.engine.checkpoint.json_fields import JsonFields
 
 MOST_EXPERTS = 1024
 
@@ -23,7 +23,7 @@ class ExpertNames:
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertConfig:
     count: int
     # How many of them a token goes through.
     chosen: int
@@ -43,7 +43,7 @@ class Experts:
     beside_mlp: bool
 
 
-def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | None:
+def parse_experts(config: JsonFields, names: ExpertNames | None) -> ExpertConfig | None:
     beside_mlp = config.flag("experts_beside_mlp")
     if names is None or (beside_mlp and not config.flag("enable_moe_block")):
         return None
@@ -63,7 +63,7 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> Experts | No
     if config.flag("clamped_gate"):
         gate = (float(config.number("swiglu_alpha")), float(config.positive("swiglu_limit")), 1.0)
     shared = "shared_expert_intermediate_size"
-    return Experts(
+    return ExpertConfig(
         count=count,
         chosen=chosen,
         intermediate_size=config.count("moe_intermediate_size", config.count("intermediate_size")),

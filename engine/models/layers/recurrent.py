@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prong.engine.models.recurrent_weights import RecurrentWeights
+from prong.engine.models.weights.recurrent import RecurrentWeights
 from prong.kernels.convolution import Projected, convolve
 from prong.kernels.delta_rule import delta_rule
 from prong.kernels.gates import gated_norm

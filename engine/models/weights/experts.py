@@ -7,13 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prong.engine.checkpoint.tensors import Fill, Repack, StoredTensor
 from prong.engine.errors import StartupError
-from prong.engine.models import repacking
-from prong.engine.models.checkpoint import Fill, Repack, StoredTensor
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.expert_settings import Experts
-from prong.engine.models.matrices import Find, Parts, allocate_matrix, matrix_fills, scheme_of
-from prong.engine.models.quantisation import Scheme
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.config.experts import ExpertConfig
+from prong.engine.models.config.quantisation import Scheme
+from prong.engine.models.weights import repacking
+from prong.engine.models.weights.matrices import (
+    Find,
+    Parts,
+    allocate_matrix,
+    matrix_fills,
+    scheme_of,
+)
 from prong.kernels import mxfp4
 from prong.kernels.matrix import Matrix
 
@@ -36,7 +42,7 @@ class ExpertWeights:
         return matrices + [bias for bias in biases if bias is not None]
 
 
-def _stacked(experts: Experts) -> dict[str, str]:
+def _stacked(experts: ExpertConfig) -> dict[str, str]:
     return {field: f"{experts.names.stacked}.{field}_proj" for field in ("gate_up", "down")}
 
 
@@ -47,7 +53,9 @@ def _parts(model: ModelDescription, layer: str, field: str, expert: int = 0) -> 
     return {gate: inner, up: inner} if field == "gate_up" else {down: model.hidden_size}
 
 
-def _scheme(model: ModelDescription, experts: Experts, layer: str, field: str) -> Scheme | None:
+def _scheme(
+    model: ModelDescription, experts: ExpertConfig, layer: str, field: str
+) -> Scheme | None:
     """The first expert speaks for all: another format would show as its tensors are found."""
     scheme = scheme_of(model.quantisation, _parts(model, layer, field))
     if scheme and scheme.reordered:
@@ -128,7 +136,7 @@ def expert_fills(
 def _interleaved_fills(
     name: str, stack: Matrix, bias: Tensor, sides: int, find: Find
 ) -> Iterator[Fill]:
-    count, height, depth = len(stack.values), stack.height, stack.depth
+    count, height, depth = len(stack.values), stack.out_features, stack.in_features
     biases = find(f"{name}_bias").expect(bias.shape)
     yield Repack(biases, bias, partial(repacking.interleaved_biases, biases, sides, bias))
     if stack.kind == "mxfp4":

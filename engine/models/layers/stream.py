@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.mixture import Mixture
-from prong.engine.models.recurrence import Recurrence
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.layers.experts import Mixture
+from prong.engine.models.layers.recurrent import Recurrence
 from prong.kernels.activation import GELU, SILU
 from prong.kernels.attention import Partials
 from prong.kernels.linear import linear
@@ -42,15 +42,17 @@ def shaped(buffer: Tensor, *shape: int) -> Tensor:
     return buffer.view(-1)[: math.prod(shape)].view(shape)
 
 
-class Stream:
+class ResidualStream:
     def __init__(
         self, model: ModelDescription, scratch: Activations, table: Tensor, tokens: int
     ) -> None:
         self.model, self.scratch, self.table, self.tokens = model, scratch, table, tokens
         self.hidden, self.normed = scratch.hidden[:tokens], scratch.normed[:tokens]
         self.branch = scratch.branch[:tokens]
-        self.curve = GELU if model.activation == "gelu" else SILU
-        self.project = partial(linear, table=table, staging=scratch.staging, curve=self.curve)
+        self.activation = GELU if model.activation == "gelu" else SILU
+        self.project = partial(
+            linear, table=table, staging=scratch.staging, activation=self.activation
+        )
 
     def norm(self, out: Tensor, x: Tensor, scale: Tensor | None, drawn: bool = False) -> None:
         assert scale is not None

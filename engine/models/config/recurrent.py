@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from prong.engine.models.json_fields import JsonFields
+from prong.engine.checkpoint.json_fields import JsonFields
 
 LAYER_TYPE = "linear_attention"
 _HEAD_DIMS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Recurrent:
+class RecurrentConfig:
     # The other layers have attention.
     layers: frozenset[int]
     key_heads: int
@@ -29,7 +29,7 @@ class Recurrent:
         return self.mixed_heads + self.value_heads
 
 
-def parse_recurrent(config: JsonFields) -> Recurrent | None:
+def parse_recurrent(config: JsonFields) -> RecurrentConfig | None:
     if not config.flag("hybrid"):
         return None
     if config.has("layer_types"):
@@ -51,4 +51,4 @@ def parse_recurrent(config: JsonFields) -> Recurrent | None:
     if config.count("linear_conv_kernel_dim") != 4:
         raise config.invalid("linear_conv_kernel_dim", "4")
     grouped = config.flag("grouped_projections")
-    return Recurrent(frozenset(layers), key_heads, value_heads, head_dim, grouped)
+    return RecurrentConfig(frozenset(layers), key_heads, value_heads, head_dim, grouped)

@@ -5,25 +5,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from prong.engine.checkpoint.json_fields import JsonFields, read_fields
+from prong.engine.checkpoint.text_model import text_fields
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError, UnknownFamilyError
-from prong.engine.models.attention_settings import (
+from prong.engine.models.config.attention import (
     HeadShape,
     parse_head_shape,
     parse_windows,
     shared_cache_layers,
 )
-from prong.engine.models.expert_settings import Experts, parse_experts
-from prong.engine.models.families import COMMON_DEFAULTS, CONTAINERS, FAMILIES, Family
-from prong.engine.models.json_fields import JsonFields, read_fields
-from prong.engine.models.quantisation import Quantisation, read_quantisation
-from prong.engine.models.recurrent_settings import Recurrent, parse_recurrent
-from prong.engine.models.rope_settings import scaled_context
-from prong.engine.models.text_model import text_fields
+from prong.engine.models.config.experts import ExpertConfig, parse_experts
+from prong.engine.models.config.families import COMMON_DEFAULTS, CONTAINERS, FAMILIES, Family
+from prong.engine.models.config.quantisation import Quantisation, read_quantisation
+from prong.engine.models.config.recurrent import RecurrentConfig, parse_recurrent
+from prong.engine.models.config.rope import scaled_context
 
-Activation = Literal["silu", "gelu"]
+ActivationName = Literal["silu", "gelu"]
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+_ACTIVATIONS: dict[str, ActivationName] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+}
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -43,7 +47,7 @@ class ModelDescription:
     shared_cache_layers: int
     # Those layers' MLPs are twice as wide.
     doubled_mlp: bool
-    activation: Activation
+    activation: ActivationName
     norm_eps: float
     # Added to the stored scales of the norms, except those inside recurrent layers.
     norm_offset: float
@@ -70,8 +74,8 @@ class ModelDescription:
     attention_sinks: bool
     # Each query head is followed by a gate on its output.
     output_gate: bool
-    experts: Experts | None
-    recurrent: Recurrent | None
+    experts: ExpertConfig | None
+    recurrent: RecurrentConfig | None
     tied_embeddings: bool
     # One a layer: how many positions a token sees, its own included; 0 is all of them.
     windows: tuple[int, ...]
@@ -109,14 +113,14 @@ class ModelDescription:
         )
 
 
-def describe(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
+def read_description(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
     stated = read_fields(folder / "config.json")
     _refuse_embedding_model(folder)
-    return describe_fields(stated, settings or EngineConfig(str(folder)))
+    return parse_description(stated, settings or EngineConfig(str(folder)))
 
 
-def describe_fields(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
+def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
     if container := CONTAINERS.get(str(stated.values.get("model_type"))):
         _check_architecture(
             stated, container.architecture, FAMILIES[container.text_type].architecture
@@ -218,7 +222,7 @@ def _find_family(config: JsonFields) -> Family:
     return family
 
 
-def _activation(config: JsonFields) -> Activation:
+def _activation(config: JsonFields) -> ActivationName:
     field = config.values["activation_field"]
     name = config.values[field]
     if not isinstance(name, str) or name not in _ACTIVATIONS:

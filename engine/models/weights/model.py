@@ -8,17 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from prong.engine.checkpoint.tensors import Fill, StoredTensor, list_tensors, same_contents
+from prong.engine.checkpoint.text_model import plain_name
 from prong.engine.errors import StartupError
-from prong.engine.models.checkpoint import Fill, StoredTensor, list_tensors, same_contents
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.expert_weights import (
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.weights.experts import (
     ExpertWeights,
     allocate_experts,
     expert_fills,
     unstacked,
 )
-from prong.engine.models.matrices import Parts, allocate_matrix, matrix_fills, scheme_of
-from prong.engine.models.modules import (
+from prong.engine.models.weights.matrices import Parts, allocate_matrix, matrix_fills, scheme_of
+from prong.engine.models.weights.modules import (
     BARE_NAMES,
     has_shared_expert,
     inner_size,
@@ -27,12 +28,11 @@ from prong.engine.models.modules import (
     layer_name,
     recurrent_shape,
 )
-from prong.engine.models.recurrent_weights import (
+from prong.engine.models.weights.recurrent import (
     RecurrentWeights,
     allocate_recurrent,
     recurrent_fills,
 )
-from prong.engine.models.text_model import plain_name
 from prong.kernels.matrix import Matrix
 
 _EMBEDDING = "model.embed_tokens.weight"
@@ -161,7 +161,7 @@ def allocate_weights(
         scheme = scheme_of(description.quantisation, parts)
         projection = allocate_matrix(scheme, parts, hidden, dtype, device)
         return LayerInputs(
-            empty(description.vocab_size, projection.height), projection, empty(inputs)
+            empty(description.vocab_size, projection.out_features), projection, empty(inputs)
         )
 
     embedding = empty(description.vocab_size, hidden)

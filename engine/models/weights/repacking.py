@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from prong.engine.checkpoint.tensors import Read, StoredTensor
 from prong.engine.errors import StartupError
-from prong.engine.models.checkpoint import Read, StoredTensor
-from prong.engine.models.quantisation import Scheme
+from prong.engine.models.config.quantisation import Scheme
 from prong.kernels import fp8
 from prong.kernels.matrix import RUN, Matrix, pack_int4, unpack_int4
 
@@ -24,21 +24,21 @@ def _spans(count: int, weights_each: int, multiple: int = 1) -> Iterator[slice]:
 
 def round_to_fp8(weight: StoredTensor, target: Matrix, read: Read) -> None:
     assert target.scales is not None
-    for rows in _spans(target.height, target.depth):
+    for rows in _spans(target.out_features, target.in_features):
         target.values[rows], target.scales[0, rows] = fp8.round_rows(read(weight.rows(rows)))
 
 
 def fp8_scales(stored: StoredTensor, scheme: Scheme, target: Matrix) -> Callable[[Read], None]:
     scales = target.scales
     assert scales is not None
-    shape = (-(-target.height // scheme.block_rows), len(scales))
+    shape = (-(-target.out_features // scheme.block_rows), len(scales))
     # Writers differ in the dimensions of size 1 that they keep.
-    flexible = not scheme.group and math.prod(stored.shape) in (1, target.height)
+    flexible = not scheme.group and math.prod(stored.shape) in (1, target.out_features)
     stored.expect(stored.shape if flexible else shape)
 
     def fill(read: Read) -> None:
         blocks = read(stored).float().view(-1, shape[1]).expand(shape)
-        repeats = scheme.block_rows * scales.shape[1] // target.height
+        repeats = scheme.block_rows * scales.shape[1] // target.out_features
         scales.copy_(blocks.repeat_interleave(repeats, 0)[: scales.shape[1]].T)
 
     return fill
@@ -58,7 +58,7 @@ def find_int4(
     def words(name: str, *shape: int) -> StoredTensor:
         return find(f"{module}.{name}").expect(shape, torch.int32)
 
-    height, depth = target.height, target.depth
+    height, depth = target.out_features, target.in_features
     groups, eighth = depth // target.group, -(-height // 8)
     if scheme.layout == "pack-quantized":
         return StoredInt4(
@@ -86,7 +86,7 @@ def _nibbles(words: Tensor, interleaved: bool = False) -> Tensor:
 
 
 def int4(stored: StoredInt4, scheme: Scheme, target: Matrix, read: Read) -> None:
-    height, depth, awq = target.height, target.depth, scheme.layout == "awq"
+    height, depth, awq = target.out_features, target.in_features, scheme.layout == "awq"
     assert target.scales is not None
     scales, zeros = target.scales.unbind(2)
     if scheme.layout == "pack-quantized":
@@ -114,7 +114,7 @@ def int4(stored: StoredInt4, scheme: Scheme, target: Matrix, read: Read) -> None
 def _gather_groups(stored: StoredTensor, target: Matrix, read: Read) -> None:
     """Sorts the columns by group. The inputs then follow the same order at every step."""
     groups, order = read(stored).sort(stable=True)
-    regular = torch.arange(target.depth, device=groups.device) // target.group
+    regular = torch.arange(target.in_features, device=groups.device) // target.group
     if (groups != regular).any():
         raise StartupError(
             f"{stored.name} in {stored.path} does not make groups of {target.group}, "
@@ -122,7 +122,7 @@ def _gather_groups(stored: StoredTensor, target: Matrix, read: Read) -> None:
         )
     assert target.order is not None
     target.order.copy_(order)
-    for rows in _spans(target.height, target.depth):
+    for rows in _spans(target.out_features, target.in_features):
         target.values[rows] = pack_int4(unpack_int4(target.values[rows])[:, order])
 
 
@@ -144,7 +144,7 @@ def interleaved_expert(
     if target.scales is None:
         target.values.copy_(weights)
         return
-    for rows in _spans(target.height, target.depth):
+    for rows in _spans(target.out_features, target.in_features):
         if target.kind == "mxfp4":
             target.values[rows] = pack_int4(_nibbles(weights[rows]))
         else:

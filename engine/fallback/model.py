@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
+from prong.engine.checkpoint.json_fields import JsonFields, read_fields
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.fallback.probe import Findings, UnsuitableError, probe
-from prong.engine.models.attention_settings import MAX_HEAD_DIM
-from prong.engine.models.description import ModelDescription, describe_fields
-from prong.engine.models.json_fields import JsonFields, read_fields
-from prong.engine.models.quantisation import read_quantisation
+from prong.engine.fallback.probe import AttentionLayout, UnsuitableError, probe
+from prong.engine.models.config.attention import MAX_HEAD_DIM
+from prong.engine.models.config.description import ModelDescription, parse_description
+from prong.engine.models.config.quantisation import read_quantisation
 from prong.kernels.attention import tile_rows
 
 # With these, a config.json could choose kernels from the Hub, or weights in another file.
@@ -25,11 +25,11 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 @dataclass(frozen=True)
-class Survey:
+class FallbackModel:
     name: str
     model_class: Any
     config: Any
-    findings: Findings
+    layout: AttentionLayout
     # A stand-in with the same cache, vocabulary and context. Its layers free no pages.
     description: ModelDescription
     parameters: int
@@ -45,13 +45,13 @@ def failure(error: Exception) -> str:
     return f"fails in transformers ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
 
 
-def survey(folder: Path, settings: EngineConfig) -> Survey:
+def inspect_model(folder: Path, settings: EngineConfig) -> FallbackModel:
     """Raises StartupError, with the model's name and the reason."""
     stated = read_fields(folder / "config.json")
     architectures = ", ".join(stated.listed("architectures", str)) or "this architecture"
     name = f"{architectures} (model_type {stated.values.get('model_type')})"
     try:
-        return _survey(name, stated, settings)
+        return _inspect(name, stated, settings)
     except StartupError:
         raise
     except UnsuitableError as error:
@@ -60,7 +60,7 @@ def survey(folder: Path, settings: EngineConfig) -> Survey:
         raise refusal(name, failure(error)) from error
 
 
-def _survey(name: str, stated: JsonFields, settings: EngineConfig) -> Survey:
+def _inspect(name: str, stated: JsonFields, settings: EngineConfig) -> FallbackModel:
     if read_quantisation(stated, None).rules or settings.quantization:
         raise UnsuitableError("runs in transformers' code, which Prong does not run quantised")
     model_class, config = _find_class(stated)
@@ -71,11 +71,11 @@ def _survey(name: str, stated: JsonFields, settings: EngineConfig) -> Survey:
             copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager"
         ).eval()
     _check_modules(model)
-    findings = probe(model)
-    body = model.get_submodule(findings.body)
-    return Survey(
-        name, model_class, config, findings,
-        description=_describe(stated, text, findings, settings),
+    layout = probe(model)
+    body = model.get_submodule(layout.body)
+    return FallbackModel(
+        name, model_class, config, layout,
+        description=_describe(stated, text, layout, settings),
         parameters=model.num_parameters(),
         widest=_widest(body, getattr(text, "num_experts_per_tok", None) or 8),
     )  # fmt: skip
@@ -128,9 +128,9 @@ def _check_modules(model: Any) -> None:
 
 
 def _describe(
-    stated: JsonFields, config: Any, findings: Findings, settings: EngineConfig
+    stated: JsonFields, config: Any, layout: AttentionLayout, settings: EngineConfig
 ) -> ModelDescription:
-    layers = findings.layers
+    layers = layout.layers
     heads, kv_heads, *_ = layers[0]
     # Narrower heads are padded with zeros.
     head_dim = -(-max(layer.head_dim for layer in layers) // 16) * 16
@@ -150,7 +150,7 @@ def _describe(
         context = min(context, window)
     stand_in = {
         "model_type": "llama",
-        "vocab_size": findings.vocab_size,
+        "vocab_size": layout.vocab_size,
         # transformers allocates these activations itself. At any narrower width, Triton would
         # specialise a kernel that the image does not hold.
         "hidden_size": 16,
@@ -163,7 +163,7 @@ def _describe(
         "eos_token_id": stated.values.get("eos_token_id", getattr(config, "eos_token_id", None)),
         "dtype": stated.values.get("dtype") or stated.values.get("torch_dtype"),
     }
-    description = describe_fields(JsonFields(stated.path, stand_in), settings)
+    description = parse_description(JsonFields(stated.path, stand_in), settings)
     return replace(description, family=stated.values["model_type"])
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.errors import StartupError
-from prong.engine.models.json_fields import JsonFields
-from prong.engine.models.recurrent_settings import LAYER_TYPE
-from prong.engine.models.rope_settings import Rope, for_layer_type, parse_rope, rotary_dim
+from prong.engine.models.config.recurrent import LAYER_TYPE
+from prong.engine.models.config.rope import Rope, for_layer_type, parse_rope, rotary_dim
 
 MAX_HEAD_DIM = 512
 _FULL, _SLIDING = "full_attention", "sliding_attention"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.errors import StartupError
-from prong.engine.models.json_fields import JsonFields
 
 ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prong.engine.models.checkpoint import Fill
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.matrices import Find, Parts, unquantised_fill
-from prong.engine.models.recurrent_settings import Recurrent
+from prong.engine.checkpoint.tensors import Fill
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.config.recurrent import RecurrentConfig
+from prong.engine.models.weights.matrices import Find, Parts, unquantised_fill
 from prong.kernels.convolution import TAPS, Filters
 
 
@@ -25,7 +25,7 @@ class RecurrentWeights:
         return [self.rates, *self.filters, self.norm]
 
 
-def recurrent_modules(shape: Recurrent, hidden: int) -> dict[str, Parts]:
+def recurrent_modules(shape: RecurrentConfig, hidden: int) -> dict[str, Parts]:
     """The modules that take the place of attention's."""
     size = shape.head_dim
     inputs = {"in_proj_qkv": shape.mixed_heads * size, "in_proj_z": shape.value_heads * size}
@@ -37,7 +37,7 @@ def recurrent_modules(shape: Recurrent, hidden: int) -> dict[str, Parts]:
     }
 
 
-def places(shape: Recurrent, device: torch.device) -> tuple[Tensor, Tensor]:
+def places(shape: RecurrentConfig, device: torch.device) -> tuple[Tensor, Tensor]:
     """Where each head lies in the large projection, and in the one of rates."""
 
     def of_kinds(*counts: int) -> Tensor:
@@ -51,7 +51,7 @@ def places(shape: Recurrent, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def allocate_recurrent(
-    shape: Recurrent, hidden: int, dtype: torch.dtype, device: torch.device | str
+    shape: RecurrentConfig, hidden: int, dtype: torch.dtype, device: torch.device | str
 ) -> RecurrentWeights:
     def empty(*sizes: int, of: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(sizes, dtype=of, device=device)

@@ -2,20 +2,20 @@
 
 from torch import Tensor
 
-from prong.engine.models.stream import Stream, shaped
-from prong.engine.models.weights import LayerInputs, LayerWeights
+from prong.engine.models.layers.stream import ResidualStream, shaped
+from prong.engine.models.weights.model import LayerInputs, LayerWeights
 from prong.kernels.experts import Gate
 from prong.kernels.gates import gate_by_input
 from prong.kernels.layer_inputs import gate_layer_input
 
 
-def feed_forward(stream: Stream, layer: LayerWeights) -> None:
+def feed_forward(stream: ResidualStream, layer: LayerWeights) -> None:
     hidden, normed, branch = stream.hidden, stream.normed, stream.branch
     # A layer's last sum takes its scalar.
     scalar = None if layer.input_gate else layer.scalar
     stream.norm(normed, hidden, layer.mlp_norm)
     if layer.gate_up and layer.down:
-        gated = shaped(stream.scratch.gated, stream.tokens, layer.gate_up.height // 2)
+        gated = shaped(stream.scratch.gated, stream.tokens, layer.gate_up.out_features // 2)
         stream.project(gated, normed, layer.gate_up, layer.gate_up_bias, gated=True)
         if layer.shared_gate is not None:
             gate_by_input(gated, normed, layer.shared_gate, stream.table)
@@ -36,24 +36,28 @@ def feed_forward(stream: Stream, layer: LayerWeights) -> None:
         _mix(stream, layer, hidden, residual=True)
 
 
-def _route(stream: Stream, layer: LayerWeights) -> None:
+def _route(stream: ResidualStream, layer: LayerWeights) -> None:
     mixture, experts = stream.scratch.mixture, stream.model.experts
     assert mixture and experts and layer.experts
     mixture.route(stream.normed, experts, layer.experts, stream.table, layer.expert_scales)
 
 
-def _mix(stream: Stream, layer: LayerWeights, out: Tensor, residual: bool) -> None:
+def _mix(stream: ResidualStream, layer: LayerWeights, out: Tensor, residual: bool) -> None:
     mixture, experts = stream.scratch.mixture, stream.model.experts
     assert mixture and experts and layer.experts
     slope, limit, shift = experts.gate
-    gate = Gate(slope * stream.curve.slope, limit, shift, stream.curve.bend)
+    gate = Gate(slope * stream.activation.slope, limit, shift, stream.activation.bend)
     mixture.mix(
         out, stream.normed, gate, layer.experts, stream.table, stream.scratch.staging, residual
     )
 
 
 def add_layer_input(
-    stream: Stream, layer: LayerWeights, index: int, inputs: LayerInputs, slot_tokens: Tensor
+    stream: ResidualStream,
+    layer: LayerWeights,
+    index: int,
+    inputs: LayerInputs,
+    slot_tokens: Tensor,
 ) -> None:
     model, scratch = stream.model, stream.scratch
     assert layer.input_gate and layer.input_projection
@@ -63,6 +67,6 @@ def add_layer_input(
     # for its epsilon.
     gate_layer_input(
         gates, scratch.layer_inputs, inputs.embedding, inputs.norm, slot_tokens, stream.table,
-        index, model.norm_eps * model.hidden_size, stream.curve,
+        index, model.norm_eps * model.hidden_size, stream.activation,
     )  # fmt: skip
     stream.add(gates, layer.input_projection, None, layer.input_norm, layer.scalar)

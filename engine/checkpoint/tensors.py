@@ -19,8 +19,8 @@ from threading import local
 import torch
 from torch import Tensor
 
+from prong.engine.checkpoint.read_ahead import page_in
 from prong.engine.errors import StartupError
-from prong.engine.models.read_ahead import page_in
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from prong.engine.checkpoint.json_fields import JsonFields, read_fields
+from prong.engine.checkpoint.text_model import spellings
 from prong.engine.errors import StartupError
-from prong.engine.models.json_fields import JsonFields, read_fields
-from prong.engine.models.text_model import spellings
 
 Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized", "mxfp4"]
 
@@ -31,13 +31,13 @@ class Scheme:
 
 
 # A pattern for the start of a module's name; None leaves the module unquantised.
-Rule = tuple[re.Pattern[str], Scheme | None]
+SchemeRule = tuple[re.Pattern[str], Scheme | None]
 _EVERY = re.compile("")
 
 
 @dataclass(frozen=True)
 class Quantisation:
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[SchemeRule, ...] = ()
 
     def scheme(self, module: str) -> Scheme | None:
         names = spellings(module)
@@ -91,7 +91,7 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise StartupError(f"quantization_config has a bad module pattern: {error}") from error
 
 
-def _skipped(fields: JsonFields) -> Iterator[Rule]:
+def _skipped(fields: JsonFields) -> Iterator[SchemeRule]:
     """Each name is a pattern for a module or its parent, or else a part of the module's path."""
     for name in fields.listed("modules_to_not_convert", str) + fields.listed("ignored_layers", str):
         part = re.escape(name)
@@ -113,13 +113,13 @@ def _fp8_scheme(block: list[int], rounds_inputs: bool = True) -> Scheme:
     return Scheme("fp8", _group(columns, 128), rows, rounds_inputs=rounds_inputs)
 
 
-def _fp8(fields: JsonFields) -> Iterator[Rule]:
+def _fp8(fields: JsonFields) -> Iterator[SchemeRule]:
     _require(fields, "FP8", "fmt", "e4m3")
     yield from _skipped(fields)
     yield _EVERY, _fp8_scheme(fields.listed("weight_block_size", int))
 
 
-def _awq(fields: JsonFields) -> Iterator[Rule]:
+def _awq(fields: JsonFields) -> Iterator[SchemeRule]:
     _require(fields, "AWQ", "bits", 4)
     _require(fields, "AWQ", "zero_point", True)
     for name in ("version", "format", "checkpoint_format"):
@@ -142,7 +142,7 @@ def _gptq_scheme(fields: JsonFields) -> Scheme:
     return Scheme("gptq_v2" if "gptq_v2" in formats else "gptq", group, reordered=reordered)
 
 
-def _gptq(fields: JsonFields) -> Iterator[Rule]:
+def _gptq(fields: JsonFields) -> Iterator[SchemeRule]:
     yield from _skipped(fields)
     if lists := fields.listed("modules_in_block_to_quantize", list):
         names = "|".join(re.escape(str(name)) for names in lists for name in names)
@@ -180,7 +180,7 @@ def _compressed_scheme(group: JsonFields) -> Scheme:
     return _fp8_scheme(weights.listed("block_structure", int), bool(inputs.values))
 
 
-def _compressed(fields: JsonFields) -> Iterator[Rule]:
+def _compressed(fields: JsonFields) -> Iterator[SchemeRule]:
     def pattern(target: str) -> re.Pattern[str]:
         classes = {"Linear": "(?!.*embed_tokens$)", "Embedding": ".*embed_tokens$"}
         exact = classes.get(target, re.escape(target) + "$")
@@ -198,7 +198,7 @@ def _compressed(fields: JsonFields) -> Iterator[Rule]:
             fields.path, {**own, "format": own.get("format") or fields.values.get("format")}
         )
         targets |= dict.fromkeys(group.listed("targets", str), _compressed_scheme(group))
-    rules: list[Rule] = [(pattern(target), None) for target in fields.listed("ignore", str)]
+    rules: list[SchemeRule] = [(pattern(target), None) for target in fields.listed("ignore", str)]
     # A module's own name outranks a pattern, and a pattern outranks a class.
     for target in sorted(targets, key=lambda name: (name == "Linear", name.startswith("re:"))):
         rules.append((pattern(target), targets[target]))
@@ -209,7 +209,7 @@ def _compressed(fields: JsonFields) -> Iterator[Rule]:
     yield from rules
 
 
-def _mxfp4(fields: JsonFields) -> Iterator[Rule]:
+def _mxfp4(fields: JsonFields) -> Iterator[SchemeRule]:
     yield from _skipped(fields)
     yield _pattern(r".*\.experts\."), Scheme("mxfp4", 32)
 

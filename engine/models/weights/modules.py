@@ -1,9 +1,9 @@
 """What a checkpoint calls each of a layer's weights, and how many rows each has."""
 
-from prong.engine.models.description import ModelDescription
-from prong.engine.models.matrices import Parts
-from prong.engine.models.recurrent_settings import Recurrent
-from prong.engine.models.recurrent_weights import recurrent_modules
+from prong.engine.models.config.description import ModelDescription
+from prong.engine.models.config.recurrent import RecurrentConfig
+from prong.engine.models.weights.matrices import Parts
+from prong.engine.models.weights.recurrent import recurrent_modules
 
 # Fields whose tensor is no module's `weight`.
 BARE_NAMES = {
@@ -33,7 +33,7 @@ def inner_size(model: ModelDescription, index: int) -> int:
     return model.intermediate_size * (2 if model.doubled_mlp and model.shares_cache(index) else 1)
 
 
-def recurrent_shape(model: ModelDescription, index: int) -> Recurrent | None:
+def recurrent_shape(model: ModelDescription, index: int) -> RecurrentConfig | None:
     shape = model.recurrent
     return shape if shape and index in shape.layers else None
 

@@ -1,0 +1,1 @@
+"""What a model is, read from its config files with neither torch nor transformers."""

@@ -1,0 +1,1 @@
+"""The parts of which the decoder's layers are built."""
