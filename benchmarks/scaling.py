@@ -22,7 +22,7 @@ from benchmarks.protocol import Figures, as_json
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
 from prong import LLM
-from prong.engine.execution.runner import Runner
+from prong.engine.execution.runner import DecoderRunner
 from prong.handler import Handler, make_handler
 
 _TOY = replace(SHAPES["tiny"], vocab=512, layers=1, head_size=16)
@@ -68,7 +68,7 @@ def _run(handler: Handler, fields: dict[str, Any]) -> None:
 
 def _cpu_seconds(work: Callable[[], None]) -> tuple[float, float]:
     """In the forward pass, and in all the rest."""
-    forward, in_forward = Runner.forward, 0.0
+    forward, in_forward = DecoderRunner.forward, 0.0
 
     def timed(*arguments: Any) -> None:
         nonlocal in_forward
@@ -77,7 +77,7 @@ def _cpu_seconds(work: Callable[[], None]) -> tuple[float, float]:
         in_forward += time.thread_time() - began
 
     began = time.process_time()
-    with patch.object(Runner, "forward", timed):
+    with patch.object(DecoderRunner, "forward", timed):
         work()
     return in_forward, time.process_time() - began - in_forward
 

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 
 from prong.engine.config import EngineConfig
 from prong.engine.execution.budget import asked_capacity, choose_dtype
-from prong.engine.execution.runner import Runner
+from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.weights.model import allocate_weights
+from prong.engine.models.network import Network
 from prong.engine.plan import PAGE_SIZE
 from prong.kernels import launch
 from prong.kernels.cache import use_checked_cache
@@ -43,12 +43,12 @@ def pretend_gpu(capability: int) -> None:
     launch.capability.cache_clear()
 
 
-def dry_runner(model: ModelDescription, config: EngineConfig) -> Runner:
+def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
     """The size of the cache chooses no kernel, so it has a single page."""
     dtype = choose_dtype(config, model, torch.device("cuda"))
     capacity = replace(asked_capacity(config, model, on_cpu=False), pages=1, context=PAGE_SIZE)
     capacity = replace(capacity, states=int(bool(model.recurrent)))
-    return Runner(model, allocate_weights(model, dtype, "meta"), capacity, None)
+    return DecoderRunner(Network(model, dtype, "meta"), capacity, None)
 
 
 def compiled_kernels() -> Iterator[Any]:

@@ -89,6 +89,7 @@ class Loading:
     def finish(self) -> Loaded:
         from prong.engine.device.selection import choose_device, gpu_faults_end_the_start
         from prong.engine.execution.budget import choose_dtype
+        from prong.engine.execution.runner import warm_up
         from prong.engine.plan import PAGE_SIZE
 
         with self.phase("device"):
@@ -101,7 +102,7 @@ class Loading:
                 runner = self._load_runner(device, dtype)
             if device.type == "cuda":
                 with self.phase("warm-up"):
-                    runner.warm_up()
+                    warm_up(runner)
         loaded = Loaded(self._model, self._tokenizer.result(), runner)
         log.info(
             "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
@@ -129,8 +130,8 @@ class Loading:
         from prong.engine.checkpoint.tensors import copy_tensors
         from prong.engine.device.graphs import capture_cuda_graph
         from prong.engine.execution import budget
-        from prong.engine.execution.runner import Runner
-        from prong.engine.models.weights.model import allocate_weights, locate_weights, weight_bytes
+        from prong.engine.execution.runner import DecoderRunner
+        from prong.engine.models.network import Network, weight_bytes
         from prong.kernels.cache import hash_compiler, use_checked_cache
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
@@ -144,13 +145,13 @@ class Loading:
         with self.phase("download"):
             files = fetch_weights(config)
         with self.phase("cache"):
-            weights = allocate_weights(model, dtype, device)
-            copies = locate_weights(weights, model, files)
-            if model.tied_embeddings and weights.head is not weights.embedding:
-                room -= weights.head.nbytes
+            network = Network(model, dtype, device)
+            copies = network.locate(files)
+            if model.tied_embeddings and network.head is not network.embedding:
+                room -= network.head.nbytes
                 capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
             capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
-            runner = Runner(model, weights, capacity, capture)
+            runner = DecoderRunner(network, capacity, capture)
         self._read_ahead.stop()
         reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
         if hashing:

@@ -97,7 +97,7 @@ def _twin(
         pairs = routes.pairs[expert, : routes.counts[expert]].long()
         product = torch.nn.functional.linear(
             x[pairs // out.shape[1]] if gate else x.flatten(0, 1)[pairs],
-            weight.expert(expert).dequantised(x.dtype),
+            weight.expert(int(expert)).dequantised(x.dtype),
             None if bias is None else bias[expert],
         )
         if gate:

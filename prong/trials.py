@@ -12,7 +12,7 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.engine import Engine
 from prong.engine.errors import StartupError
-from prong.engine.execution.runner import Runner
+from prong.engine.execution.runner import DecoderRunner
 from prong.engine.loading import Loaded, Loading
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.request import ChoiceDelta, SamplingParams
@@ -50,9 +50,9 @@ class Trials:
         """Keeps the weights of `loaded` and not its cache, whose room the trials use."""
         self._config = replace(config, logits_processors=())
         self._model, self._tokenizer, runner = loaded
-        if type(runner) is not Runner:
+        if not isinstance(runner, DecoderRunner):
             raise StartupError("this model runs in transformers' code, outside the promise")
-        self._weights, capacity = runner.decoder.weights, runner.capacity
+        self._network, capacity = runner.decoder.network, runner.capacity
         self.on_cpu = runner.device.type == "cpu"
         self.device_name = "the CPU" if self.on_cpu else torch.cuda.get_device_name()
         self._graphed = not (self.on_cpu or config.enforce_eager)
@@ -127,7 +127,7 @@ class Trials:
         config = replace(self._config, enable_prefix_caching=caching, speculation=speculation)
         capture = capture_cuda_graph if graphed and self._graphed else None
         sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
-        runner = Runner(self._model, self._weights, replace(self._capacity, **sizes), capture)
+        runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
         answers: list[Answer] = []
         with Engine(config, _Ready(Loaded(self._model, self._tokenizer, runner))) as engine:
             for jobs in rounds:

@@ -58,6 +58,9 @@ class JsonFields:
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 
+    def updated(self, values: Mapping[str, Any]) -> "JsonFields":
+        return JsonFields(self.path, {**self.values, **values})
+
     def invalid(self, name: str, expected: str) -> StartupError:
         found = repr(self.values.get(name))[:60]
         return StartupError(f"{self.path}: {name} must be {expected}, not {found}")

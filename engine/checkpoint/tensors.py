@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from prong.engine.checkpoint.read_ahead import page_in
+from prong.engine.checkpoint.text_model import plain_name
 from prong.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -127,8 +128,18 @@ class _Chunk:
         return self.target.numel() * self.dtype.itemsize
 
 
-def list_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    return {tensor.name: tensor for path in files for tensor in _read_header(path)}
+class Checkpoint(dict[str, StoredTensor]):
+    """The tensors in some safetensors files, named as in a checkpoint of the text model alone."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.update({plain_name(each.name): each for path in files for each in _read_header(path)})
+
+    def find(self, *names: str) -> StoredTensor:
+        """The tensor that has the first of these names, or else the next."""
+        for name in names:
+            if name in self:
+                return self[name]
+        raise StartupError(f"the checkpoint has no tensor {names[0]}, which config.json implies")
 
 
 def same_contents(first: StoredTensor, second: StoredTensor) -> bool:

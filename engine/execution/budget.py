@@ -37,9 +37,9 @@ def choose_dtype(
     if name == "auto" and device.type == "cpu":
         name = "float32"
     elif name == "auto":
-        is_half = model.checkpoint_dtype == "float16" and not model.overflows_float16
+        is_half = model.checkpoint_dtype == "float16" and not model.traits.overflows_float16
         name = "float16" if is_half else "bfloat16"
-    elif name == "float16" and model.overflows_float16:
+    elif name == "float16" and model.traits.overflows_float16:
         raise StartupError(
             f"DTYPE is float16, which {model.family} overflows: use bfloat16, or leave it unset"
         )
@@ -89,7 +89,7 @@ def _with_pages(model: ModelDescription, capacity: Capacity, pages: int, context
     if not 0 < model.window < context:
         return capacity
     # Where every layer slides, other pages hold nothing, and should not be what runs out.
-    usual = _USUAL_LENGTH if model.cached_layers(False) else context
+    usual = _USUAL_LENGTH if 0 in model.windows else context
     share = int(pages * min(1, (2 * model.window + 4 * PAGE_SIZE) / usual))
     least = least_pages(model.window, capacity.prefill_tokens, context)
     return replace(capacity, window=model.window, window_pages=max(share, least))

@@ -9,12 +9,8 @@ from torch import Tensor
 
 from prong.engine.execution import step_table
 from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.decoder import Cache, RecurrentStates
-from prong.engine.models.layers.experts import Mixture
-from prong.engine.models.layers.recurrent import Recurrence
-from prong.engine.models.layers.stream import Activations
-from prong.engine.models.weights.modules import inner_size
-from prong.engine.models.weights.recurrent import places
+from prong.engine.models.layers.memory import Cache, RecurrentStates, Scratch
+from prong.engine.models.network import needs_of
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
 from prong.engine.sampling.lanes import most_entries
@@ -53,7 +49,7 @@ class Capacity:
 class Buffers:
     table: Tensor
     cache: Cache
-    activations: Activations
+    scratch: Scratch
     sampling: SamplingBuffers
 
 
@@ -69,51 +65,30 @@ def allocate_buffers(
     def floats(*shape: int) -> Tensor:
         return empty(*shape, of=torch.float32)
 
+    needs = needs_of(model, dtype)
     tokens, slots, vocab = capacity.tokens, capacity.pages * PAGE_SIZE, model.vocab_size
     draws, chunks = min(capacity.draws, tokens), -(-vocab // CHUNK)
     whole_pages = -(-capacity.context // PAGE_SIZE) * PAGE_SIZE
-    cached = (model.cached_layers(False), 2, slots, model.full_heads.kv_heads)
+    cached = (needs.cached_layers["full"], 2, slots, model.full_heads.kv_heads)
     window_slots = capacity.window_pages * PAGE_SIZE or slots
-    windowed = (model.cached_layers(True), 2, window_slots, model.sliding_heads.kv_heads)
+    windowed = (needs.cached_layers["window"], 2, window_slots, model.sliding_heads.kv_heads)
     has_side = model.recurrent or capacity.window_pages
     cache_dtype = torch.float8_e4m3fn if model.fp8_cache else dtype
-    inner = max(model.layer_input_size, *(inner_size(model, each) for each in range(model.layers)))
-    mixture, chosen, expert_inner = None, 1, 0
-    if experts := model.experts:
-        chosen, expert_inner = experts.chosen, experts.intermediate_size
-        counts = integers(experts.count).zero_()
-        mixture = Mixture(
-            routes=Routes(counts, integers(experts.count, tokens), floats(tokens, chosen)),
-            logits=floats(tokens, experts.count),
-            gated=empty(tokens, chosen, expert_inner),
-            results=empty(tokens, chosen, model.hidden_size),
-        )
     head_dim = max(each.head_dim for each in model.head_shapes.values())
-    qkv_heads = model.heads + max(
-        -(-2 * each.kv_heads * each.head_dim // head_dim) for each in model.head_shapes.values()
-    )
-    mixed_width, projected_width = model.heads * head_dim, 0
-    if model.output_gate or model.shared_cache_layers or model.full_heads.keys_are_values:
-        projected_width = (qkv_heads + model.heads * model.output_gate) * head_dim
-    recurrence = recurrent = None
+    routes = recurrent = staging = None
+    chosen = model.experts.chosen if model.experts else 1
+    if model.experts:
+        count = model.experts.count
+        routes = Routes(integers(count).zero_(), integers(count, tokens), floats(tokens, chosen))
     if shape := model.recurrent:
-        heads, size, held = shape.value_heads, shape.head_dim, (len(shape.layers), capacity.states)
-        mixed_width = max(mixed_width, heads * size)
-        projected_width = max(projected_width, shape.projected_heads * size)
-        recurrence = Recurrence(
-            rates=empty(tokens, 2 * heads),
-            mixed=floats(tokens, shape.mixed_heads, size),
-            factors=floats(tokens, heads, 2),
-            out=empty(tokens, heads, size),
-            places=places(shape, device),
-        )
-        recurrent = RecurrentStates(
-            empty(*held, TAPS - 1, shape.mixed_heads * size), floats(*held, heads, size, size)
-        )
-    staging = None
+        size, held = shape.head_dim, (needs.cached_layers["recurrent"], capacity.states)
+        histories = empty(*held, TAPS - 1, shape.mixed_heads * size)
+        recurrent = RecurrentStates(histories, floats(*held, shape.value_heads, size, size))
     if model.quantisation.stages_inputs:
-        deepest = max(model.hidden_size, inner, chosen * expert_inner, mixed_width)
-        room = tokens * deepest * dtype.itemsize
+        # An expert's second projection has a row of inputs for each of a token's experts.
+        widths = [each.matrix.in_features for each in needs.projections]
+        widths += [chosen * model.experts.intermediate_size] if model.experts else []
+        room = tokens * max(widths) * dtype.itemsize
         staging = Staging(empty(room, of=torch.uint8), floats(tokens * chosen))
     return Buffers(
         table=integers(step_table.most_words(tokens, capacity.partials)),
@@ -128,22 +103,17 @@ def allocate_buffers(
             window_scales=floats(*windowed) if model.fp8_cache else None,
             recurrent=recurrent,
         ),
-        activations=Activations(
-            hidden=empty(tokens, model.hidden_size),
-            normed=empty(tokens, model.hidden_size),
-            qkv=empty(tokens, qkv_heads, head_dim),
-            attended=empty(tokens, model.heads, head_dim),
-            gated=empty(tokens, inner),
-            projected=empty(tokens, projected_width),
-            branch=empty(tokens, model.hidden_size * model.branch_norms),
-            layer_inputs=empty(tokens, model.layers * model.layer_input_size),
+        scratch=Scratch(
+            buffers={
+                name: empty(tokens, *each.shape, of=each.dtype)
+                for name, each in needs.claims.items()
+            },
             partials=Partials(
                 floats(capacity.partials, model.heads, head_dim),
                 floats(capacity.partials, model.heads, 2),
             ),
             staging=staging,
-            mixture=mixture,
-            recurrence=recurrence,
+            routes=routes,
         ),
         sampling=SamplingBuffers(
             table=integers(draw_table.most_words(draws, vocab)),
@@ -162,5 +132,5 @@ def total_bytes(value: Any) -> int:
         return 0
     if isinstance(value, Tensor):
         return value.nbytes
-    parts = vars(value).values() if dataclasses.is_dataclass(value) else value
-    return sum(map(total_bytes, parts))
+    parts = vars(value) if dataclasses.is_dataclass(value) else value
+    return sum(map(total_bytes, parts.values() if isinstance(parts, dict) else parts))

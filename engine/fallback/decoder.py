@@ -32,8 +32,9 @@ class PackedDecoder:
         self.cache = buffers.cache
         self._model, self._body = model, model.get_submodule(layout.body)
         self._layers, self._segment = layout.layers, capacity.segment
-        self._table, self._scratch = buffers.table, buffers.activations
-        hidden, half = self._scratch.hidden, self._scratch.qkv.shape[2] // 2
+        self._table, self._partials = buffers.table, buffers.scratch.partials
+        self._hidden, self._qkv = (buffers.scratch.buffers[name] for name in ("hidden", "qkv"))
+        hidden, half = self._hidden, self._qkv.shape[2] // 2
         # The model embeds and rotates by itself, so the kernels that would are given no-ops.
         self._no_embedding = hidden.new_zeros(layout.vocab_size, hidden.shape[1])
         self._no_angles = torch.zeros(capacity.context, 2 * half, device=hidden.device)
@@ -47,7 +48,7 @@ class PackedDecoder:
         """The table holds exactly `tokens` tokens."""
         cache, table = self.cache, self._table
         embed(
-            self._scratch.hidden[:tokens], self._no_embedding, table,
+            self._hidden[:tokens], self._no_embedding, table,
             cache.slot_table, cache.slot_tokens, cache.next_tokens,
         )  # fmt: skip
         # The table lacks the ids that the step before drew; the cache now has them all.
@@ -73,7 +74,7 @@ class PackedDecoder:
         """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width]."""
         index, layer = next(self._coming)
         cache, table, tokens = self.cache, self._table, query.shape[2]
-        qkv = self._scratch.qkv[:tokens]
+        qkv = self._qkv[:tokens]
         head_dim = qkv.shape[2]
         # The kernel divides the scores by the root of the cache's width.
         factor = math.sqrt(head_dim) * (query.shape[3] ** -0.5 if scaling is None else scaling)
@@ -86,7 +87,7 @@ class PackedDecoder:
         # Not scratch memory: a model may keep one call's result through the next.
         attended = qkv.new_empty(tokens, layer.heads, head_dim)
         attend(
-            attended, qkv, keys, values, cache.slot_table, table, self._scratch.partials,
+            attended, qkv, keys, values, cache.slot_table, table, self._partials,
             layer.window, self._segment, scales, sinks=s_aux,
         )  # fmt: skip
         return attended[None, ..., : value.shape[3]].to(query.dtype).contiguous()

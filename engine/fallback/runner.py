@@ -1,25 +1,21 @@
 """The device's side of a step, for a transformers model. It captures no graphs."""
 
-import itertools
-from typing import cast
-
 import torch
 from torch import nn
 
 from prong.engine.device.graphs import Graphs
-from prong.engine.device.transfer import upload
 from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.execution.runner import Runner
-from prong.engine.execution.step_table import tile_sizes, write_step_table
+from prong.engine.execution.runner import PlanUploader
 from prong.engine.fallback.decoder import PackedDecoder
 from prong.engine.fallback.probe import AttentionLayout
 from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.decoder import Decoder
 from prong.engine.plan import ForwardPlan
 from prong.engine.sampling.sampler import Sampler
 
 
-class FallbackRunner(Runner):
+class FallbackRunner:
+    """The runner of a transformers model. `description` is its stand-in."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -30,13 +26,9 @@ class FallbackRunner(Runner):
     ) -> None:
         self.capacity, self.device = capacity, next(model.parameters()).device
         buffers = allocate_buffers(description, capacity, dtype, self.device)
-        self.packed = PackedDecoder(model, layout, buffers, capacity)
-        # Filling rows and sampling use only its `cache` and `score`.
-        self.decoder = cast(Decoder, self.packed)
+        self.decoder = PackedDecoder(model, layout, buffers, capacity)
         self.sampler = Sampler(self.decoder, buffers.sampling, Graphs(None))
-        self._table = buffers.table
-        self._tiles = tile_sizes(description)
-        self._stamps = itertools.count()
+        self._uploader = PlanUploader(description, capacity, buffers)
 
     def load_kernels(self) -> None:
         """No variant that a forward pass launches depends on the number of tokens."""
@@ -49,10 +41,6 @@ class FallbackRunner(Runner):
         """transformers keeps nothing from one step to the next."""
 
     def forward(self, plan: ForwardPlan) -> None:
-        for fill in plan.fills:
-            self._fill(fill)
+        self._uploader.upload(plan)
         if plan.token_ids:
-            capacity, stamp = self.capacity, next(self._stamps)
-            table = write_step_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
-            upload(table, self._table)
-            self.packed.forward(len(plan.token_ids))
+            self.decoder.forward(len(plan.token_ids))

@@ -66,6 +66,6 @@ def _paged_logits(
         draws = np.zeros(len(plan.token_ids), DRAW)
         draws["hidden"] = np.arange(len(draws))
         logits = torch.empty(len(draws), exact.vocab_size, device=runner.device)
-        runner.packed.score(logits, to_device(pack(draws, draws[:0], []), runner.device))
+        runner.decoder.score(logits, to_device(pack(draws, draws[:0], []), runner.device))
         steps.append(logits.view(_ROWS, end - start, -1))
     return torch.cat(steps, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from prong.engine.device.graphs import Graphs, bucket, buckets
 from prong.engine.device.transfer import Fence, download, to_device, upload
 from prong.engine.errors import BrokenLogitsError, RequestError
-from prong.engine.models.decoder import Decoder
+from prong.engine.models.decoder import Scorer
 from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
 from prong.engine.sampling.draw_table import MOST_LANES, write_table
 from prong.engine.sampling.lanes import Lanes, beam_table
@@ -67,7 +67,7 @@ class PendingDraws:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, buffers: SamplingBuffers, graphs: Graphs) -> None:
+    def __init__(self, decoder: Scorer, buffers: SamplingBuffers, graphs: Graphs) -> None:
         self._decoder, self._buffers, self._graphs = decoder, buffers, graphs
         self._run_length, self._vocab_size = buffers.counts.shape
         self._device = buffers.table.device

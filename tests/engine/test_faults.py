@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prong.engine.models import decoder
-from prong.engine.models.layers import experts, stream
+from prong.engine.models.layers import attention, experts, stream
 from prong.engine.sampling import sampler
 from prong.engine.search.transcript import Transcript
 from tests.support.models import FAMILIES, write_tiny_model
@@ -29,7 +29,7 @@ def fail_operations(monkeypatch, when):
             raise torch.OutOfMemoryError("CUDA out of memory")
         operation(*args, **kwargs)
 
-    for module in (decoder, stream, experts, sampler):
+    for module in (decoder, stream, attention, experts, sampler):
         for name, value in vars(module).items():
             if hasattr(value, "__wrapped__") and value.__module__.startswith("prong.kernels"):
                 monkeypatch.setattr(module, name, partial(unreliable, value))
@@ -53,7 +53,7 @@ def test_running_out_of_memory_anywhere_in_a_step_changes_no_answer(tiny, monkey
 def test_running_out_of_memory_among_experts_changes_no_answer(tmp_path, monkeypatch):
     model = write_tiny_model(tmp_path, **FAMILIES["qwen3_moe"])
     (expected,), rig = Rig(model).run_together(JOBS[:1]), Rig(model)
-    counts = rig.stepper.runner.decoder.activations.mixture.routes.counts
+    counts = rig.stepper.runner.decoder.scratch.routes.counts
     fail_operations(monkeypatch, lambda: counts.any() and not rig.scheduler.preemptions)
     assert_same_choices(*rig.run_together(JOBS[:1]), expected)
     assert rig.scheduler.preemptions

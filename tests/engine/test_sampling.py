@@ -219,7 +219,7 @@ def test_a_job_with_nothing_left_to_say_fails_alone(tiny):
 
 def test_nan_fails_its_own_job_and_leaves_the_prefix_cache_clean(tiny):
     rig, common = Rig(tiny), list(range(3, 60))
-    rig.runner.decoder.weights.embedding[400] = torch.nan
+    rig.runner.decoder.network.embedding[400] = torch.nan
     params = {"temperature": 0, "max_tokens": 5}
     neighbour = rig.submit(PROMPT, **params)
     with pytest.raises(BrokenLogitsError, match=r"^worker: the model's logits are not finite"):

@@ -7,7 +7,7 @@ import pytest
 
 from prong.check import difference, run_check
 from prong.engine.config import EngineConfig
-from prong.engine.execution.runner import Runner
+from prong.engine.execution.runner import DecoderRunner
 from prong.engine.logprobs import TokenLogprob
 from prong.engine.request import ChoiceDelta
 from prong.engine.search import sampling
@@ -31,17 +31,17 @@ def test_the_command_tries_everything_and_passes(folder, device):
 
 
 def test_arithmetic_that_depends_on_the_batch_fails_it(folder, monkeypatch, capsys):
-    forward = Runner.forward
+    forward = DecoderRunner.forward
 
     def skewed(runner, plan):
-        embedding = runner.decoder.weights.embedding
+        embedding = runner.decoder.network.embedding
         kept = embedding.clone()
         # Only a crowded step is this large.
         embedding += 1e-3 * (len(plan.token_ids) > 120)
         forward(runner, plan)
         embedding.copy_(kept)
 
-    monkeypatch.setattr(Runner, "forward", skewed)
+    monkeypatch.setattr(DecoderRunner, "forward", skewed)
     assert run_check(EngineConfig(str(folder), device="cpu")) == 1
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert verdict.startswith("The promise DOES NOT HOLD (batching")

@@ -20,7 +20,7 @@ from prong.engine.execution.budget import choose_dtype, fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
 from prong.engine.models.layers.rope import rope_table
-from prong.engine.models.weights.model import weight_bytes
+from prong.engine.models.network import weight_bytes
 from tests.models.published import PUBLISHED
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
@@ -94,7 +94,7 @@ def test_ministral_3_in_fp8_as_published(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = PUBLISHED["Ministral-3-3B"]["quantization_config"]
     rig = Rig(write_config(folder, **config))
-    assert rig.runner.decoder.weights.layers[0].qkv.kind == "fp8"
+    assert rig.runner.decoder.network.layers[0].parts[0].qkv.matrix.kind == "fp8"
     theirs = AutoModelForImageTextToText.from_pretrained(plain).requires_grad_(False)
     expected = theirs(torch.arange(3, 23)[None]).logits[0, :-1]
     torch.testing.assert_close(logits_of(rig), expected, atol=2e-4, rtol=0)

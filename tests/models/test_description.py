@@ -81,7 +81,7 @@ def transformers_view(folder):
         "head_dim": attention.head_dim,
         "norm_eps": model.model.norm.variance_epsilon,
         "qkv_bias": attention.q_proj.bias is not None,
-        "output_bias": attention.o_proj.bias is not None,
+        "attention_bias": attention.o_proj.bias is not None,
         "mlp_bias": any(up.bias is not None for up in ups),
         "experts": experts_view(layers),
         "attention_sinks": hasattr(attention, "sinks"),
@@ -99,7 +99,8 @@ def transformers_view(folder):
 
 def assert_matches_transformers(folder):
     description = read_description(folder)
-    ours = vars(description) | vars(description.full_heads)
+    ours = vars(description) | vars(description.full_heads) | vars(description.traits)
+    ours["qkv_bias"] |= description.attention_bias
     ours["theta"] = ours["rope"].theta
     ours["experts"] = description.experts and astuple(description.experts)[:5]
     expected = transformers_view(folder)

@@ -13,7 +13,7 @@ from prong.engine.errors import RequestError, StartupError
 from prong.engine.execution.budget import fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
-from prong.engine.models.weights.model import weight_bytes
+from prong.engine.models.network import weight_bytes
 from prong.engine.request import SamplingParams
 from tests.models.test_description import write_config
 from tests.models.test_mixtures import assert_logits
@@ -136,16 +136,15 @@ def test_quantised_checkpoints(tmp_path, monkeypatch, family, name, config, kept
     add_vision_tower(folder)
     edit_checkpoint(folder, lambda all: [all.pop(key) for key in list(all) if "visual" in key])
     plain, rig = quantise_model(folder, name), Rig(folder)
-    layer = rig.runner.decoder.weights.layers[0]
-    assert (layer.experts or layer).down.kind != "plain"
+    assert rig.runner.decoder.network.layers[0].parts[1].down.matrix.kind != "plain"
     assert_logits(rig, plain)
 
 
 def test_quantising_at_load_leaves_the_rates(saved):
     rig = Rig(saved["qwen3_next"], settings={"quantization": "fp8", "kv_cache_dtype": "fp8"})
-    layer = rig.runner.decoder.weights.layers[0]
+    ours = rig.runner.decoder.network.layers[0].parts[0]
     theirs = reference_model(saved["qwen3_next"]).model.layers[0].linear_attn
-    assert layer.qkv.kind == "fp8" and torch.equal(layer.recurrent.rates, theirs.in_proj_ba.weight)
+    assert ours.qkvz.matrix.kind == "fp8" and torch.equal(ours.rates, theirs.in_proj_ba.weight)
     exact = reference_logits(saved["qwen3_next"])
     assert (logits_of(rig) - exact).norm() < 0.3 * exact.norm()
 

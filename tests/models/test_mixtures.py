@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from prong.engine.errors import StartupError
 from prong.engine.models.config.description import read_description
+from prong.engine.models.network import weight_bytes
 from prong.engine.models.weights import repacking
-from prong.engine.models.weights.model import weight_bytes
 from tests.models.test_description import write_config
 from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, MXFP4, SHAPE, gptq, quantise_model
@@ -80,7 +80,7 @@ def test_quantised_experts(tmp_path, monkeypatch, family, name):
     )
     folder = write_tiny_model(tmp_path / "model", family, num_local_experts=3, **WIDE)
     plain, rig = quantise_model(folder, name), Rig(folder)
-    assert rig.runner.decoder.weights.layers[0].experts.down.kind != "plain"
+    assert rig.runner.decoder.network.layers[0].parts[1].down.matrix.kind != "plain"
     assert_logits(rig, plain)
 
 
@@ -103,24 +103,26 @@ def test_stacked_fp8_experts(tmp_path):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_quantising_at_load_rounds_each_row_and_spares_the_router(saved, name):
-    ours = Rig(saved[name], settings={"quantization": "fp8"}).runner.decoder.weights.layers[1]
-    exact = load(saved[name]).layers[1].experts
-    assert torch.equal(ours.experts.router.values, exact.router.values)
+    rig = Rig(saved[name], settings={"quantization": "fp8"})
+    ours, exact = (
+        each.layers[1].parts[1] for each in (rig.runner.decoder.network, load(saved[name]))
+    )
+    assert torch.equal(ours.router, exact.router)
     for field in ("gate_up", "down"):
-        weights = getattr(exact, field).values
+        weights = getattr(exact, field).matrix.values
         scales = weights.abs().amax(2, keepdim=True) / 448
         rounded = (weights / scales).to(torch.float8_e4m3fn).float() * scales
-        assert torch.equal(getattr(ours.experts, field).dequantised(torch.float32), rounded)
+        assert torch.equal(getattr(ours, field).matrix.dequantised(torch.float32), rounded)
 
 
 def test_mxfp4_stays_packed_and_equals_transformers_unpacking(saved, tmp_path, monkeypatch, device):
     monkeypatch.setattr(repacking, "WEIGHTS_AT_ONCE", 3000)
     packed = shutil.copytree(saved["gpt_oss"], tmp_path / "model")
     plain = quantise_model(packed, "mxfp4")
-    ours, exact = load(packed, device=device).layers[1].experts, load(plain).layers[1].experts
-    for matrix, expected in [(ours.gate_up, exact.gate_up), (ours.down, exact.down)]:
-        assert matrix.kind == "mxfp4"
-        assert torch.equal(matrix.dequantised(torch.float32).cpu(), expected.values)
+    ours, exact = load(packed, device=device).layers[1].parts[1], load(plain).layers[1].parts[1]
+    for found, expected in [(ours.gate_up, exact.gate_up), (ours.down, exact.down)]:
+        assert found.matrix.kind == "mxfp4"
+        assert torch.equal(found.matrix.dequantised(torch.float32).cpu(), expected.matrix.values)
     assert_logits(Rig(packed), plain)
 
 

@@ -12,14 +12,14 @@ from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.models.config.description import read_description
-from prong.engine.models.weights.model import allocate_weights, locate_weights, weight_bytes
+from prong.engine.models.network import Network, weight_bytes
 from tests.support.models import FAMILIES, GEMMAS, HYBRIDS, reference_model, write_tiny_model
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
     description = read_description(folder)
-    weights = allocate_weights(description, dtype, device)
-    copy_tensors(locate_weights(weights, description, fetch_weights(EngineConfig(str(folder)))))
+    weights = Network(description, dtype, device)
+    copy_tensors(weights.locate(fetch_weights(EngineConfig(str(folder)))))
     return weights
 
 
@@ -37,29 +37,26 @@ def assert_holds(weights, model):
     tied = model.lm_head.weight is model.model.embed_tokens.weight
     assert (weights.head is weights.embedding) == tied
     for ours, layer in zip(weights.layers, model.model.layers, strict=True):
-        attention = layer.self_attn
-        gate, up, down = (
-            getattr(layer.mlp, f"{part}_proj", None) for part in ("gate", "up", "down")
-        )
-        expected = {
-            "sinks": getattr(attention, "sinks", None),
-            "attention_norm": layer.input_layernorm.weight,
-            "q_norm": fuse("weight", getattr(attention, "q_norm", None)),
-            "k_norm": fuse("weight", getattr(attention, "k_norm", None)),
-            "mlp_norm": layer.post_attention_layernorm.weight,
-        }
-        for name, modules in {
-            "qkv": (attention.q_proj, attention.k_proj, attention.v_proj),
-            "output": (attention.o_proj,),
-            "gate_up": (gate, up),
-            "down": (down,),
-        }.items():
-            expected |= {name: fuse("weight", *modules), f"{name}_bias": fuse("bias", *modules)}
-        found = vars(ours) | {name: matrix.values for name, matrix in ours.matrices.items()}
+        (attention, mlp), theirs = ours.parts, layer.self_attn
+        assert_same(attention.norm, layer.input_layernorm.weight)
+        assert_same(attention.sinks, getattr(theirs, "sinks", None))
+        assert_same(attention.q_norm, fuse("weight", getattr(theirs, "q_norm", None)))
+        assert_same(attention.k_norm, fuse("weight", getattr(theirs, "k_norm", None)))
+        assert_same(mlp.norm, layer.post_attention_layernorm.weight)
+        stacks = [
+            (attention.qkv, [theirs.q_proj, theirs.k_proj, theirs.v_proj]),
+            (attention.output, [theirs.o_proj]),
+        ]
         # test_mixtures.py holds experts to transformers' logits.
-        assert (found.pop("experts") is None) == (down is not None)
-        assert_same(found, dict.fromkeys(found) | expected)
-        assert all(tensor is None or tensor.is_contiguous() for tensor in found.values())
+        assert hasattr(mlp, "router") == hasattr(layer.mlp, "experts")
+        if not hasattr(mlp, "router"):
+            stacks.append((mlp.gate_up, [layer.mlp.gate_proj, layer.mlp.up_proj]))
+            stacks.append((mlp.down, [layer.mlp.down_proj]))
+        for projection, modules in stacks:
+            named = [(model.get_submodule(name), rows) for name, rows in projection.modules.items()]
+            assert named == [(module, module.out_features) for module in modules]
+            assert_same(projection.matrix.values, fuse("weight", *modules))
+            assert_same(projection.bias, fuse("bias", *modules))
 
 
 def edit_checkpoint(folder, edit):
@@ -123,9 +120,7 @@ def test_sizing_a_model_allocates_nothing(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     llama_7b = read_description(tmp_path)
     assert weight_bytes(llama_7b, torch.float16) == 2 * 6_738_415_616
-    assert allocate_weights(
-        replace(llama_7b, vocab_size=10**10), torch.float32, "meta"
-    ).head.is_meta
+    assert Network(replace(llama_7b, vocab_size=10**10), torch.float32, "meta").head.is_meta
 
 
 KEY = "model.layers.1.self_attn.k_proj.weight"

@@ -22,6 +22,7 @@ PLANTED = {
         "prong.kernels.tiles",
     ),
     "The engine's layers": ("engine/models/layers/rope.py", "prong.engine.scheduling.pages"),
+    "The models' layers": ("engine/models/config/rope.py", "prong.engine.models.decoder"),
     "Scheduling, search, text and constraints know no tensors": ("engine/plan.py", "torch"),
     "pydantic stays in the front": ("kernels/pick.py", "pydantic"),
     "triton has one home": ("engine/loading.py", "triton"),

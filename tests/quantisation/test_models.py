@@ -15,8 +15,8 @@ from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
+from prong.engine.models.network import weight_bytes
 from prong.engine.models.weights import repacking
-from prong.engine.models.weights.model import weight_bytes
 from prong.settings import EngineOptions
 from tests.models.test_weights import edit_checkpoint, load
 from tests.quantisation.checkpoints import FORMATS, SHAPE, compressed, gptq, quantise_model
@@ -63,11 +63,10 @@ def test_each_format_loads_in_small_pieces(folder, monkeypatch, name, device):
     monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 10_000)
     monkeypatch.setattr(repacking, "WEIGHTS_AT_ONCE", 30_000)
     plain = load(quantise_model(folder, name))
-    for ours, exact in zip(load(folder, device=device).layers, plain.layers, strict=True):
-        for field, matrix in ours.matrices.items():
-            assert torch.equal(
-                matrix.dequantised(torch.float32).cpu(), exact.matrices[field].values
-            )
+    found = load(folder, device=device).builder.projections
+    assert len(found) == 8
+    for ours, exact in zip(found, plain.builder.projections, strict=True):
+        assert torch.equal(ours.matrix.dequantised(torch.float32).cpu(), exact.matrix.values)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "compressed_channel", "awq", "gptq_reordered"])
@@ -131,7 +130,9 @@ def test_the_benchmarks_write_quantised_models(tmp_path, bits, kind):
     shape = replace(SHAPES["tiny"], vocab=300, hidden=128, tied=False)
     write_model(shape, tmp_path / "plain")
     write_model(replace(shape, bits=bits), tmp_path / kind)
-    exact, rounded = (load(tmp_path / name).layers[0].qkv for name in ("plain", kind))
+    exact, rounded = (
+        load(tmp_path / name).layers[0].parts[0].qkv.matrix for name in ("plain", kind)
+    )
     assert rounded.kind == kind
     assert (rounded.dequantised(torch.float32) - exact.values).norm() < 0.15 * exact.values.norm()
 

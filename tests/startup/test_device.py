@@ -21,7 +21,7 @@ from prong.engine.errors import StartupError
 from prong.engine.execution import budget
 from prong.engine.models import decoder
 from prong.engine.models.config.description import read_description
-from prong.engine.models.weights.model import allocate_weights, locate_weights
+from prong.engine.models.network import Network
 from prong.engine.request import SamplingParams
 from tests.support.gpu import memory_left, slow
 from tests.support.models import FAMILIES, SMOL, reference_model, write_tiny_model
@@ -132,11 +132,11 @@ def test_repacking_fits_in_the_reserve(tmp_path, bits, settings):
     write_model(replace(SHAPES["qwen3-8b"], bits=bits, **sizes), tmp_path)
     config = EngineConfig(str(tmp_path), **settings)
     model = read_description(tmp_path, config)
-    weights = allocate_weights(model, torch.float16, "cuda")
+    weights = Network(model, torch.float16, "cuda")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
-    copy_tensors(locate_weights(weights, model, fetch_weights(config)))
+    copy_tensors(weights.locate(fetch_weights(config)))
     # The rest is for loaded kernels.
     assert torch.cuda.max_memory_reserved() - before <= 0.6 * budget._GPU_RESERVE
     assert torch.cuda.memory_reserved() == before

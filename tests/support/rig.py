@@ -11,9 +11,9 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.errors import RequestError
 from prong.engine.execution.buffers import Capacity
-from prong.engine.execution.runner import Runner
+from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import read_description
-from prong.engine.models.weights.model import allocate_weights, locate_weights
+from prong.engine.models.network import Network
 from prong.engine.preparation import Preparer
 from prong.engine.reply import Reply
 from prong.engine.request import SamplingParams
@@ -47,16 +47,16 @@ class Rig:
         if model not in _tokenizers:
             _tokenizers[model] = Tokenizer(fetch_tokenizer(config), self.model.vocab_size)
         self.tokenizer = _tokenizers[model]
-        weights = allocate_weights(self.model, dtype, device)
-        copy_tensors(locate_weights(weights, self.model, fetch_weights(config)))
+        network = Network(self.model, dtype, device)
+        copy_tensors(network.locate(fetch_weights(config)))
         small = {"pages": 512, "rows": 64, "context": 512, "prefill_tokens": 256, "segment": 64}
         if self.model.recurrent:
             small["states"] = 3 * sizes.get("rows", small["rows"])
         if 0 < self.model.window < sizes.get("context", small["context"]):
             small |= {"window": self.model.window, "window_pages": sizes.get("pages", 512)}
         self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
-        graphed = graphs and weights.embedding.is_cuda and not EAGER
-        self.runner = Runner(self.model, weights, capacity, capture_cuda_graph if graphed else None)
+        graphed = graphs and network.embedding.is_cuda and not EAGER
+        self.runner = DecoderRunner(network, capacity, capture_cuda_graph if graphed else None)
         # Nothing may depend on what a free page holds.
         cache = self.runner.decoder.cache
         for tensor in (

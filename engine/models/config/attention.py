@@ -6,6 +6,7 @@ from typing import Any
 
 from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.errors import StartupError
+from prong.engine.models.config.family import Traits
 from prong.engine.models.config.recurrent import LAYER_TYPE
 from prong.engine.models.config.rope import Rope, for_layer_type, parse_rope, rotary_dim
 
@@ -24,11 +25,11 @@ class HeadShape:
     keys_are_values: bool
 
 
-def parse_windows(config: JsonFields) -> tuple[int, ...]:
+def parse_windows(config: JsonFields, traits: Traits) -> tuple[int, ...]:
     layers = config.count("num_hidden_layers")
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
-    window = config.count("sliding_window") if slides or config.flag("rope_by_layer_type") else 0
-    by_type = {_FULL: 0, LAYER_TYPE: 0} if config.flag("hybrid") else {_FULL: 0, _SLIDING: window}
+    window = config.count("sliding_window") if slides or traits.rope_by_layer_type else 0
+    by_type = {_FULL: 0, LAYER_TYPE: 0} if traits.hybrid else {_FULL: 0, _SLIDING: window}
     if config.has("layer_types"):
         layer_types = config.listed("layer_types", str)
         if len(layer_types) != layers:
@@ -44,9 +45,8 @@ def parse_windows(config: JsonFields) -> tuple[int, ...]:
         windows = [window if (layer + 1) % pattern else 0 for layer in range(layers)]
     else:
         first = config.count("max_window_layers", 0, least=0)
-        sliding = range(first, layers, config.count("sliding_step", 1))
-        windows = [window if layer in sliding else 0 for layer in range(layers)]
-    return (*windows[:-1], 0) if config.flag("global_layers") else tuple(windows)
+        windows = [window if layer >= first else 0 for layer in range(layers)]
+    return (*windows[:-1], 0) if traits.global_layers else tuple(windows)
 
 
 def shared_cache_layers(config: JsonFields, windows: tuple[int, ...]) -> int:
@@ -56,10 +56,12 @@ def shared_cache_layers(config: JsonFields, windows: tuple[int, ...]) -> int:
     return shared
 
 
-def parse_head_shape(config: JsonFields, windows: tuple[int, ...], slides: bool) -> HeadShape:
-    if config.flag("global_layers"):
-        config = JsonFields(config.path, {**config.values, **_own_fields(config, windows, slides)})
-    if config.flag("rope_by_layer_type"):
+def parse_head_shape(
+    config: JsonFields, traits: Traits, windows: tuple[int, ...], slides: bool
+) -> HeadShape:
+    if traits.global_layers:
+        config = config.updated(_own_fields(config, windows, slides))
+    if traits.rope_by_layer_type:
         config = for_layer_type(config, _SLIDING if slides else _FULL, slides)
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -70,11 +72,10 @@ def parse_head_shape(config: JsonFields, windows: tuple[int, ...], slides: bool)
         raise StartupError(
             f"head_dim {head_dim} is not supported: it must be even and at most {MAX_HEAD_DIM}"
         )
-    turning = rotary_dim(config, head_dim)
-    rope = parse_rope(config, turning)
-    return HeadShape(
-        kv_heads, head_dim, turning, rope, config.flag("attention_k_eq_v") and not slides
-    )
+    turning = rotary_dim(config, traits, head_dim)
+    keys_are_values = config.flag("attention_k_eq_v") and not slides
+    rope = parse_rope(config, traits, turning)
+    return HeadShape(kv_heads, head_dim, turning, rope, keys_are_values)
 
 
 def _own_fields(config: JsonFields, windows: tuple[int, ...], slides: bool) -> Mapping[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from prong.engine.checkpoint.json_fields import JsonFields, read_fields
 from prong.engine.checkpoint.text_model import text_fields
@@ -16,24 +15,20 @@ from prong.engine.models.config.attention import (
     shared_cache_layers,
 )
 from prong.engine.models.config.experts import ExpertConfig, parse_experts
-from prong.engine.models.config.families import COMMON_DEFAULTS, CONTAINERS, FAMILIES, Family
+from prong.engine.models.config.families import CONTAINERS, FAMILIES
+from prong.engine.models.config.family import Family, Traits
 from prong.engine.models.config.quantisation import Quantisation, read_quantisation
 from prong.engine.models.config.recurrent import RecurrentConfig, parse_recurrent
 from prong.engine.models.config.rope import scaled_context
 
-ActivationName = Literal["silu", "gelu"]
-
-_ACTIVATIONS: dict[str, ActivationName] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu",
-}
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class ModelDescription:
     family: str
+    traits: Traits
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -47,33 +42,15 @@ class ModelDescription:
     shared_cache_layers: int
     # Those layers' MLPs are twice as wide.
     doubled_mlp: bool
-    activation: ActivationName
+    # "silu", or "gelu" in its tanh form.
+    activation: str
     norm_eps: float
-    # Added to the stored scales of the norms, except those inside recurrent layers.
-    norm_offset: float
-    qkv_bias: bool
-    output_bias: bool
+    attention_bias: bool
     mlp_bias: bool
-    qk_norm: bool
-    # Values are normalised too, with no scale.
-    value_norm: bool
-    # What attention and the MLP return is normalised before it is added.
-    branch_norms: bool
-    # Embeddings are multiplied by the root of their width.
-    scaled_embedding: bool
-    # Each layer ends by multiplying the hidden state by a number of its own.
-    layer_scalars: bool
     # The width of the embedding that each layer has of its own; 0 is none.
     layer_input_size: int
     # Logits become cap * tanh(logit / cap); 0 leaves them.
     logit_cap: float
-    # The checkpoint stacks q, k and v in one module, and gate and up in another.
-    fused_projections: bool
-    overflows_float16: bool
-    # Each head has a learnt score that takes a share of the softmax and adds no value.
-    attention_sinks: bool
-    # Each query head is followed by a gate on its output.
-    output_gate: bool
     experts: ExpertConfig | None
     recurrent: RecurrentConfig | None
     tied_embeddings: bool
@@ -104,14 +81,6 @@ class ModelDescription:
     def shares_cache(self, layer: int) -> bool:
         return layer >= self.layers - self.shared_cache_layers
 
-    def cached_layers(self, slides: bool) -> int:
-        """How many layers of that kind keep keys and values."""
-        recurrent = self.recurrent.layers if self.recurrent else ()
-        return sum(
-            bool(window) == slides and index not in recurrent and not self.shares_cache(index)
-            for index, window in enumerate(self.windows)
-        )
-
 
 def read_description(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Raises StartupError for a model that the decoder would not compute correctly."""
@@ -121,60 +90,47 @@ def read_description(folder: Path, settings: EngineConfig | None = None) -> Mode
 
 
 def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
-    if container := CONTAINERS.get(str(stated.values.get("model_type"))):
-        _check_architecture(
-            stated, container.architecture, FAMILIES[container.text_type].architecture
-        )
-        stated = text_fields(stated, container.text_type)
+    model_type = str(stated.values.get("model_type"))
+    if text := CONTAINERS.get(model_type):
+        _check_architecture(stated, text.containers[model_type], *text.architectures)
+        stated = text_fields(stated, text.model_type)
     family = _find_family(stated)
-    config = JsonFields(
-        stated.path, {**COMMON_DEFAULTS, **family.defaults, **stated.values, **family.fixed}
-    )
+    config, traits = family.complete(stated), family.traits
     _refuse_unsupported(config)
     path = stated.path.with_name("generation_config.json")
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
 
-    windows = parse_windows(config)
-    full_heads, sliding_heads = (parse_head_shape(config, windows, each) for each in (False, True))
+    windows = parse_windows(config, traits)
+    full_heads = parse_head_shape(config, traits, windows, slides=False)
     positions = config.count("max_position_embeddings")
     # Gemma's configs already state the stretched length.
-    if not config.flag("rope_by_layer_type"):
+    if not traits.rope_by_layer_type:
         positions = scaled_context(full_heads.rope, positions)
     root, cap = "query_pre_attn_scalar", "final_logit_softcapping"
     vocab_size = config.count("vocab_size")
     # The family's usual EOS id is only a guess, so one in generation_config.json replaces it.
     eos_sources = (stated if generation.has("eos_token_id") else config, generation)
     return ModelDescription(
-        family=config.values["model_type"],
+        family=family.model_type,
+        traits=traits,
         vocab_size=vocab_size,
         hidden_size=config.count("hidden_size"),
         intermediate_size=config.count("intermediate_size"),
         layers=config.count("num_hidden_layers"),
         heads=config.count("num_attention_heads"),
         full_heads=full_heads,
-        sliding_heads=sliding_heads,
+        sliding_heads=parse_head_shape(config, traits, windows, slides=True),
         score_scale=config.positive(root) ** -0.5 if config.has(root) else None,
         shared_cache_layers=shared_cache_layers(config, windows),
         doubled_mlp=config.flag("use_double_wide_mlp"),
-        activation=_activation(config),
+        activation=_activation(config, traits.activation_field),
         norm_eps=config.number("rms_norm_eps"),
-        norm_offset=float(config.number("norm_offset")),
-        qkv_bias=config.flag("qkv_bias") or config.flag("attention_bias"),
-        output_bias=config.flag("attention_bias"),
+        attention_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
-        qk_norm=config.flag("qk_norm"),
-        value_norm=config.flag("value_norm"),
-        branch_norms=config.flag("branch_norms"),
-        scaled_embedding=config.flag("scaled_embedding"),
-        layer_scalars=config.flag("layer_scalars"),
         layer_input_size=_layer_input_size(config),
         logit_cap=float(config.positive(cap)) if config.has(cap) else 0.0,
-        fused_projections=config.flag("fused_projections"),
-        overflows_float16=config.flag("overflows_float16"),
-        attention_sinks=config.flag("attention_sinks"),
-        output_gate=config.flag("output_gate"),
-        experts=parse_experts(config, family.expert_names),
-        recurrent=parse_recurrent(config),
+        experts=parse_experts(config, traits.experts),
+        recurrent=parse_recurrent(config, traits),
         tied_embeddings=config.flag("tie_word_embeddings"),
         windows=windows,
         max_context=positions,
@@ -200,7 +156,8 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
 
 def _unsupported(config: JsonFields) -> str:
     architectures = ", ".join(config.listed("architectures", str)) or "this architecture"
-    supported = [each.architecture for known in (FAMILIES, CONTAINERS) for each in known.values()]
+    supported = [family.architectures[0] for family in FAMILIES.values()]
+    supported += [family.containers[name] for name, family in CONTAINERS.items()]
     return (
         f"{architectures} (model_type {config.values.get('model_type')}) "
         f"is not supported: use a model that is one of {', '.join(supported)}"
@@ -218,12 +175,11 @@ def _find_family(config: JsonFields) -> Family:
     family = FAMILIES.get(str(config.values.get("model_type")))
     if family is None:
         raise UnknownFamilyError(_unsupported(config))
-    _check_architecture(config, family.architecture, *family.other_architectures)
+    _check_architecture(config, *family.architectures)
     return family
 
 
-def _activation(config: JsonFields) -> ActivationName:
-    field = config.values["activation_field"]
+def _activation(config: JsonFields, field: str) -> str:
     name = config.values[field]
     if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise StartupError(

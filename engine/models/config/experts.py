@@ -4,22 +4,9 @@ import math
 from dataclasses import dataclass
 
 from prong.engine.checkpoint.json_fields import JsonFields
+from prong.engine.models.config.family import ExpertTraits
 
 MOST_EXPERTS = 1024
-
-
-@dataclass(frozen=True)
-class ExpertNames:
-    """Where a family's checkpoints keep a layer's experts."""
-
-    router: str = "mlp.gate"
-    experts: str = "mlp.experts"
-    # An expert's gate, up and down modules.
-    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # Instead, one tensor holds all experts, inputs first, with gate and up columns alternating.
-    interleaved: bool = False
-    # The module in which transformers stacks them in memory, and saves them if told to.
-    stacked: str = "mlp.experts"
 
 
 @dataclass(frozen=True)
@@ -32,24 +19,19 @@ class ExpertConfig:
     layers: frozenset[int]
     # The chosen experts' shares add up to 1.
     renormalise: bool
-    # The router's and the experts' alike.
-    biased: bool
     # The activation's slope, limit and shift.
     gate: tuple[float, float, float]
-    names: ExpertNames
+    traits: ExpertTraits
     # The width of an expert that every token goes through, behind a gate of its own; 0 is none.
     shared_size: int
-    # The layer keeps its MLP, and the router, the experts and that MLP have norms of their own.
-    beside_mlp: bool
 
 
-def parse_experts(config: JsonFields, names: ExpertNames | None) -> ExpertConfig | None:
-    beside_mlp = config.flag("experts_beside_mlp")
-    if names is None or (beside_mlp and not config.flag("enable_moe_block")):
+def parse_experts(config: JsonFields, traits: ExpertTraits | None) -> ExpertConfig | None:
+    if traits is None or (traits.beside_mlp and not config.flag("enable_moe_block")):
         return None
     # Qwen's checkpoints use the first name, and transformers writes the second.
     field = "num_experts" if config.has("num_experts") else "num_local_experts"
-    chosen_field = "top_k_experts" if beside_mlp else "num_experts_per_tok"
+    chosen_field = "top_k_experts" if traits.beside_mlp else "num_experts_per_tok"
     count, chosen = config.count(field, least=0), config.count(chosen_field)
     step, dense = config.count("decoder_sparse_step", 1), config.listed("mlp_only_layers", int)
     layers = frozenset(range(step - 1, config.count("num_hidden_layers"), step)) - set(dense)
@@ -60,7 +42,7 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> ExpertConfig
     if chosen > count:
         raise config.invalid(chosen_field, f"at most the {count} experts")
     gate = (1.0, math.inf, 0.0)
-    if config.flag("clamped_gate"):
+    if traits.clamped_gate:
         gate = (float(config.number("swiglu_alpha")), float(config.positive("swiglu_limit")), 1.0)
     shared = "shared_expert_intermediate_size"
     return ExpertConfig(
@@ -69,9 +51,7 @@ def parse_experts(config: JsonFields, names: ExpertNames | None) -> ExpertConfig
         intermediate_size=config.count("moe_intermediate_size", config.count("intermediate_size")),
         layers=layers,
         renormalise=config.flag("norm_topk_prob"),
-        biased=config.flag("expert_bias"),
         gate=gate,
-        names=names,
-        shared_size=config.count(shared) if config.flag("shared_expert") else 0,
-        beside_mlp=beside_mlp,
+        traits=traits,
+        shared_size=config.count(shared) if traits.shared_expert else 0,
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from prong.engine.checkpoint.json_fields import JsonFields
+from prong.engine.models.config.family import Traits
 
 LAYER_TYPE = "linear_attention"
 _HEAD_DIMS = (16, 32, 64, 128)
@@ -15,22 +16,15 @@ class RecurrentConfig:
     key_heads: int
     value_heads: int
     head_dim: int
-    # The projections' rows go key head by key head, and not kind by kind.
-    grouped: bool
 
     @property
     def mixed_heads(self) -> int:
         """Queries, keys and values."""
         return 2 * self.key_heads + self.value_heads
 
-    @property
-    def projected_heads(self) -> int:
-        """With the gates."""
-        return self.mixed_heads + self.value_heads
 
-
-def parse_recurrent(config: JsonFields) -> RecurrentConfig | None:
-    if not config.flag("hybrid"):
+def parse_recurrent(config: JsonFields, traits: Traits) -> RecurrentConfig | None:
+    if not traits.hybrid:
         return None
     if config.has("layer_types"):
         types = config.listed("layer_types", str)
@@ -50,5 +44,4 @@ def parse_recurrent(config: JsonFields) -> RecurrentConfig | None:
         raise config.invalid("linear_value_head_dim", f"{head_dim}, as the keys' is")
     if config.count("linear_conv_kernel_dim") != 4:
         raise config.invalid("linear_conv_kernel_dim", "4")
-    grouped = config.flag("grouped_projections")
-    return RecurrentConfig(frozenset(layers), key_heads, value_heads, head_dim, grouped)
+    return RecurrentConfig(frozenset(layers), key_heads, value_heads, head_dim)

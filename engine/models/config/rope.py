@@ -7,6 +7,7 @@ from typing import Any
 
 from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.errors import StartupError
+from prong.engine.models.config.family import Traits
 
 ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
@@ -41,10 +42,10 @@ def _section(config: JsonFields) -> Mapping[str, Any]:
     return config.section("rope_scaling") or config.section("rope_parameters")
 
 
-def _kind(config: JsonFields) -> str:
+def _kind(config: JsonFields, traits: Traits) -> str:
     section = _section(config)
     kind = section.get("rope_type", section.get("type", "default"))
-    if kind in config.values["longrope_names"]:
+    if kind in traits.longrope_names:
         return "longrope"
     if kind not in ROPE_KINDS:
         raise StartupError(
@@ -62,14 +63,14 @@ def for_layer_type(config: JsonFields, layer_type: str, slides: bool) -> JsonFie
         "rope_scaling": None,
         "rope_theta": config.values["rope_local_base_freq" if slides else "rope_theta"],
     }
-    return JsonFields(config.path, {**config.values, **own})
+    return config.updated(own)
 
 
-def rotary_dim(config: JsonFields, head_dim: int) -> int:
+def rotary_dim(config: JsonFields, traits: Traits, head_dim: int) -> int:
     """How many of a head's columns turn."""
-    fields = JsonFields(config.path, {**config.values, **_section(config)})
+    fields = config.updated(_section(config))
     share = fields.number("partial_rotary_factor", 1)
-    if share != 1 and not config.flag("partial_rotary") and _kind(config) != "proportional":
+    if share != 1 and not traits.partial_rotary and _kind(config, traits) != "proportional":
         raise StartupError("partial_rotary_factor is not supported: use a model without it")
     columns = int(head_dim * share)
     if not 0 < columns <= head_dim or columns % 2:
@@ -77,23 +78,24 @@ def rotary_dim(config: JsonFields, head_dim: int) -> int:
     return columns
 
 
-def parse_rope(config: JsonFields, columns: int) -> Rope:
+def parse_rope(config: JsonFields, traits: Traits, columns: int) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`.
     `columns` is how many of a head's turn."""
     section = _section(config)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError("rope settings that differ by layer type are not supported")
-    fields = JsonFields(config.path, {**config.values, **section})
+    fields = config.updated(section)
     # For this one field, transformers lets the top level outrank the section.
     name = "original_max_position_embeddings"
-    original = config.count(name, fields.count(name, config.count("max_position_embeddings")))
-    rope = _scaled_rope(_kind(config), fields, config.count("max_position_embeddings"), original)
+    context = config.count("max_position_embeddings")
+    original = config.count(name, fields.count(name, context))
+    rope = _scaled_rope(_kind(config, traits), fields, context, original)
     if rope.kind == "longrope":
         short, long = (
             _factors(fields, f"{each}_factor", columns // 2) for each in ("short", "long")
         )
         return replace(rope, original_context=original, short_factors=short, long_factors=long)
-    if config.flag("growing_queries"):
+    if traits.growing_queries:
         growth = float(fields.number("llama_4_scaling_beta", 0))
         return replace(rope, original_context=original, query_growth=growth)
     return rope

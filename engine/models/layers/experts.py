@@ -1,52 +1,111 @@
-"""A layer's mixture of experts: five launches, whatever the number of experts."""
+"""A sparse layer's feed-forward part: five launches, whatever the number of experts."""
 
-from typing import NamedTuple
-
+import torch
 from torch import Tensor
 
 from prong.engine.models.config.experts import ExpertConfig
-from prong.engine.models.weights.experts import ExpertWeights
+from prong.engine.models.config.family import MlpNames
+from prong.engine.models.layers.mlp import Mlp
+from prong.engine.models.layers.part import Builder
+from prong.engine.models.layers.stream import ResidualStream
+from prong.engine.models.weights.experts import expert_projection
 from prong.kernels.experts import Gate, expert_linear
+from prong.kernels.gates import gate_by_input
 from prong.kernels.linear import linear
-from prong.kernels.operands import Staging
-from prong.kernels.routing import Routes, combine, route
+from prong.kernels.matrix import Matrix
+from prong.kernels.routing import combine, route
 
 
-class Mixture(NamedTuple):
-    """Scratch memory, with a row for each token of the largest step."""
+class _Routed:
+    """A router, which is never quantised, and the experts among which it chooses."""
 
-    routes: Routes
-    logits: Tensor  # float32 [tokens, experts]
-    gated: Tensor  # [tokens, chosen, intermediate_size]
-    results: Tensor  # [tokens, chosen, hidden_size]
+    def __init__(self, layer: Builder, experts: ExpertConfig) -> None:
+        traits, hidden, width = experts.traits, layer.model.hidden_size, experts.intermediate_size
+        self._experts, self.router = experts, layer.empty(experts.count, hidden)
+        # transformers saves it under the second name along with stacked experts.
+        names = [f"{layer.prefix}{module}.weight" for module in (traits.router, "mlp.gate")]
+        layer.sources.append(lambda checkpoint: [(checkpoint.find(*names), self.router)])
+        bias = f"{traits.router}.bias"
+        self.router_bias = layer.tensor(bias, experts.count) if traits.biased else None
+        gate_up, down = dict.fromkeys(traits.names.gate_up, width), {traits.names.down: hidden}
+        self.gate_up = expert_projection(layer, experts, "gate_up_proj", gate_up, hidden)
+        self.down = expert_projection(layer, experts, "down_proj", down, width)
+        self._logits = layer.scratch("router_logits", experts.count, of=torch.float32)
+        self._gated = layer.scratch("experts_gated", experts.chosen, width)
+        self._results = layer.scratch("experts_results", experts.chosen, hidden)
 
-    def route(
-        self,
-        normed: Tensor,
-        experts: ExpertConfig,
-        weights: ExpertWeights,
-        table: Tensor,
-        expert_scales: Tensor | None,
-    ) -> None:
-        logits = self.logits[: len(normed)]
-        gain = normed.shape[1] ** -0.5 if experts.beside_mlp else 1.0
-        linear(logits, normed, weights.router, weights.router_bias, table)
-        route(logits, self.routes, table, experts.renormalise, gain, expert_scales)
+    def _route(self, stream: ResidualStream, gain: float, scales: Tensor | None) -> None:
+        """Chooses each token's experts by `normed`. The options are `route`'s."""
+        logits, routes = stream[self._logits], stream.scratch.routes
+        assert routes
+        linear(logits, stream.normed, Matrix(self.router), self.router_bias, stream.table)
+        route(logits, routes, stream.table, self._experts.renormalise, gain, scales)
 
-    def mix(
-        self,
-        out: Tensor,
-        normed: Tensor,
-        gate: Gate,
-        weights: ExpertWeights,
-        table: Tensor,
-        staging: Staging | None,
-        residual: bool,
-    ) -> None:
-        """`out` may be `normed`."""
-        routes, gated, results = self.routes, self.gated[: len(out)], self.results[: len(out)]
-        expert_linear(
-            gated, normed, weights.gate_up, weights.gate_up_bias, routes, table, gate, staging
+    def _mix(self, stream: ResidualStream, out: Tensor, residual: bool) -> None:
+        """Runs the chosen experts on `normed`, and sums their results into `out`."""
+        routes, staging, table = stream.scratch.routes, stream.scratch.staging, stream.table
+        assert routes
+        gated, results, up, down = (
+            stream[self._gated],
+            stream[self._results],
+            self.gate_up,
+            self.down,
         )
-        expert_linear(results, gated, weights.down, weights.down_bias, routes, table, None, staging)
+        slope, limit, shift = self._experts.gate
+        gate = Gate(slope * stream.activation.slope, limit, shift, stream.activation.bend)
+        expert_linear(gated, stream.normed, up.matrix, up.bias, routes, table, gate, staging)
+        expert_linear(results, gated, down.matrix, down.bias, routes, table, None, staging)
         combine(out, results, routes, table, residual)
+
+
+class Experts(_Routed):
+    """A mixture of experts in the MLP's place."""
+
+    def __init__(self, layer: Builder, experts: ExpertConfig) -> None:
+        super().__init__(layer, experts)
+        self.norm = layer.norm("post_attention_layernorm")
+
+    def forward(self, stream: ResidualStream) -> None:
+        stream.norm(self.norm)
+        self._route(stream, 1.0, None)
+        self._mix(stream, stream.hidden, residual=True)
+
+
+class ExpertsWithShared(_Routed):
+    """A mixture of experts, and one more that every token goes through, behind its own gate."""
+
+    def __init__(self, layer: Builder, experts: ExpertConfig) -> None:
+        super().__init__(layer, experts)
+        self.mlp = Mlp(layer, MlpNames("mlp.shared_expert"), experts.shared_size, None)
+        self.gate = layer.tensor("mlp.shared_expert_gate.weight", 1, layer.model.hidden_size)
+
+    def forward(self, stream: ResidualStream) -> None:
+        gated = self.mlp.gated(stream)
+        gate_by_input(gated, stream.normed, self.gate, stream.table)
+        stream.add(gated, self.mlp.down, None)
+        self._route(stream, 1.0, None)
+        self._mix(stream, stream.hidden, residual=True)
+
+
+class ExpertsBesideMlp(_Routed):
+    """Gemma 4's MLP and mixture of experts, each between norms of its own, and then summed."""
+
+    def __init__(self, layer: Builder, experts: ExpertConfig, mlp: Mlp) -> None:
+        super().__init__(layer, experts)
+        self.mlp, self.mlp_output_norm = mlp, layer.norm("post_feedforward_layernorm_1")
+        self.router_norm = layer.tensor("router.scale", layer.model.hidden_size)
+        self.expert_scales = layer.tensor("router.per_expert_scale", experts.count)
+        self.norm = layer.norm("pre_feedforward_layernorm_2")
+        self.output_norm = layer.norm("post_feedforward_layernorm_2")
+
+    def forward(self, stream: ResidualStream) -> None:
+        mlp, normed, branch = self.mlp, stream.normed, stream.branch
+        assert mlp.output_norm is not None
+        stream.project(normed, mlp.gated(stream), mlp.down)
+        stream.norm(self.mlp_output_norm, normed, branch)
+        stream.norm(self.router_norm)
+        self._route(stream, stream.model.hidden_size**-0.5, self.expert_scales)
+        stream.norm(self.norm)
+        self._mix(stream, normed, residual=False)
+        stream.add_normed(branch, normed, self.output_norm, None)
+        stream.add_normed(stream.hidden, branch, mlp.output_norm, mlp.scalar)

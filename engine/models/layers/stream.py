@@ -1,80 +1,72 @@
 """One step's hidden states, and the ways in which layers read them and add to them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
 from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.layers.experts import Mixture
-from prong.engine.models.layers.recurrent import Recurrence
+from prong.engine.models.layers.memory import Buffer, Cache, Scratch
+from prong.engine.models.weights.projection import Projection
 from prong.kernels.activation import GELU, SILU
-from prong.kernels.attention import Partials
 from prong.kernels.linear import linear
-from prong.kernels.matrix import Matrix
 from prong.kernels.norm import add_normed, rms_norm
-from prong.kernels.operands import Staging
 
 
-@dataclass(frozen=True)
-class Activations:
-    """Scratch memory, with a row for each token of the largest step."""
-
-    hidden: Tensor
-    normed: Tensor
-    # From here on, as wide as any layer needs.
-    qkv: Tensor  # [tokens, heads + 2 * kv_heads, head_dim]
-    attended: Tensor  # [tokens, heads, head_dim]
-    gated: Tensor
-    # A projection that is not laid out as `qkv` is.
-    projected: Tensor
-    # What a layer will add, while it waits for its norm.
-    branch: Tensor
-    layer_inputs: Tensor  # [tokens, layers * layer_input_size]
-    partials: Partials
-    staging: Staging | None
-    mixture: Mixture | None
-    recurrence: Recurrence | None
-
-
-def shaped(buffer: Tensor, *shape: int) -> Tensor:
-    return buffer.view(-1)[: math.prod(shape)].view(shape)
-
-
+@dataclass
 class ResidualStream:
-    def __init__(
-        self, model: ModelDescription, scratch: Activations, table: Tensor, tokens: int
-    ) -> None:
-        self.model, self.scratch, self.table, self.tokens = model, scratch, table, tokens
-        self.hidden, self.normed = scratch.hidden[:tokens], scratch.normed[:tokens]
-        self.branch = scratch.branch[:tokens]
-        self.activation = GELU if model.activation == "gelu" else SILU
-        self.project = partial(
-            linear, table=table, staging=scratch.staging, activation=self.activation
+    """What a part's `forward` is given. The table holds at most `tokens` tokens."""
+
+    model: ModelDescription
+    cache: Cache
+    scratch: Scratch
+    # The rope table of each window's layers.
+    angles: Mapping[int, Tensor]
+    segment: int
+    table: Tensor
+    tokens: int
+
+    def __post_init__(self) -> None:
+        buffers = self.scratch.buffers
+        self.hidden, self.normed = (
+            buffers["hidden"][: self.tokens],
+            buffers["normed"][: self.tokens],
         )
+        # What a part will add, while it waits for its norm.
+        self.branch = buffers["branch"][: self.tokens]
+        self.activation = GELU if self.model.activation == "gelu" else SILU
 
-    def norm(self, out: Tensor, x: Tensor, scale: Tensor | None, drawn: bool = False) -> None:
-        assert scale is not None
-        rms_norm(out, x, scale, self.table, self.model.norm_eps, drawn, self.model.norm_offset)
+    def __getitem__(self, claim: Buffer) -> Tensor:
+        """The scratch memory that a part claimed, with a row for each token."""
+        shape = (self.tokens, *claim.shape)
+        return self.scratch.buffers[claim.name].view(-1)[: math.prod(shape)].view(shape)
 
-    def add_normed(
-        self, out: Tensor, x: Tensor, scale: Tensor | None, scalar: Tensor | None = None
-    ) -> None:
-        assert scale is not None
-        add_normed(out, x, scale, self.table, self.model.norm_eps, self.model.norm_offset, scalar)
+    def norm(self, scale: Tensor, x: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Normalises the hidden states into `normed`, or else x into `out`."""
+        x, out = self.hidden if x is None else x, self.normed if out is None else out
+        model = self.model
+        rms_norm(out, x, scale, self.table, model.norm_eps, offset=model.traits.norm_offset)
+        return out
+
+    def project(
+        self, out: Tensor, x: Tensor, by: Projection, gated: bool = False, residual: bool = False
+    ) -> Tensor:
+        """Every dense projection goes through here. The options are `linear`'s."""
+        staging = self.scratch.staging
+        linear(out, x, by.matrix, by.bias, self.table, gated, residual, staging, self.activation)
+        return out
+
+    def add_normed(self, out: Tensor, x: Tensor, scale: Tensor, scalar: Tensor | None) -> None:
+        model = self.model
+        add_normed(out, x, scale, self.table, model.norm_eps, model.traits.norm_offset, scalar)
 
     def add(
-        self,
-        x: Tensor,
-        weight: Matrix,
-        bias: Tensor | None,
-        norm: Tensor | None,
-        scalar: Tensor | None = None,
+        self, x: Tensor, by: Projection, norm: Tensor | None, scalar: Tensor | None = None
     ) -> None:
-        """Adds a projection of x to the hidden states, through a norm if there is one."""
+        """Adds a projection of x to the hidden states. With a `norm` it goes through that, and
+        `scalar` then multiplies the sum."""
         if norm is None:
-            self.project(self.hidden, x, weight, bias, residual=True)
+            self.project(self.hidden, x, by, residual=True)
         else:
-            self.project(self.branch, x, weight, bias)
-            self.add_normed(self.hidden, self.branch, norm, scalar)
+            self.add_normed(self.hidden, self.project(self.branch, x, by), norm, scalar)

@@ -1,14 +1,14 @@
 """Allocates a matrix in its checkpoint's format, and says how its stacked parts are filled."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from prong.engine.checkpoint.tensors import Fill, Read, Repack, StoredTensor, same_contents
+from prong.engine.checkpoint.tensors import Checkpoint, Fill, Read, Repack, same_contents
 from prong.engine.errors import StartupError
 from prong.engine.models.config.quantisation import Quantisation, Scheme
 from prong.engine.models.weights import repacking
@@ -16,15 +16,14 @@ from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
 
 # The checkpoint's modules whose rows one matrix stacks, and how many rows each has.
-Parts = Mapping[str, int]
-Find = Callable[..., StoredTensor]
+Modules = Mapping[str, int]
 
 
-def scheme_of(quantisation: Quantisation, parts: Parts) -> Scheme | None:
-    scheme, *others = {quantisation.scheme(module) for module in parts}
+def scheme_of(quantisation: Quantisation, modules: Modules) -> Scheme | None:
+    scheme, *others = {quantisation.scheme(module) for module in modules}
     if others:
         raise StartupError(
-            f"{', '.join(parts)} are not quantised alike, which is not supported: "
+            f"{', '.join(modules)} are not quantised alike, which is not supported: "
             "use another checkpoint"
         )
     return scheme
@@ -32,8 +31,8 @@ def scheme_of(quantisation: Quantisation, parts: Parts) -> Scheme | None:
 
 def allocate_matrix(
     scheme: Scheme | None,
-    parts: Parts,
-    depth: int,
+    modules: Modules,
+    in_features: int,
     dtype: torch.dtype,
     device: torch.device | str,
     stack: tuple[int, ...] = (),
@@ -41,30 +40,32 @@ def allocate_matrix(
     def empty(*shape: int, of: torch.dtype = dtype) -> Tensor:
         return torch.empty(stack + shape, dtype=of, device=device)
 
-    height = sum(parts.values())
+    height = sum(modules.values())
     if scheme is None:
-        return Matrix(empty(height, depth))
-    group = min(scheme.group or depth, depth)
+        return Matrix(empty(height, in_features))
+    group = min(scheme.group or in_features, in_features)
     if scheme.is_fp8:
-        rows_each = math.gcd(scheme.block_rows, *parts.values())
-        scales = empty(-(-depth // group), height // rows_each, of=torch.float32)
-        return Matrix(empty(height, depth, of=torch.uint8), "fp8", scales, group)
-    if depth % group or depth % 8:
+        rows_each = math.gcd(scheme.block_rows, *modules.values())
+        scales = empty(-(-in_features // group), height // rows_each, of=torch.float32)
+        return Matrix(empty(height, in_features, of=torch.uint8), "fp8", scales, group)
+    if in_features % group or in_features % 8:
         raise StartupError(
-            f"{next(iter(parts))} has {depth} inputs, which groups of {max(scheme.group, 8)} "
-            "do not divide: use another checkpoint"
+            f"{next(iter(modules))} has {in_features} inputs, which groups of "
+            f"{max(scheme.group, 8)} do not divide: use another checkpoint"
         )
-    values = empty(height, -(-depth // RUN.value) * QUARTER.value, of=torch.int16)
+    values = empty(height, -(-in_features // RUN.value) * QUARTER.value, of=torch.int16)
     if scheme.layout == "mxfp4":
-        exponents = empty(-(-depth // RUN.value), height, RUN.value // mxfp4.GROUP, of=torch.uint8)
-        return Matrix(values, "mxfp4", exponents, group, padding=-depth % RUN.value)
-    order = empty(depth, of=torch.int32) if scheme.reordered else None
-    return Matrix(values, "int4", empty(depth // group, height, 2), group, order)
+        exponents = empty(
+            -(-in_features // RUN.value), height, RUN.value // mxfp4.GROUP, of=torch.uint8
+        )
+        return Matrix(values, "mxfp4", exponents, group, padding=-in_features % RUN.value)
+    order = empty(in_features, of=torch.int32) if scheme.reordered else None
+    return Matrix(values, "int4", empty(in_features // group, height, 2), group, order)
 
 
-def _split(matrix: Matrix, parts: Parts) -> Iterator[Matrix]:
+def _split(matrix: Matrix, modules: Modules) -> Iterator[Matrix]:
     """Views of each part's rows."""
-    heights = list(parts.values())
+    heights = list(modules.values())
     for index, values in enumerate(matrix.values.split(heights)):
         scales = matrix.scales
         if scales is not None:
@@ -73,10 +74,12 @@ def _split(matrix: Matrix, parts: Parts) -> Iterator[Matrix]:
         yield replace(matrix, values=values, scales=scales)
 
 
-def matrix_fills(scheme: Scheme | None, parts: Parts, matrix: Matrix, find: Find) -> Iterator[Fill]:
-    """`find` takes a tensor's name, and other names that it may have."""
-    first_groups = None
-    for module, part in zip(parts, _split(matrix, parts), strict=True):
+def matrix_fills(
+    scheme: Scheme | None, modules: Modules, matrix: Matrix, checkpoint: Checkpoint
+) -> Iterator[Fill]:
+    """The copies and repackings that bring the modules' weights into the matrix."""
+    find, first_groups = checkpoint.find, None
+    for module, part in zip(modules, _split(matrix, modules), strict=True):
         if scheme is None:
             yield find(f"{module}.weight"), part.values
         elif scheme.layout == "fp8_at_load":
@@ -98,14 +101,17 @@ def matrix_fills(scheme: Scheme | None, parts: Parts, matrix: Matrix, find: Find
             yield Repack(stored.codes, part.values, partial(repacking.int4, stored, scheme, part))
 
 
-def unquantised_fill(scheme: Scheme | None, module: str, target: Tensor, find: Find) -> Fill:
-    """For a small matrix that some quantisers round, and others skip without saying so."""
-    stored = find(*(f"{module}.{name}" for name in ("weight", "qweight", "weight_packed")))
+def unquantised_fills(
+    quantisation: Quantisation, module: str, target: Tensor, checkpoint: Checkpoint
+) -> list[Fill]:
+    """Fills a small plain matrix, which some quantisers round and others skip without saying so."""
+    stored = checkpoint.find(*(f"{module}.{end}" for end in ("weight", "qweight", "weight_packed")))
+    scheme = quantisation.scheme(module)
     if scheme is None or stored.is_float:
-        return stored, target
-    parts = {module: len(target)}
-    matrix = allocate_matrix(scheme, parts, target.shape[1], target.dtype, target.device)
-    fills = list(matrix_fills(scheme, parts, matrix, find))
+        return [(stored, target)]
+    modules = {module: len(target)}
+    matrix = allocate_matrix(scheme, modules, target.shape[1], target.dtype, target.device)
+    fills = list(matrix_fills(scheme, modules, matrix, checkpoint))
 
     def run(read: Read) -> None:
         for fill in fills:
@@ -115,4 +121,4 @@ def unquantised_fill(scheme: Scheme | None, module: str, target: Tensor, find: F
                 fill[1].copy_(read(fill[0]))
         target.copy_(matrix.dequantised(target.dtype))
 
-    return Repack(stored, target, run)
+    return [Repack(stored, target, run)]

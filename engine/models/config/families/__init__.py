@@ -1,0 +1,9 @@
+"""The table of families that run on Prong's kernels. Each has a file, or shares its kin's."""
+
+from prong.engine.models.config.families import gemma, gpt_oss, llama, mistral, phi, qwen, qwen3_5
+
+_FILES = (llama, mistral, qwen, qwen3_5, phi, gemma, gpt_oss)
+
+FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
+# By the `model_type` of a multimodal checkpoint, the family of its text model.
+CONTAINERS = {name: family for family in FAMILIES.values() for name in family.containers}

@@ -1,0 +1,14 @@
+"""Llama, from which the other families' traits depart."""
+
+from prong.engine.models.config.family import Family
+
+DEFAULTS = {
+    "vocab_size": 32_000,
+    "intermediate_size": 11_008,
+    "max_position_embeddings": 2048,
+    "eos_token_id": 2,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+FAMILIES = [Family("llama", ("LlamaForCausalLM",), DEFAULTS)]
