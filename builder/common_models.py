@@ -37,7 +37,7 @@ def dense(hidden_size: int, head_dim: int = 128) -> Config:
 
 
 def _sparse(family: str, hidden_size: int, experts: int, chosen: int, width: int) -> Config:
-    """Families differ in their names for these fields, and ignore each other's."""
+    """A mixture's config, in every family's spelling. Each ignores the others'."""
     return {
         "model_type": family,
         "hidden_size": hidden_size,

@@ -38,13 +38,14 @@ class _Driver:
 
 
 def pretend_gpu(capability: int) -> None:
+    """Makes Triton compile for that compute capability, for the rest of this process."""
     use_checked_cache()
     triton.runtime.driver.set_active(_Driver(capability))
     launch.capability.cache_clear()
 
 
 def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
-    """The size of the cache chooses no kernel, so it has a single page."""
+    """A runner on the meta device. Its cache has one page, since that size chooses no kernel."""
     dtype = choose_dtype(config, model, torch.device("cuda"))
     capacity = replace(asked_capacity(config, model, on_cpu=False), pages=1, context=PAGE_SIZE)
     capacity = replace(capacity, states=int(bool(model.recurrent)))

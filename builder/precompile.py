@@ -42,8 +42,8 @@ def wanted_models(names: list[str]) -> Wanted:
 
 
 def _build_launchers() -> None:
-    """Triton 3.6 builds a C module for each kernel signature, which would cost a new worker
-    seconds. They link by name to the driver's library, so an empty one stands in for it here."""
+    """Builds Triton's C module for each kernel signature, which would cost a new worker seconds.
+    They link by name to the driver's library, so an empty one stands in for it here."""
     header = Path(driver.include_dirs[0], "cuda.h").read_text()
     names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header)))
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +61,7 @@ def _build_launchers() -> None:
 
 
 def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
-    """Returns the number of kernels. This process can launch none afterwards."""
+    """Compiles the models' kernels, and counts them. This process can launch none afterwards."""
     pretend_gpu(capability)
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
         for model, config in wanted:

@@ -34,13 +34,15 @@ log = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
+    """A model that is ready for an engine."""
+
     model: ModelDescription
     tokenizer: Tokenizer
     runner: Runner
 
 
 def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | None]:
-    """With a fallback, the model is one for the fallback. No weights are downloaded."""
+    """Describes the model without its weights. The second result is for the fallback's models."""
     folder = fetch_metadata(config)
     try:
         return read_description(folder, config), None
@@ -53,7 +55,7 @@ def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | 
 
 
 class Loading:
-    """Begins as it is made, and raises StartupError at once for a model that is not supported.
+    """A model on its way to the device. Making one begins that, or refuses the model at once.
 
     Leaving its `with` block by an error ends what it began.
     """
@@ -87,6 +89,7 @@ class Loading:
         self._seconds[name] = time.perf_counter() - start
 
     def finish(self) -> Loaded:
+        """Puts the model on its device, and waits for the tokenizer."""
         from prong.engine.device.selection import choose_device, gpu_faults_end_the_start
         from prong.engine.execution.budget import choose_dtype
         from prong.engine.execution.runner import warm_up

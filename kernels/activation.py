@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Activation(NamedTuple):
+    """The two coefficients that make that form a given activation."""
+
     slope: float
     bend: float
 

@@ -49,7 +49,7 @@ class Partials(NamedTuple):
 
 
 def tile_rows(head_dim: int) -> int:
-    """Wider heads would not leave the sums of a whole tile room in registers."""
+    """The queries in a tile. Wide heads have fewer, so that their sums fit in registers."""
     return TILE_ROWS if head_dim <= 256 else TILE_ROWS // 2
 
 
@@ -61,6 +61,7 @@ def _empty_state(ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _fold(peak, weight, total, next_peak, next_weight, next_total):
+    """Joins two softmax states: a peak score, the weight under it, and the weighted values."""
     joint = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - joint), tl.exp2(next_peak - joint)
     weight = tl.fma(weight, old, next_weight * new)
@@ -69,7 +70,7 @@ def _fold(peak, weight, total, next_peak, next_weight, next_total):
 
 @triton.jit
 def _finish(peak, weight, total, sinks, head, wanted):
-    """A head's sink is one more score, with no value. It joins last, however the keys were cut."""
+    """A state's result. A sink is one more score with no value, and always joins last."""
     if sinks is not None:
         weight += tl.exp2(tl.load(sinks + head, wanted, 0.0).to(tl.float32) * LOG2_E - peak)
     return total / weight[:, None]
@@ -92,6 +93,7 @@ def _absorb_keys(
     positions, oldest, start, end, window, scale,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
+    """Adds the keys from `start` to `end` to a softmax state, a tile at a time."""
     columns = tl.arange(0, queries.shape[1])[None, :]
     dtype: tl.constexpr = queries.dtype
     for first in range(start, end, KEYS):
@@ -223,9 +225,10 @@ def attend(
     scale: float | None = None,
     window_items: bool = False,
 ) -> None:
-    """out: [tokens, heads, head_dim]. `window` is 0 for full attention; `segment` is a multiple
-    of 64, and the one that the table's items were planned with. `scale` multiplies the scores,
-    in place of 1 / sqrt(head_dim). `window_items`: take the items of `window_section`."""
+    """Attends to the cache from qkv's queries. out: [tokens, heads, head_dim]. `window` is 0 for
+    full attention; `segment` is a multiple of 64, and the one that the table's items were planned
+    with. `scale` multiplies the scores, in place of 1 / sqrt(head_dim). `window_items`: take the
+    items of `window_section`."""
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     row_bytes = block * out.itemsize

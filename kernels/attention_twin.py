@@ -18,6 +18,8 @@ _MOST_SEQUENCES = 32
 
 
 class _Block(NamedTuple):
+    """Tokens that attend together, and the slots that any of them sees."""
+
     tokens: slice
     slots: Tensor
     bias: Tensor | None  # [tokens, slots]: 0 or -inf

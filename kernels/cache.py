@@ -17,7 +17,7 @@ from triton.runtime.jit import DependenciesFinder
 
 
 def use_checked_cache() -> None:
-    """Call it before the first launch."""
+    """Makes Triton use the checked cache. Call it before the first launch."""
     triton.knobs.cache.manager_class = _CheckedCache
     DependenciesFinder._update_hash = _hash_callee_first
 
@@ -25,19 +25,18 @@ def use_checked_cache() -> None:
 def _hash_callee_first(
     finder: Any, callee: Any, update: Any = DependenciesFinder._update_hash
 ) -> None:
-    """Triton's key for a kernel counts a callee's constants only if the callee was hashed before.
-    Keys would then depend on the order of first launches, and so on the model."""
+    """Makes a kernel's key stable: Triton counts a callee's constants only once it is hashed."""
     hash(callee)
     update(finder, callee)
 
 
 def hash_compiler() -> None:
-    """Every look-up needs a hash of Triton's own library. It is slow, and mostly frees the GIL."""
+    """Hashes Triton's library, as every look-up needs. It is slow, and mostly frees the GIL."""
     cache.triton_key()
 
 
 class _CheckedCache(cache.CacheManager):
-    """A file counts only beside its digest. Anything else is a miss, and is compiled again."""
+    """Triton's file cache, in which a file without its digest is a miss, and is compiled again."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         knobs = triton.knobs.cache

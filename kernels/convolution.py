@@ -45,6 +45,8 @@ class Projected(NamedTuple):
 
 
 class Filters(NamedTuple):
+    """A layer's weights for the convolution and the decay."""
+
     taps: Tensor  # [channels, 1, TAPS], the oldest token's first
     log_decay: Tensor  # float32 [value_heads]
     step_bias: Tensor  # float32 [value_heads]
@@ -169,7 +171,8 @@ def convolve(
     side_table: Tensor,
     table: Tensor,
 ) -> None:
-    """mixed: float32 [tokens, 2 * key_heads + value_heads, head_dim]: queries, keys, values.
+    """Fills `mixed` and `factors` for the delta rule, and moves the histories on.
+    mixed: float32 [tokens, 2 * key_heads + value_heads, head_dim]: queries, keys, values.
     factors: float32 [tokens, value_heads, 2]: the decay and the rate of writing.
     histories: [slots, TAPS - 1, channels]: a state's last inputs."""
     tokens, heads, head_dim = mixed.shape

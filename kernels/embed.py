@@ -70,6 +70,7 @@ def embed(
     side_table: Tensor | None = None,
     gain: float = 1.0,
 ) -> None:
+    """hidden = embedding[id] * gain. A negative id stands for the row's last drawn token."""
     launch(
         _embed, (len(hidden),), hidden, embedding, table, slot_table, slot_tokens, next_tokens,
         slot_table if side_table is None else side_table,

@@ -32,7 +32,7 @@ _PROGRAMS = 512
 
 
 class Gate(NamedTuple):
-    """Activation(slope, bend)(g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
+    """The experts' activation(g) * (u + shift), after g is capped at `limit` and u at +-`limit`.
     The defaults make it silu(g) * u."""
 
     slope: float = 1.0
@@ -132,8 +132,9 @@ def expert_linear(
     gate: Gate | None = None,
     staging: Staging | None = None,
 ) -> None:
-    """out: [tokens, chosen, width]. With `gate`, x is [tokens, depth] and each expert's weight is
-    gate rows, then up rows. Without, x is [tokens, chosen, depth]."""
+    """Multiplies each token by its chosen experts' weights. out: [tokens, chosen, width]. With
+    `gate`, x is [tokens, depth] and each expert's weight is gate rows, then up rows. Without, x is
+    [tokens, chosen, depth]."""
     (tokens, chosen, width), (experts, room) = out.shape, routes.pairs.shape
     arguments, form = operands(x.flatten(0, -2), weight, table, staging, 1 if gate else chosen)
     tile = _tile(out, experts, gate is not None, form)

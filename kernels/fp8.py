@@ -23,6 +23,7 @@ def round_rows(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_for_cache(values: Tensor) -> tuple[Tensor, Tensor]:
+    """As `round_rows`, with scales that are powers of two."""
     peaks = values.float().abs().amax(-1).clamp(min=_LEAST_CACHED_PEAK.value)
     scales = (peaks.view(torch.int32) & _EXPONENT.value).view(torch.float32) / 128
     return (values / scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8), scales

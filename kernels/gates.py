@@ -46,7 +46,8 @@ def _gated_norm_twin(
 def gated_norm(
     out: Tensor, mixed: Tensor, projected: Projected, scale: Tensor, table: Tensor, epsilon: float
 ) -> None:
-    """out: [tokens, value_heads, head_dim], from what `delta_rule` leaves in `mixed`."""
+    """Normalises and gates the outputs that `delta_rule` leaves in `mixed`. out: [tokens,
+    value_heads, head_dim]."""
     tokens, heads, head_dim = out.shape
     launch(
         _gated_norm, (tokens, triton.cdiv(heads, _HEADS_A_PROGRAM)),

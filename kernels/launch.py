@@ -30,6 +30,7 @@ SHARED_MEMORY = {
 
 @functools.cache
 def capability() -> int:
+    """The GPU's compute capability, such as 90."""
     return triton.runtime.driver.active.get_current_target().arch
 
 
@@ -52,6 +53,7 @@ def operation(twin: Callable[..., None]) -> Callable[[Callable[P, None]], Callab
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Runs a kernel, or on meta tensors only compiles it."""
     launched.add(kernel)
     early = _DEPENDENT_LAUNCH and capability() >= 90
     kernel.run(

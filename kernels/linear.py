@@ -51,8 +51,8 @@ def _linear(
 
 
 def _cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch sends float32 to MKL, which takes up to twice as long as oneDNN on AMD processors.
-    oneDNN costs more a call, so small products stay where they are."""
+    """The product in oneDNN, since torch's choice, MKL, takes up to twice as long on AMD
+    processors. oneDNN costs more a call, so small products stay where they are."""
     if (
         x.dtype == torch.float32
         and weight.numel() >= 2**17
@@ -96,8 +96,8 @@ def linear(
     staging: Staging | None = None,
     activation: Activation = SILU,
 ) -> None:
-    """`gated`: the weight is gate rows, then up rows, and out = activation(gate) * up.
-    `residual`: out +=."""
+    """out = x @ weight.T + bias, for the table's tokens. `gated`: the weight is gate rows, then up
+    rows, and out = activation(gate) * up. `residual`: out +=."""
     rows, width = out.shape
     arguments, form = operands(x, weight, table, staging)
     tile = choose_tile(rows, width, x.itemsize, gated, capability(), shared_memory(), form)

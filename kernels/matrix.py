@@ -23,7 +23,8 @@ QUARTER = tl.constexpr(32)
 
 @dataclass(frozen=True)
 class Matrix:
-    """Stands for [..., height, depth] weights. Leading dimensions count experts.
+    """Weights of shape [..., out_features, in_features], which kernels call height and depth.
+    Leading dimensions count experts.
 
     plain  values [..., height, depth]
     fp8    values uint8 [..., height, depth]; scales float32 [..., groups, height / n], each for
@@ -65,6 +66,7 @@ class Matrix:
         return replace(self, values=self.values[index], scales=scales)
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
+        """The plain weights that it stands for."""
         if self.scales is None:
             return self.values.to(dtype)
         if self.kind == "fp8":

@@ -49,7 +49,7 @@ def _add_normed(
 
 
 def _configuration(width: int) -> dict[str, int]:
-    """One for a width, so that the sum has one order."""
+    """The block and warps for a width: always the same, so that the sum has one order."""
     block = max(1024, triton.next_power_of_2(width))
     return {"BLOCK": block, "num_warps": min(block // 256, 16)}
 
@@ -83,7 +83,7 @@ def rms_norm(
     drawn: bool = False,
     offset: float = 0.0,
 ) -> None:
-    """`offset` is added to the scale in float32, where a small scale keeps its bits."""
+    """out = norm(hidden) * (scale + offset), in float32. With `drawn`, for the draws' tokens."""
     width = hidden.shape[1]
     launch(
         _rms_norm, (len(out),), out, hidden, scale, table, width, epsilon, int(drawn), offset,

@@ -42,7 +42,7 @@ def _twin(chunk_sums: Tensor, logits: Tensor, table: Tensor) -> None:
 
 @operation(_twin)
 def sum_chunks(chunk_sums: Tensor, logits: Tensor, table: Tensor) -> None:
-    """chunk_sums: [draws, chunks]."""
+    """Writes each chunk's logsumexp into chunk_sums: [draws, chunks]."""
     launch(
         _sum_chunks, tuple(chunk_sums.shape), chunk_sums, logits, table, logits.shape[1],
         CHUNK=CHUNK, num_warps=8,

@@ -29,7 +29,7 @@ def most_span_words(tokens: int) -> int:
 
 
 def span_section(spans: Records) -> list[Records]:
-    """The longest go first, so that no long span starts last."""
+    """The spans' part of the table. The longest go first, so that no long span starts last."""
     spans = spans[np.argsort(-spans["tokens"])]
     counts = -(-spans["tokens"] // PIECE_TOKENS)
     pieces = np.empty(counts.sum(), PIECE)
@@ -50,13 +50,15 @@ def find_spans(table):
 
 @triton.jit
 def source_slot(span, side_table, context):
-    """Negative for the empty state."""
+    """The slot of the state that a span starts from. Negative for the empty state."""
     before = tl.load(span + ROW).to(tl.int64) * context + tl.load(span + POSITION) - 1
     inherits = tl.load(span + INHERITS) != 0
     return tl.where(inherits, tl.load(side_table + before, inherits, 0), tl.load(span + SOURCE))
 
 
 class Span(NamedTuple):
+    """A span, as the twins read it."""
+
     tokens: slice
     # None for the empty state.
     source: int | None
@@ -65,6 +67,7 @@ class Span(NamedTuple):
 
 
 def read_spans(table: Tensor, side_table: Tensor) -> Iterator[Span]:
+    """The table's spans, for the twins."""
     data, slots = table.numpy(), side_table.numpy()
     at = extra_at(TOKEN, data[0])
     for record in data[at + 2 :][: data[at] * words(SPAN)].view(SPAN).tolist():

@@ -180,7 +180,9 @@ def rotate_and_cache(
     side: bool = False,
     rotation: Rotation = _PLAIN,
 ) -> None:
-    """qkv: [tokens, heads + 2 * kv_heads, head_dim]; keys, values: [slots, kv_heads, head_dim];
+    """Normalises and turns queries and keys, and writes keys and values to the tokens' slots.
+
+    qkv: [tokens, heads + 2 * kv_heads, head_dim]; keys, values: [slots, kv_heads, head_dim];
     angles: cosines and then sines, for each position and as many columns as turn;
     cache_scales: [2, slots, kv_heads], if the cache is in FP8. `offset` is added to the norms'
     scales. `side`: write to the tokens' side slots.

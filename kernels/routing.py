@@ -18,13 +18,15 @@ _COLUMNS_A_PROGRAM = 512
 
 
 class Routes(NamedTuple):
+    """Which tokens go to which experts. A pair is token * chosen + the expert's rank for it."""
+
     counts: Tensor  # int32 [experts]: zero before `route`, and again after `combine`
     pairs: Tensor  # int32 [experts, most tokens]: each row begins with that expert's pairs
     shares: Tensor  # float32 [most tokens, chosen]: the weight of each pair in its token's sum
 
 
 def expert_block(experts: int) -> int:
-    """One size serves every published model, so that they share their compiled kernels."""
+    """The block that holds the experts: one size for all published models, to share kernels."""
     return max(512, triton.next_power_of_2(experts))
 
 
@@ -84,9 +86,9 @@ def route(
     gain: float = 1.0,
     expert_scales: Tensor | None = None,
 ) -> None:
-    """logits: float32 [tokens, experts]; ties go to the lowest id. The shares are a softmax of
-    logits * gain over all experts or, with `renormalise`, over the chosen ones, each times its
-    expert's scale."""
+    """Chooses each token's experts. logits: float32 [tokens, experts]; ties go to the lowest id.
+    The shares are a softmax of logits * gain over all experts or, with `renormalise`, over the
+    chosen ones, each times its expert's scale."""
     experts, room = routes.pairs.shape
     launch(
         _route, (len(logits),), logits, *routes, expert_scales, table, experts, room,

@@ -14,6 +14,8 @@ TABLE = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
+    """How a matmul is cut into programs, and how each program is compiled."""
+
     rows: int
     columns: int
     depth: int
@@ -74,7 +76,7 @@ def measured_tiles() -> dict[Problem, Tile]:
 
 
 def _fitted(tile: Tile, gated: bool, shared_memory: int) -> Tile:
-    """A gated matmul reads two weight tiles a step; the pipeline takes what memory is left."""
+    """The tile with as many stages as shared memory holds. A gated one reads two weight tiles."""
     if gated and tile.columns >= 128:
         tile = tile._replace(columns=tile.columns // 2)
     elif gated:
@@ -97,6 +99,7 @@ def choose_tile(
     shared_memory: int,
     form: str = "plain",
 ) -> Tile:
+    """A matmul's tile: the measured one if the table has it, or else the rule's."""
     if itemsize == 4:
         return _FLOAT32[rows > 32] if form == "plain" else Tile(16, 16, 128, stages=1)
     problem = Problem(capability, form, gated, rows, columns, shared_memory)

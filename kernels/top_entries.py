@@ -97,8 +97,9 @@ def _twin(entries: Tensor, logits: Tensor | None, table: Tensor, lanes: int) -> 
 
 @operation(_twin)
 def top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, lanes: int) -> None:
-    """The lanes read `logits`, or with None the scores of other entries. Where a lane has fewer
-    than k values above -inf, the rest of its entries score -inf. `lanes` only sizes the grid."""
+    """Writes each lane's best entries. The lanes read `logits`, or with None the scores of other
+    entries. Where a lane has fewer than k values above -inf, the rest of its entries score -inf.
+    `lanes` only sizes the grid."""
     source = entries.view(torch.float32) if logits is None else logits
     launch(
         _top_entries, (lanes,), entries, source, table, OF_ENTRIES=logits is None, num_warps=WARPS

@@ -54,6 +54,8 @@ _commits: dict[tuple[object, ...], str] = {}
 
 @dataclass(frozen=True)
 class _Source:
+    """A folder or a repository, from which files are wanted."""
+
     config: EngineConfig
     name: str
     revision: str | None
@@ -77,7 +79,7 @@ def fetch_metadata(config: EngineConfig) -> Path:
 
 
 def fetch_tokenizer(config: EngineConfig) -> Path:
-    """Unless the operator names another, the tokenizer of the very commit that is served."""
+    """A folder with the tokenizer that the operator names, or else the served commit's."""
     name = config.tokenizer or config.model
     if name == config.model and not config.tokenizer_revision:
         source = _model_source(config).pinned_to(_model_folder(config))
@@ -93,6 +95,7 @@ def fetch_tokenizer(config: EngineConfig) -> Path:
 
 
 def fetch_weights(config: EngineConfig) -> list[Path]:
+    """The model's safetensors files, downloaded if they are not on disk."""
     source = _model_source(config)
     folder = _on_disk(source, _has_model) or _download_weights(source)
     names = _weight_names(folder)
@@ -108,7 +111,7 @@ def fetch_weights(config: EngineConfig) -> list[Path]:
 
 
 def weights_on_disk(config: EngineConfig) -> list[Path]:
-    """Downloads nothing, and is empty if the weights have yet to come."""
+    """The model's safetensors files, or none if they have yet to be downloaded."""
     folder = _on_disk(_model_source(config), _has_model)
     return [folder / name for name in _weight_names(folder)] if folder else []
 
@@ -143,7 +146,7 @@ def _has_files(folder: Path, names: Sequence[str]) -> bool:
 
 
 def _has_model(folder: Path) -> bool:
-    """Configs count only beside their weights, so that the two never come from two commits."""
+    """Whether it has both config and weights, so that the two never come from two commits."""
     if truncated_files(folder, [*_METADATA, _WEIGHTS_INDEX]):
         return False
     names = _weight_names(folder)
@@ -252,7 +255,7 @@ def _retry_after_s(error: Exception) -> int:
 
 
 def _reason(error: Exception) -> str:
-    """Never the library's own message, which may hold a header or a signed URL."""
+    """Why a download failed. The library's own message may hold a header or a signed URL."""
     if response := _response(error):
         return f"the Hub answered with status {response.status_code}"
     *_, first = _causes(error)

@@ -15,7 +15,7 @@ def searched_caches(config: EngineConfig) -> tuple[str, ...]:
 
 
 def cached_snapshots(config: EngineConfig, repo: str, revision: str | None) -> Iterator[Path]:
-    """In the order of search. Any of them may lack files."""
+    """A revision's folders in the caches, in the order of search. Any may lack files."""
     # RunPod lower-cases some of these folders.
     wanted = f"models--{repo.replace('/', '--')}".lower()
     for cache in searched_caches(config):

@@ -12,7 +12,7 @@ from prong.engine.errors import StartupError
 
 @dataclass(frozen=True)
 class JsonFields:
-    """In the typed getters, null counts as absent, and a field with no default is required."""
+    """A JSON object with typed getters. Null counts as absent, and no default means required."""
 
     path: Path
     values: Mapping[str, Any]

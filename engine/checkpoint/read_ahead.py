@@ -17,7 +17,7 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 class ReadAhead:
-    """Starts at once. A file that cannot be read is left for its real reader to report."""
+    """Threads that page files in, from now on. Any fault is left for the real reader to report."""
 
     def __init__(self, files: Sequence[Path], most_bytes: int) -> None:
         self._pieces: deque[tuple[Path, int, int]] = deque()
@@ -44,6 +44,7 @@ class ReadAhead:
 
 
 def page_in(path: Path, start: int, end: int) -> None:
+    """Brings a range of a file into the page cache."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere, path.open("rb") as file:
         # Unlike a read, this copies nothing; unlike a hint, it is never cut short.
         while sent := os.sendfile(nowhere.fileno(), file.fileno(), start, end - start):
@@ -51,7 +52,7 @@ def page_in(path: Path, start: int, end: int) -> None:
 
 
 def spare_memory() -> int:
-    """Reading more than this could push out what was read first, or the libraries."""
+    """The bytes to read ahead. More could push out what was read first, or the libraries."""
     limits = [psutil.virtual_memory().available]
     for path in _MEMORY_LIMITS:
         with suppress(OSError, ValueError):  # With no limit, the file says "max".

@@ -39,6 +39,8 @@ _DTYPES = _FLOATS | _CODES
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     name: str
     path: Path
     dtype: str
@@ -52,7 +54,7 @@ class StoredTensor:
         return self.dtype in _FLOATS
 
     def expect(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> "StoredTensor":
-        """Any plain float will do for another."""
+        """Itself, if it has this shape and dtype. Any plain float will do for another."""
         kinds = [name for name, code in _CODES.items() if code == dtype] or list(_FLOATS)
         if self.dtype not in kinds:
             raise StartupError(
@@ -94,7 +96,7 @@ Read = Callable[[StoredTensor], Tensor]
 
 @dataclass(frozen=True)
 class Repack:
-    """Work that is more than a copy. `stored` is the largest tensor that it reads."""
+    """A fill that is more than a copy. `stored` is the largest tensor that it reads."""
 
     stored: StoredTensor
     target: Tensor
@@ -113,11 +115,14 @@ class Repack:
         return self.stored.end - self.stored.start
 
 
+# What brings one weight from the checkpoint to the device.
 Fill = tuple[StoredTensor, Tensor] | Repack
 
 
 @dataclass(frozen=True)
 class _Chunk:
+    """A run of a file's bytes that fits a staging buffer, and where it goes."""
+
     path: Path
     start: int
     dtype: torch.dtype
@@ -177,7 +182,7 @@ def copy_tensors(fills: Sequence[Fill]) -> None:
 
 
 class _Copier:
-    """Gives each thread its own staging buffer and, on a GPU, its own stream.
+    """Copies chunks from many threads, each with a staging buffer and, on a GPU, a stream.
 
     Work that allocates on the GPU takes turns on a few streams instead, since each stream keeps
     the most that it ever needed, and all of that must fit in the budget's reserve.

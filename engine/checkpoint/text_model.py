@@ -9,7 +9,7 @@ _OUTER_FIELDS = ("quantization_config", "compression_config", "eos_token_id")
 
 
 def text_fields(whole: JsonFields, model_type: str) -> JsonFields:
-    """`model_type` is the text model's, if its section does not say."""
+    """The text model's config. `model_type` is its type, if its section does not say."""
     text = JsonFields(whole.path, whole.section("text_config"))
     dtypes = (each.values.get(name) for each in (text, whole) for name in ("dtype", "torch_dtype"))
     values = {"model_type": model_type, **text.values, "architectures": None}

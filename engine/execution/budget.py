@@ -118,7 +118,7 @@ def asked_capacity(config: EngineConfig, model: ModelDescription, on_cpu: bool) 
 def fit_capacity(
     config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
 ) -> Capacity:
-    """`room` is the memory that the weights leave."""
+    """The longest context, and then the largest cache, in the `room` that the weights leave."""
     capacity = asked_capacity(config, model, on_cpu)
 
     def bytes_for(trial: Capacity) -> int:

@@ -25,6 +25,8 @@ from prong.kernels.tables import ENTRY, OUTCOME, words
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes of a runner's memory, which bound what a step and the cache can hold."""
+
     pages: int
     rows: int
     context: int
@@ -47,6 +49,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Buffers:
+    """All of a runner's memory but the weights. `table` describes the step under way."""
+
     table: Tensor
     cache: Cache
     scratch: Scratch
@@ -128,6 +132,7 @@ def allocate_buffers(
 
 
 def total_bytes(value: Any) -> int:
+    """The size of every tensor in a nest of dataclasses, tuples and dicts."""
     if value is None:
         return 0
     if isinstance(value, Tensor):

@@ -25,6 +25,8 @@ def _column(table: Tensor, layout: np.dtype, name: str, count: int) -> Tensor:
 
 
 class PackedDecoder:
+    """Runs a transformers model's body and head, and takes over its attention."""
+
     def __init__(
         self, model: nn.Module, layout: AttentionLayout, buffers: Buffers, capacity: Capacity
     ) -> None:
@@ -45,7 +47,7 @@ class PackedDecoder:
 
     @torch.no_grad()
     def forward(self, tokens: int) -> None:
-        """The table holds exactly `tokens` tokens."""
+        """Runs the body on the table's tokens, of which there are exactly `tokens`."""
         cache, table = self.cache, self._table
         embed(
             self._hidden[:tokens], self._no_embedding, table,
@@ -71,7 +73,7 @@ class PackedDecoder:
         s_aux: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width]."""
+        """One layer's attention, from [1, heads, tokens, width] to [1, tokens, heads, width]."""
         index, layer = next(self._coming)
         cache, table, tokens = self.cache, self._table, query.shape[2]
         qkv = self._qkv[:tokens]
@@ -94,7 +96,7 @@ class PackedDecoder:
 
     @torch.no_grad()
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
-        """Rows past the table's count score some token or other, and are never read."""
+        """Writes the draws' logits. Rows past the table's count score any token, unread."""
         drawn = _column(draw_table, DRAW, "hidden", len(logits)).clamp(0, self._ids.shape[1] - 1)
         hidden = self._output.last_hidden_state[:, drawn]
         output = type(self._output)(last_hidden_state=hidden)

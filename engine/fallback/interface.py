@@ -25,7 +25,7 @@ AttentionMaskInterface.register(MASKED, lambda **options: _handler.get().mask(**
 
 
 def use_attention(model: nn.Module, name: str) -> None:
-    """Unlike `set_attn_implementation`, this reaches layers that hold a copy of the config."""
+    """Sets the attention implementation, even in layers that hold a copy of the config."""
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             config._attn_implementation = name
@@ -33,6 +33,7 @@ def use_attention(model: nn.Module, name: str) -> None:
 
 @contextmanager
 def handled_by(handler: object) -> Iterator[None]:
+    """Sends the model's calls of attention and of masks to the handler's methods meanwhile."""
     token = _handler.set(handler)
     try:
         yield

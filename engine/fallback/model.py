@@ -26,6 +26,8 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 @dataclass(frozen=True)
 class FallbackModel:
+    """A transformers model that can run on the paged cache, before its weights are loaded."""
+
     name: str
     model_class: Any
     config: Any
@@ -46,7 +48,7 @@ def failure(error: Exception) -> str:
 
 
 def inspect_model(folder: Path, settings: EngineConfig) -> FallbackModel:
-    """Raises StartupError, with the model's name and the reason."""
+    """Probes a folder's model. If it is unfit, raises StartupError with its name and why."""
     stated = read_fields(folder / "config.json")
     architectures = ", ".join(stated.listed("architectures", str)) or "this architecture"
     name = f"{architectures} (model_type {stated.values.get('model_type')})"
@@ -130,6 +132,7 @@ def _check_modules(model: Any) -> None:
 def _describe(
     stated: JsonFields, config: Any, layout: AttentionLayout, settings: EngineConfig
 ) -> ModelDescription:
+    """The stand-in: a Llama whose cache has the layout's shape."""
     layers = layout.layers
     heads, kv_heads, *_ = layers[0]
     # Narrower heads are padded with zeros.

@@ -28,7 +28,7 @@ _KNOWN = {
 
 
 class UnsuitableError(Exception):
-    """Its message completes "... is not supported, since it"."""
+    """A reason to refuse a model. It completes "... is not supported, since it"."""
 
 
 class AttentionCall(NamedTuple):
@@ -42,6 +42,8 @@ class AttentionCall(NamedTuple):
 
 
 class AttentionLayout(NamedTuple):
+    """What a model asks of attention, call by call."""
+
     layers: list[AttentionCall]
     # The name of the module that turns tokens into hidden states.
     body: str
@@ -49,7 +51,7 @@ class AttentionLayout(NamedTuple):
 
 
 class _WithoutValues(TorchDispatchMode):
-    """Code that reads a meta tensor, as a router of experts does, finds zeros."""
+    """A mode in which code that reads a meta tensor, as a router of experts does, finds zeros."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,6 +72,8 @@ class _WithoutValues(TorchDispatchMode):
 
 
 class _Recorder:
+    """Stands in for attention and masks, and notes or refuses each call."""
+
     def __init__(self) -> None:
         self.layers: list[AttentionCall] = []
         self._masks: list[tuple[Tensor, int | None]] = []
@@ -77,7 +81,7 @@ class _Recorder:
     def mask(
         self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
     ) -> Tensor:
-        """A model may build masks that no layer uses, so an odd one is only noted here."""
+        """Notes a mask's window. An odd mask is not refused yet, since no layer may use it."""
         window = local_size or 0
         keys = torch.arange(2 * window + 8)
         queries, first = keys[[0, window + 3, -1], None], torch.tensor(0)
@@ -116,7 +120,7 @@ class _Recorder:
 
 @torch.no_grad()
 def probe(model: PreTrainedModel) -> AttentionLayout:
-    """`model` is on the meta device, and is of no use afterwards. Raises UnsuitableError."""
+    """Finds a meta model's layout, which spoils the model. Raises UnsuitableError."""
     use_attention(model, MASKED)
     outputs: dict[str, Any] = {}
     for name, module in model.named_modules():

@@ -31,7 +31,7 @@ class FallbackRunner:
         self._uploader = PlanUploader(description, capacity, buffers)
 
     def load_kernels(self) -> None:
-        """No variant that a forward pass launches depends on the number of tokens."""
+        """Launches every variant. One token does it, since none depends on their number."""
         plan = ForwardPlan(pages=[0])
         plan.add_span(row=0, start=0, tokens=[0])
         self.forward(plan)

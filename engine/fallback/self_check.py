@@ -42,7 +42,7 @@ def disagreement(model: nn.Module, fallback: FallbackModel, dtype: torch.dtype) 
 
 
 def _own_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    """In two parts, since a model may read its own cache in a way that no single pass shows."""
+    """The model's own logits, in two passes, so that it reads its own cache too."""
     use_attention(model, "eager")
     early, late = ids.chunk(2, dim=1)
     first = model(input_ids=early, use_cache=True, return_dict=True)

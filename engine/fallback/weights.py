@@ -15,6 +15,7 @@ _COPIES = 3
 
 
 def working_bytes(fallback: FallbackModel, capacity: Capacity) -> int:
+    """An estimate of what transformers allocates during a step."""
     layers = capacity.tokens * fallback.widest
     head = capacity.draws * fallback.layout.vocab_size
     return 4 * _COPIES * max(layers, head)
@@ -39,6 +40,7 @@ def load_model(
 
 
 def check_model(model: nn.Module, fallback: FallbackModel, dtype: torch.dtype) -> None:
+    """Refuses a model whose logits on the paged cache are not its own."""
     try:
         found = disagreement(model, fallback, dtype)
     except Exception as error:

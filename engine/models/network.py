@@ -25,11 +25,8 @@ class Network:
         self, model: ModelDescription, dtype: torch.dtype, device: torch.device | str
     ) -> None:
         self.builder = root = Builder(model, dtype, device)
-        body, hidden, shape = (
-            root.under("model"),
-            model.hidden_size,
-            (model.vocab_size, model.hidden_size),
-        )
+        body, hidden = root.under("model"), model.hidden_size
+        shape = (model.vocab_size, hidden)
         # The residual stream's own.
         root.scratch("hidden", hidden)
         root.scratch("normed", hidden)

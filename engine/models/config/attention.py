@@ -16,6 +16,8 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 @dataclass(frozen=True)
 class HeadShape:
+    """The heads of one kind of attention layer, full or sliding."""
+
     kv_heads: int
     head_dim: int
     # How many of a head's columns rope turns.
@@ -26,6 +28,7 @@ class HeadShape:
 
 
 def parse_windows(config: JsonFields, traits: Traits) -> tuple[int, ...]:
+    """Each layer's window, or 0 if it has none."""
     layers = config.count("num_hidden_layers")
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
     window = config.count("sliding_window") if slides or traits.rope_by_layer_type else 0

@@ -27,6 +27,8 @@ SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model's shape and traits, with the operator's formats. Its layers are built from this."""
+
     family: str
     traits: Traits
     vocab_size: int
@@ -72,7 +74,7 @@ class ModelDescription:
 
     @property
     def head_shapes(self) -> dict[int, HeadShape]:
-        """By window, for the kinds of layer that it has."""
+        """The heads of each kind of layer that it has, by window."""
         return {window: self.head_shape(window) for window in set(self.windows)}
 
     def head_shape(self, window: int) -> HeadShape:
@@ -83,13 +85,14 @@ class ModelDescription:
 
 
 def read_description(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
-    """Raises StartupError for a model that the decoder would not compute correctly."""
+    """Describes a folder's model. Raises StartupError if the decoder would compute it wrongly."""
     stated = read_fields(folder / "config.json")
     _refuse_embedding_model(folder)
     return parse_description(stated, settings or EngineConfig(str(folder)))
 
 
 def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
+    """Describes a config.json. Raises UnknownFamilyError for a model that no family takes."""
     model_type = str(stated.values.get("model_type"))
     if text := CONTAINERS.get(model_type):
         _check_architecture(stated, text.containers[model_type], *text.architectures)
@@ -189,7 +192,7 @@ def _activation(config: JsonFields, field: str) -> str:
 
 
 def _refuse_embedding_model(folder: Path) -> None:
-    """Its config.json may be a generator's. sentence-transformers' list of modules tells."""
+    """Knows one by sentence-transformers' modules, since its config may be a generator's."""
     modules = folder / "modules.json"
     if modules.exists() and b"Pooling" in modules.read_bytes():
         raise StartupError(

@@ -11,6 +11,8 @@ MOST_EXPERTS = 1024
 
 @dataclass(frozen=True)
 class ExpertConfig:
+    """The shape of a model's mixtures of experts."""
+
     count: int
     # How many of them a token goes through.
     chosen: int

@@ -14,6 +14,8 @@ Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized
 
 @dataclass(frozen=True)
 class Scheme:
+    """How one quantised matrix is stored."""
+
     layout: Layout
     # The columns that share a scale (0 is all of them), and the rows.
     group: int = 0
@@ -37,6 +39,8 @@ _EVERY = re.compile("")
 
 @dataclass(frozen=True)
 class Quantisation:
+    """A checkpoint's schemes. The first rule that matches a module gives its own."""
+
     rules: tuple[SchemeRule, ...] = ()
 
     def scheme(self, module: str) -> Scheme | None:
@@ -45,11 +49,12 @@ class Quantisation:
 
     @property
     def stages_inputs(self) -> bool:
+        """Whether some matmul's inputs are rounded or reordered first, which takes scratch."""
         return any(each.rounds_inputs or each.reordered for _, each in self.rules if each)
 
 
 def read_quantisation(config: JsonFields, wanted: str | None) -> Quantisation:
-    """`wanted` is the operator's choice, which a quantised checkpoint overrules."""
+    """The checkpoint's own quantisation, or else `wanted`, the operator's choice."""
     values = config.section("quantization_config") or config.section("compression_config")
     fields, older = JsonFields(config.path, values), config.path.with_name("quantize_config.json")
     if not values and older.exists():
@@ -77,7 +82,7 @@ def _unsupported(what: str) -> StartupError:
 
 
 def _require(fields: JsonFields, method: str, name: str, *allowed: Any) -> Any:
-    """The first allowed value is the default."""
+    """A field's value, which must be one of `allowed`. The first is the default."""
     value = fields.values[name] if fields.has(name) else allowed[0]
     if (value.lower() if isinstance(value, str) else value) not in allowed:
         raise _unsupported(f"{method} with {name} {str(value)[:60]}")
@@ -92,7 +97,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _skipped(fields: JsonFields) -> Iterator[SchemeRule]:
-    """Each name is a pattern for a module or its parent, or else a part of the module's path."""
+    """Rules for modules left unquantised, named by a pattern, a parent or a part of the path."""
     for name in fields.listed("modules_to_not_convert", str) + fields.listed("ignored_layers", str):
         part = re.escape(name)
         yield _pattern(rf"(?:{name})(?:(?<=\.)|\.|$)|.*{part}$|.*\.{part}\."), None

@@ -11,6 +11,8 @@ _HEAD_DIMS = (16, 32, 64, 128)
 
 @dataclass(frozen=True)
 class RecurrentConfig:
+    """The shape of a model's recurrent layers."""
+
     # The other layers have attention.
     layers: frozenset[int]
     key_heads: int
@@ -19,7 +21,7 @@ class RecurrentConfig:
 
     @property
     def mixed_heads(self) -> int:
-        """Queries, keys and values."""
+        """How many heads the convolution mixes: queries, keys and values."""
         return 2 * self.key_heads + self.value_heads
 
 

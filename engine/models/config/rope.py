@@ -14,6 +14,8 @@ ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary embedding's frequencies, and how they are stretched for a longer context."""
+
     kind: str
     theta: float
     # How many times slower the stretched frequencies turn.
@@ -135,7 +137,7 @@ def _scaled_rope(kind: str, fields: JsonFields, context: int, original: int) -> 
 
 
 def scaled_context(rope: Rope, max_position_embeddings: int) -> int:
-    """vLLM's rule. Llama 3 configs already state the stretched length."""
+    """The context that a stretched rope allows, by vLLM's rule. Llama 3's configs state it."""
     if rope.kind == "yarn":
         return int(rope.original_context * rope.factor)
     if rope.kind == "linear":

@@ -20,6 +20,7 @@ Modules = Mapping[str, int]
 
 
 def scheme_of(quantisation: Quantisation, modules: Modules) -> Scheme | None:
+    """The scheme that the modules share, or None if they are not quantised."""
     scheme, *others = {quantisation.scheme(module) for module in modules}
     if others:
         raise StartupError(
@@ -37,6 +38,8 @@ def allocate_matrix(
     device: torch.device | str,
     stack: tuple[int, ...] = (),
 ) -> Matrix:
+    """An empty matrix for the modules' rows. `stack` is any leading dimension, for experts."""
+
     def empty(*shape: int, of: torch.dtype = dtype) -> Tensor:
         return torch.empty(stack + shape, dtype=of, device=device)
 

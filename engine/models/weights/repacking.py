@@ -29,6 +29,7 @@ def round_to_fp8(weight: StoredTensor, target: Matrix, read: Read) -> None:
 
 
 def fp8_scales(stored: StoredTensor, scheme: Scheme, target: Matrix) -> Callable[[Read], None]:
+    """Checks the stored scales' shape, and returns what spreads them over the target's rows."""
     scales = target.scales
     assert scales is not None
     shape = (-(-target.out_features // scheme.block_rows), len(scales))
@@ -45,6 +46,8 @@ def fp8_scales(stored: StoredTensor, scheme: Scheme, target: Matrix) -> Callable
 
 
 class StoredInt4(NamedTuple):
+    """The tensors of one 4-bit module."""
+
     codes: StoredTensor
     scales: StoredTensor
     zeros: StoredTensor | None
@@ -86,6 +89,7 @@ def _nibbles(words: Tensor, interleaved: bool = False) -> Tensor:
 
 
 def int4(stored: StoredInt4, scheme: Scheme, target: Matrix, read: Read) -> None:
+    """Fills the target from AWQ's, GPTQ's or compressed-tensors' packing."""
     height, depth, awq = target.out_features, target.in_features, scheme.layout == "awq"
     assert target.scales is not None
     scales, zeros = target.scales.unbind(2)
@@ -138,7 +142,7 @@ def interleaved_biases(stored: StoredTensor, sides: int, target: Tensor, read: R
 def interleaved_expert(
     stored: Sequence[StoredTensor], sides: int, target: Matrix, read: Read
 ) -> None:
-    """`stored` is MXFP4 blocks and their scales, or else plain weights, inputs first."""
+    """Fills one expert from MXFP4 blocks and their scales, or from plain weights, inputs first."""
     first = read(stored[0])
     weights = _parted(first if target.kind == "mxfp4" else first.T, sides)
     if target.scales is None:
