@@ -18,7 +18,7 @@ BAND = tl.constexpr(8)
 @triton.jit(do_not_specialize=["group_bits", "scale_rows", "biased", "residual"])
 def _linear(
     out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
-    bias, table, width, biased, residual, slope, bend,
+    bias, table, width, biased, residual, slope, bend, gain,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -45,8 +45,10 @@ def _linear(
         if GATED:
             up += tl.load(bias + width + columns, with_bias, 0.0).to(tl.float32)
             total = activate(total, slope, bend) * up
-        elif residual != 0:
-            total += tl.load(target, inside).to(tl.float32)
+        else:
+            total *= gain
+            if residual != 0:
+                total += tl.load(target, inside).to(tl.float32)
         tl.store(target, total, inside)
 
 
@@ -72,6 +74,7 @@ def _twin(
     residual: bool = False,
     staging: Staging | None = None,
     activation: Activation = SILU,
+    gain: float = 1.0,
 ) -> None:
     count = table.numpy()[0]
     product = _cpu_product(x[:count], weight.dequantised(x.dtype), bias)
@@ -79,9 +82,9 @@ def _twin(
         gate, up = product.chunk(2, dim=1)
         torch.mul(activate_in_torch(gate, activation), up, out=out[:count])
     elif residual:
-        out[:count].add_(product)
+        out[:count].add_(product, alpha=gain)
     else:
-        out[:count] = product
+        out[:count] = product if gain == 1 else product * gain
 
 
 @operation(_twin)
@@ -95,16 +98,17 @@ def linear(
     residual: bool = False,
     staging: Staging | None = None,
     activation: Activation = SILU,
+    gain: float = 1.0,
 ) -> None:
-    """out = x @ weight.T + bias, for the table's tokens. `gated`: the weight is gate rows, then up
-    rows, and out = activation(gate) * up. `residual`: out +=."""
+    """out = (x @ weight.T + bias) * gain, for the table's tokens. `residual`: out +=. `gated`: the
+    weight is gate rows, then up rows, and out = activation(gate) * up, with no gain."""
     rows, width = out.shape
     arguments, form = operands(x, weight, table, staging)
     tile = choose_tile(rows, width, x.itemsize, gated, capability(), shared_memory(), form)
     launch(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
-        int(bias is not None), int(residual), *activation, FORMAT=form,
+        int(bias is not None), int(residual), *activation, gain, FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -59,6 +59,6 @@ class Decoder:
         hidden, normed = buffers["hidden"], buffers["normed"][: len(logits)]
         offset = model.traits.norm_offset
         rms_norm(normed, hidden, network.norm, draw_table, model.norm_eps, True, offset)
-        linear(logits, normed, Matrix(network.head), None, draw_table)
+        linear(logits, normed, Matrix(network.head), None, draw_table, gain=model.logit_multiplier)
         if model.logit_cap:
             soft_cap(logits, draw_table, model.logit_cap)

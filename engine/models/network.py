@@ -32,9 +32,10 @@ class Network:
         root.scratch("normed", hidden)
         root.scratch("branch", hidden * model.traits.branch_norms)
         self.embedding = root.tensor(_EMBEDDING, *shape)
-        # Rounded to the weights' dtype, as in training.
-        gain = hidden**0.5 if model.traits.scaled_embedding else 1.0
-        self.embedding_gain = torch.tensor(gain, dtype=dtype, device="cpu").item()
+        self.embedding_gain = model.embedding_multiplier
+        if model.traits.scaled_embedding:
+            # Rounded to the weights' dtype, as in training.
+            self.embedding_gain *= torch.tensor(hidden**0.5, dtype=dtype, device="cpu").item()
         self.layer_embeddings = LayerEmbeddings(body) if model.layer_input_size else None
         self.layers = [
             Layer(body.under(f"layers.{index}"), index, self.layer_embeddings)

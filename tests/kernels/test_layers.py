@@ -67,6 +67,16 @@ def test_linear(device, dtype, kind, bucket, count):
     assert (out[count:] == UNTOUCHED).all()
 
 
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_gain_multiplies_the_product_and_its_bias_alone(device, residual):
+    options = {"dtype": torch.bfloat16, "device": device}
+    x, weight, bias = (noise(*shape, **options) / 4 for shape in [(16, 272), (70, 272), (70,)])
+    out = torch.full((16, 70), UNTOUCHED, **options)
+    linear(out, x, Matrix(weight), bias, table_of(TOKEN, 16, device), residual=residual, gain=0.263)
+    exact = 0.263 * (x.double() @ weight.double().T + bias.double())
+    assert_close(out, exact + UNTOUCHED * residual)
+
+
 def test_a_tall_product_covers_every_band(gpu):
     options = {"dtype": torch.float32, "device": gpu}
     x, weight = noise(1024, 16, **options), noise(130, 16, **options)

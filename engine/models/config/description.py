@@ -51,6 +51,10 @@ class ModelDescription:
     mlp_bias: bool
     # The width of the embedding that each layer has of its own; 0 is none.
     layer_input_size: int
+    # These multiply the embeddings, what a dense part adds with no norm, and the logits.
+    embedding_multiplier: float
+    residual_multiplier: float
+    logit_multiplier: float
     # Logits become cap * tanh(logit / cap); 0 leaves them.
     logit_cap: float
     experts: ExpertConfig | None
@@ -109,7 +113,7 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
     # Gemma's configs already state the stretched length.
     if not traits.rope_by_layer_type:
         positions = scaled_context(full_heads.rope, positions)
-    root, cap = "query_pre_attn_scalar", "final_logit_softcapping"
+    cap = "final_logit_softcapping"
     vocab_size = config.count("vocab_size")
     # The family's usual EOS id is only a guess, so one in generation_config.json replaces it.
     eos_sources = (stated if generation.has("eos_token_id") else config, generation)
@@ -123,7 +127,7 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
         heads=config.count("num_attention_heads"),
         full_heads=full_heads,
         sliding_heads=parse_head_shape(config, traits, windows, slides=True),
-        score_scale=config.positive(root) ** -0.5 if config.has(root) else None,
+        score_scale=_score_scale(config),
         shared_cache_layers=shared_cache_layers(config, windows),
         doubled_mlp=config.flag("use_double_wide_mlp"),
         activation=_activation(config, traits.activation_field),
@@ -131,6 +135,9 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
         attention_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
         layer_input_size=_layer_input_size(config),
+        embedding_multiplier=float(config.number("embedding_multiplier", 1)),
+        residual_multiplier=float(config.number("residual_multiplier", 1)),
+        logit_multiplier=1 / config.positive("logits_scaling", 1),
         logit_cap=float(config.positive(cap)) if config.has(cap) else 0.0,
         experts=parse_experts(config, traits.experts),
         recurrent=parse_recurrent(config, traits),
@@ -180,6 +187,12 @@ def _find_family(config: JsonFields) -> Family:
         raise UnknownFamilyError(_unsupported(config))
     _check_architecture(config, *family.architectures)
     return family
+
+
+def _score_scale(config: JsonFields) -> float | None:
+    if config.has("query_pre_attn_scalar"):
+        return config.positive("query_pre_attn_scalar") ** -0.5
+    return config.positive("attention_multiplier") if config.has("attention_multiplier") else None
 
 
 def _activation(config: JsonFields, field: str) -> str:

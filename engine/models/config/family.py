@@ -23,7 +23,8 @@ _OPTIONAL_FIELDS = {
         "sliding_window_pattern", "decoder_sparse_step", "mlp_only_layers", "moe_intermediate_size",
         "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping",
         "use_bidirectional_attention", "attention_k_eq_v", "num_kv_shared_layers",
-        "use_double_wide_mlp", "hidden_size_per_layer_input",
+        "use_double_wide_mlp", "hidden_size_per_layer_input", "attention_multiplier",
+        "embedding_multiplier", "residual_multiplier", "logits_scaling",
     )),
 }  # fmt: skip
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -49,12 +50,10 @@ class ResidualStream:
         rms_norm(out, x, scale, self.table, model.norm_eps, offset=model.traits.norm_offset)
         return out
 
-    def project(
-        self, out: Tensor, x: Tensor, by: Projection, gated: bool = False, residual: bool = False
-    ) -> Tensor:
+    def project(self, out: Tensor, x: Tensor, by: Projection, **options: Any) -> Tensor:
         """Every dense projection goes through here. The options are `linear`'s."""
-        staging = self.scratch.staging
-        linear(out, x, by.matrix, by.bias, self.table, gated, residual, staging, self.activation)
+        options |= {"staging": self.scratch.staging, "activation": self.activation}
+        linear(out, x, by.matrix, by.bias, self.table, **options)
         return out
 
     def add_normed(self, out: Tensor, x: Tensor, scale: Tensor, scalar: Tensor | None) -> None:
@@ -67,6 +66,6 @@ class ResidualStream:
         """Adds a projection of x to the hidden states. With a `norm` it goes through that, and
         `scalar` then multiplies the sum."""
         if norm is None:
-            self.project(self.hidden, x, by, residual=True)
+            self.project(self.hidden, x, by, residual=True, gain=self.model.residual_multiplier)
         else:
             self.add_normed(self.hidden, self.project(self.branch, x, by), norm, scalar)
