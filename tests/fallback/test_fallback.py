@@ -24,7 +24,11 @@ ARCHITECTURES = {
     # Heads of 10 are padded.
     "gpt_neox": {"hidden_size": 40},
     "olmo2": GROUPED,
-    "granite": GROUPED | {"attention_multiplier": 0.6, "logits_scaling": 0.5},
+    # With experts, so not the Granite that the decoder knows.
+    "granitemoehybrid": GROUPED | {
+        "attention_multiplier": 0.6, "logits_scaling": 0.5, "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope", "shared_intermediate_size": 32,
+    },
     "cohere": GROUPED | {"logit_scale": 2.0},
     "starcoder2": GROUPED | {"sliding_window": 12},
     # Its head calls the body's decoder, and not the body.
@@ -101,7 +105,7 @@ def test_drafts_are_checked(windowed):
 
 
 def test_a_prompt_is_scored_in_several_runs(tmp_path):
-    model = save_random(tmp_path, tiny_config("granite", max_position_embeddings=512))
+    model = save_random(tmp_path, tiny_config("olmo2", max_position_embeddings=512))
     (prompt,) = prompts(300)
     with start(tmp_path, max_num_batched_tokens=512) as engine:
         ((choice,),) = run_together(engine, [(prompt, {"max_tokens": 0, "prompt_logprobs": 0})])

@@ -1,4 +1,4 @@
-"""Gemma, Phi and Ministral: their checkpoints, their published configs and their memory."""
+"""Gemma, Granite, Phi and Ministral: their checkpoints, published configs and memory."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError
+from prong.engine.errors import StartupError, UnknownFamilyError
 from prong.engine.execution.budget import choose_dtype, fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
@@ -31,7 +31,7 @@ from tests.search.oracles import assert_equals_transformers, beams
 from tests.support.models import FAMILIES, GEMMAS, reference_model, write_tiny_model
 from tests.support.rig import Rig
 
-DENSE = [*GEMMAS, "phi3", "phi4_mini", "ministral", "ministral3"]
+DENSE = [*GEMMAS, "phi3", "phi4_mini", "ministral", "ministral3", "granite4"]
 PROMPT = random.Random(0).choices(range(3, 512), k=70)
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "image_size": 28, "patch_size": 14}
@@ -136,7 +136,7 @@ def test_longrope_follows_each_sequences_length(saved, search):
                 assert found == pytest.approx(logits.log_softmax(0)[token].item(), abs=3e-4)
 
 
-EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral3"]
+EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral3", "granite"]
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, *EMPTY])
@@ -163,7 +163,8 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
         expected = torch.cat([each[0, :, : shape.rotary_dim // 2] for each in turns], 1)
         found = rope_table(shape, 5000)[shape.rope.short_context + positions[0]]
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    windows = [getattr(each.self_attn, "sliding_window", config.sliding_window) for each in layers]
+    common = getattr(config, "sliding_window", None)
+    windows = [getattr(each.self_attn, "sliding_window", common) for each in layers]
     assert list(ours.windows) == [window or 0 for window in windows]
     whole.save_pretrained(tmp_path)
     assert read_description(tmp_path) == ours
@@ -189,6 +190,33 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
 def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields, named):
     with pytest.raises(StartupError, match=f"(?<!/){named}(?!.*/)"):
         read_description(write_config(tmp_path, model_type=model_type, **fields))
+
+
+def test_granite_on_its_real_weights():
+    name = "ibm-granite/granite-4.0-350m"
+    rig = Rig(name, pages=8, rows=2, context=64)
+    prompt = rig.tokenizer.encode("Quartz is one of the most common")
+    (choice,) = rig.run(prompt, temperature=0, max_tokens=8, logprobs=3)
+    theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    exact = theirs(torch.tensor([prompt + choice.token_ids])).logits[0, len(prompt) - 1 : -1]
+    assert choice.token_ids == exact.argmax(1).tolist()
+    found = torch.tensor([[logprob for _, logprob in each.top] for each in choice.logprobs])
+    torch.testing.assert_close(found, exact.log_softmax(1).topk(3).values, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layer_types": ["mamba", "attention"]},
+        {"layer_types": None},
+        {"num_local_experts": 4},
+        {"position_embedding_type": "nope"},
+    ],
+)
+def test_other_granites_are_left_to_the_fallback(tmp_path, fields):
+    write_config(tmp_path, model_type="granitemoehybrid", **FAMILIES["granite4"] | fields)
+    with pytest.raises(UnknownFamilyError):
+        read_description(tmp_path)
 
 
 def test_gemmas_tokenizer_keeps_a_leading_space(tmp_path):

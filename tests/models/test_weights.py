@@ -15,6 +15,9 @@ from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network, weight_bytes
 from tests.support.models import FAMILIES, GEMMAS, HYBRIDS, reference_model, write_tiny_model
 
+# Their checkpoints stack gate and up in one module.
+STACKED = ("phi3", "phi4_mini", "granite4")
+
 
 def load(folder, dtype=torch.float32, device="cpu"):
     description = read_description(folder)
@@ -67,7 +70,7 @@ def edit_checkpoint(folder, edit):
 
 
 @pytest.mark.parametrize(
-    "family", [name for name in FAMILIES if name not in (*HYBRIDS, *GEMMAS, "phi3", "phi4_mini")]
+    "family", [name for name in FAMILIES if name not in (*HYBRIDS, *GEMMAS, *STACKED)]
 )
 def test_every_family_loads_as_in_transformers(tmp_path, family):
     model = reference_model(write_tiny_model(tmp_path, **FAMILIES[family]))

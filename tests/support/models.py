@@ -56,6 +56,12 @@ _GEMMA = {
 }
 _GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 5.0}
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GRANITE = {
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 
 # The original contexts are short, so that the scaling shows within a few dozen positions.
 FAMILIES = {
@@ -124,6 +130,15 @@ FAMILIES = {
             "short_factor": [1, 1, 1.1, 1.2, 1.5, 2],
             "long_factor": [1, 1.5, 3, 9, 20, 40],
         },
+    },
+    "granite": {"family": "granite", **_GRANITE, "attention_bias": True, "mlp_bias": True},
+    "granite4": {
+        "family": "granitemoehybrid",
+        **_GRANITE,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
     },
     "gemma3": {
         "family": "gemma3_text",

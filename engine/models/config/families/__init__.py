@@ -1,8 +1,17 @@
 """The table of families that run on Prong's kernels. Each has a file, or shares its kin's."""
 
-from prong.engine.models.config.families import gemma, gpt_oss, llama, mistral, phi, qwen, qwen3_5
+from prong.engine.models.config.families import (
+    gemma,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    phi,
+    qwen,
+    qwen3_5,
+)
 
-_FILES = (llama, mistral, qwen, qwen3_5, phi, gemma, gpt_oss)
+_FILES = (llama, mistral, qwen, qwen3_5, phi, gemma, gpt_oss, granite)
 
 FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
 # By the `model_type` of a multimodal checkpoint, the family of its text model.
