@@ -15,6 +15,7 @@ from torch import Tensor
 from prong.kernels import fp8
 from prong.kernels.attention_twin import attend_in_torch
 from prong.kernels.launch import await_inputs, launch, operation
+from prong.kernels.soft_cap import capped
 from prong.kernels.tables import (
     ITEM,
     SECOND_AT,
@@ -90,7 +91,7 @@ def _load_cached(
 @triton.jit
 def _absorb_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
-    positions, oldest, start, end, window, scale,
+    positions, oldest, start, end, window, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `start` to `end` to a softmax state, a tile at a time."""
@@ -103,6 +104,8 @@ def _absorb_keys(
         entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
         key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        if cap is not None:
+            scores = capped(scores, cap)
         if MASKED:
             behind = positions[:, None] - at[None, :]
             scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
@@ -122,7 +125,7 @@ def _absorb_keys(
 def _attend(
     out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
     partial_sums, partial_stats, context, heads, kv_heads, window, window_items, segment, scale,
-    HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    cap, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -161,7 +164,7 @@ def _attend(
                 own_peak, own_weight, own_total = _absorb_keys(
                     own_peak, own_weight, own_total, queries, keys, values, key_scales,
                     value_scales, slots, kv_heads, kv_head, positions, oldest,
-                    clear if masked else low, high if masked else clear, window, scale,
+                    clear if masked else low, high if masked else clear, window, scale, cap,
                     HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
@@ -224,11 +227,12 @@ def attend(
     sinks: Tensor | None = None,
     scale: float | None = None,
     window_items: bool = False,
+    cap: float = 0.0,
 ) -> None:
     """Attends to the cache from qkv's queries. out: [tokens, heads, head_dim]. `window` is 0 for
     full attention; `segment` is a multiple of 64, and the one that the table's items were planned
     with. `scale` multiplies the scores, in place of 1 / sqrt(head_dim). `window_items`: take the
-    items of `window_section`."""
+    items of `window_section`. With a `cap`, scaled scores become cap * tanh(score / cap)."""
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     row_bytes = block * out.itemsize
@@ -239,7 +243,7 @@ def attend(
     launch(
         _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,
         slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window,
-        int(window_items), segment, LOG2_E.value * scale,
+        int(window_items), segment, LOG2_E.value * scale, LOG2_E.value * cap or None,
         HEAD_DIM=head_dim, BLOCK=block, ROWS=tile_rows(head_dim),
         KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
         num_warps=4 if row_bytes <= 256 else 8,

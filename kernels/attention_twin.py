@@ -80,6 +80,13 @@ def _with_sinks(
     return torch.cat([queries.float(), sinks[:, None].expand(len(queries), -1, 1)], 2), keys, values
 
 
+def _capping_bias(queries: Tensor, keys: Tensor, scale: float, cap: float) -> Tensor:
+    """[heads, tokens, slots]: what turns each score into its capped value, when added to it."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores = torch.einsum("tkgd,skd->kgts", grouped, keys).flatten(0, 1) * scale
+    return (scores / cap).tanh() * cap - scores
+
+
 def attend_in_torch(
     out: Tensor,
     qkv: Tensor,
@@ -94,6 +101,7 @@ def attend_in_torch(
     sinks: Tensor | None = None,
     scale: float | None = None,
     window_items: bool = False,
+    cap: float = 0.0,
 ) -> None:
     def cached(index: int, slots: Tensor) -> Tensor:
         cache = (keys, values)[index]
@@ -106,6 +114,9 @@ def attend_in_torch(
     scale = scale or head_dim**-0.5
     for tokens, slots, bias in _cached_blocks(table, slot_table, window):
         operands = qkv[tokens, :heads], cached(0, slots), cached(1, slots)
+        if cap:
+            operands = operands[0].float(), operands[1].float(), operands[2].float()
+            bias = _capping_bias(*operands[:2], scale, cap) + (0 if bias is None else bias)
         if sinks is not None:
             operands = _with_sinks(*operands, sinks, scale)
             bias = None if bias is None else pad(bias, (0, 1))

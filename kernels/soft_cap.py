@@ -1,4 +1,4 @@
-"""Squeezes logits into (-cap, cap)."""
+"""Squeezes logits, or attention's scores, into (-cap, cap)."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,12 @@ _BLOCK = 4096
 
 
 @triton.jit
+def capped(values, cap):
+    """cap * tanh(values / cap)."""
+    return cap * (2 * tl.sigmoid(values * (2 / cap)) - 1)
+
+
+@triton.jit
 def _soft_cap(logits, table, width, cap, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     await_inputs(EARLY)
     row = tl.program_id(0)
@@ -17,7 +23,7 @@ def _soft_cap(logits, table, width, cap, BLOCK: tl.constexpr, EARLY: tl.constexp
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         at = logits + row.to(tl.int64) * width + columns
         values = tl.load(at, columns < width)
-        tl.store(at, cap * (2 * tl.sigmoid(values * (2 / cap)) - 1), columns < width)
+        tl.store(at, capped(values, cap), columns < width)
 
 
 def _twin(logits: Tensor, table: Tensor, cap: float) -> None:

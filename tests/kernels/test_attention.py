@@ -28,7 +28,7 @@ def plan(spans, group, most_partials, window=0, rows=TILE_ROWS):
 class Scene:
     """Rows 0, 1 and 2 have their first 140 positions in common; row 3 has its own."""
 
-    def __init__(self, device, dtype, heads, kv_heads, head_dim, sinks=False):
+    def __init__(self, device, dtype, heads, kv_heads, head_dim, sinks=False, cap=0.0):
         generator = torch.Generator().manual_seed(head_dim)
         slots = torch.randperm(4 * CONTEXT, generator=generator).view(4, CONTEXT).int()
         slots[1:3, :140] = slots[0, :140]
@@ -37,7 +37,7 @@ class Scene:
         self.cache, self.qkv = (
             torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes
         )
-        self.scale = 0.8 / head_dim**0.5
+        self.scale, self.cap = 0.8 / head_dim**0.5, cap
         self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
 
     def run(self, spans, window=0, most_partials=256, own_items=True):
@@ -61,7 +61,7 @@ class Scene:
         sections = (items[:0], window_section(items)) if own_items else (items, [])
         table = torch.from_numpy(pack(tokens, *sections, next(_stamps))).to(device)
         options = {"sinks": self.sinks, "scale": self.scale, "window_items": own_items}
-        attend(out, qkv, *cache, slots, table, partials, window, SEGMENT, **options)
+        attend(out, qkv, *cache, slots, table, partials, window, SEGMENT, cap=self.cap, **options)
         return out
 
     def exact(self, spans, window):
@@ -72,6 +72,8 @@ class Scene:
                 keys, values = self.cache[:, seen].double().repeat_interleave(self.group, 2)
                 query = self.qkv[seen[-1], : self.heads].double()
                 scores = torch.einsum("hd,khd->hk", query, keys) * self.scale
+                if self.cap:
+                    scores = self.cap * (scores / self.cap).tanh()
                 if self.sinks is not None:
                     scores = torch.cat([scores, self.sinks[:, None]], 1)
                 shares = scores.softmax(1)[:, : len(seen)]
@@ -112,7 +114,24 @@ def test_sinks_take_a_share_on_the_whole_and_the_split_path(device):
     torch.testing.assert_close(scene.run(MIXED).double(), scene.exact(MIXED, 0), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("window", "sinks"), [(0, False), (90, False), (90, True)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window", "sinks", "cap"),
+    [
+        (torch.bfloat16, 256, 100, False, 0.5),
+        slow(torch.float32, 64, 0, True, 0.5),
+        slow(torch.float32, 64, 0, False, 50.0),
+    ],
+)
+def test_a_cap_bounds_the_scores_and_not_the_sinks(device, dtype, head_dim, window, sinks, cap):
+    scene = Scene(device, dtype, 4, 2, head_dim, sinks, cap)
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    found = scene.run(MIXED, window).double()
+    torch.testing.assert_close(found, scene.exact(MIXED, window), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("window", "sinks", "cap"), [(0, False, 0), (90, False, 0), (90, True, 0), slow(90, False, 2.0)]
+)
 @pytest.mark.parametrize(
     ("dtype", "head_dim"),
     [
@@ -125,8 +144,10 @@ def test_sinks_take_a_share_on_the_whole_and_the_split_path(device):
         (torch.float32, 64),
     ],
 )
-def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(gpu, dtype, head_dim, window, sinks):
-    scene = Scene(gpu, dtype, 2, 1, head_dim, sinks)
+def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(
+    gpu, dtype, head_dim, window, sinks, cap
+):
+    scene = Scene(gpu, dtype, 2, 1, head_dim, sinks, cap)
     prefilled = scene.run([(1, 150, 70, 0)], window)[50]
     for spans, index, most_partials in [
         ([(1, 200, 1, 0)], 0, 256),

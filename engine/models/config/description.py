@@ -55,7 +55,8 @@ class ModelDescription:
     embedding_multiplier: float
     residual_multiplier: float
     logit_multiplier: float
-    # Logits become cap * tanh(logit / cap); 0 leaves them.
+    # Attention's scores, and logits, become cap * tanh(x / cap); 0 leaves them.
+    score_cap: float
     logit_cap: float
     experts: ExpertConfig | None
     recurrent: RecurrentConfig | None
@@ -103,7 +104,7 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
         stated = text_fields(stated, text.model_type)
     family = _find_family(stated)
     config, traits = family.complete(stated), family.traits
-    _refuse_unsupported(config)
+    _refuse_unsupported(config, traits)
     path = stated.path.with_name("generation_config.json")
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
 
@@ -113,7 +114,6 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
     # Gemma's configs already state the stretched length.
     if not traits.rope_by_layer_type:
         positions = scaled_context(full_heads.rope, positions)
-    cap = "final_logit_softcapping"
     vocab_size = config.count("vocab_size")
     # The family's usual EOS id is only a guess, so one in generation_config.json replaces it.
     eos_sources = (stated if generation.has("eos_token_id") else config, generation)
@@ -138,7 +138,8 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
         embedding_multiplier=float(config.number("embedding_multiplier", 1)),
         residual_multiplier=float(config.number("residual_multiplier", 1)),
         logit_multiplier=1 / config.positive("logits_scaling", 1),
-        logit_cap=float(config.positive(cap)) if config.has(cap) else 0.0,
+        score_cap=_cap(config, "attn_logit_softcapping"),
+        logit_cap=_cap(config, "final_logit_softcapping"),
         experts=parse_experts(config, traits.experts),
         recurrent=parse_recurrent(config, traits),
         tied_embeddings=config.flag("tie_word_embeddings"),
@@ -195,6 +196,10 @@ def _score_scale(config: JsonFields) -> float | None:
     return config.positive("attention_multiplier") if config.has("attention_multiplier") else None
 
 
+def _cap(config: JsonFields, field: str) -> float:
+    return float(config.positive(field)) if config.has(field) else 0.0
+
+
 def _activation(config: JsonFields, field: str) -> str:
     name = config.values[field]
     if not isinstance(name, str) or name not in _ACTIVATIONS:
@@ -214,12 +219,12 @@ def _refuse_embedding_model(folder: Path) -> None:
         )
 
 
-def _refuse_unsupported(config: JsonFields) -> None:
+def _refuse_unsupported(config: JsonFields, traits: Traits) -> None:
     if not config.flag("is_causal", True):
         raise StartupError("is_causal false is not supported: use a causal language model")
     if config.values.get("use_bidirectional_attention") in (True, "all"):
         raise StartupError("use_bidirectional_attention is not supported: use a causal model")
-    if config.has("attn_logit_softcapping"):
+    if config.has("attn_logit_softcapping") and not traits.capped_scores:
         raise StartupError("attn_logit_softcapping is not supported: use a model without it")
 
 

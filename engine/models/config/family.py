@@ -73,6 +73,8 @@ class Traits:
     attention_sinks: bool = False
     # Each query head is followed by a gate on its output.
     output_gate: bool = False
+    # `attn_logit_softcapping` bounds the scores.
+    capped_scores: bool = False
     # Full-attention layers have heads of their own, and the last layer is one.
     global_layers: bool = False
 

@@ -52,7 +52,7 @@ class Attention:
         )  # fmt: skip
         attend(
             attended, qkv, keys, values, slot_table, table, stream.scratch.partials, window,
-            stream.segment, scales, self.sinks, model.score_scale, window_items=slides,
+            stream.segment, scales, self.sinks, model.score_scale, slides, model.score_cap,
         )  # fmt: skip
         if model.traits.output_gate:
             gate_attended(attended, projected[:, 1 : 2 * model.heads : 2], table)
