@@ -136,7 +136,15 @@ def test_longrope_follows_each_sequences_length(saved, search):
                 assert found == pytest.approx(logits.log_softmax(0)[token].item(), abs=3e-4)
 
 
-EMPTY = ["gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "ministral3", "granite"]
+EMPTY = [
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+    "phi3",
+    "ministral3",
+    "granite",
+]
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, *EMPTY])
@@ -151,6 +159,8 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
     if not ours.quantisation.rules:
         assert weight_bytes(ours, torch.bfloat16) == 2 * stored
     assert ours.max_context == config.max_position_embeddings
+    assert ours.score_cap == (getattr(config, "attn_logit_softcapping", None) or 0)
+    assert ours.logit_cap == (getattr(config, "final_logit_softcapping", None) or 0)
     assert ours.norm_eps == config.rms_norm_eps
     rotary, positions = type(model.rotary_emb)(config), torch.tensor([[1, 50, 4999]])
     for index in (0, len(layers) - 1):
@@ -158,7 +168,7 @@ def test_configs_as_published_and_as_saved_again(tmp_path, name):
         shape = ours.head_shape(window)
         assert (ours.score_scale or shape.head_dim**-0.5) == theirs.scaling
         assert ours.heads // shape.kv_heads == theirs.num_key_value_groups
-        kind = [config.layer_types[index]] if "gemma" in config.model_type else []
+        kind = [config.layer_types[index]] if ours.traits.rope_by_layer_type else []
         turns = rotary(torch.zeros(1), positions, *kind)
         expected = torch.cat([each[0, :, : shape.rotary_dim // 2] for each in turns], 1)
         found = rope_table(shape, 5000)[shape.rope.short_context + positions[0]]

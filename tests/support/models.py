@@ -140,6 +140,15 @@ FAMILIES = {
         "num_local_experts": 0,
         "shared_intermediate_size": 96,
     },
+    # Caps that are low enough to bend most scores and logits.
+    "gemma2": {
+        "family": "gemma2",
+        "sliding_window": 20,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 10,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 5.0,
+    },
     "gemma3": {
         "family": "gemma3_text",
         **_GEMMA,
@@ -240,7 +249,11 @@ def reference_model(folder, dtype=torch.float32):
 
 @cache
 def _load(name, dtype):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if model.config.model_type == "gemma2":
+        # SDPA would leave its soft cap out.
+        model.set_attn_implementation("eager")
+    return model.eval().requires_grad_(False)
 
 
 def _settle_eos(folder, eos_ids):
@@ -290,5 +303,5 @@ def _randomise(model, seed):
     if model.config.tie_word_embeddings:
         # Otherwise each token would predict itself.
         model.model.norm.weight[::2] *= -1
-        if model.config.model_type == "gemma3_text":
+        if model.config.model_type in ("gemma2", "gemma3_text"):
             model.model.norm.weight[::2] -= 2

@@ -2,6 +2,7 @@
 
 from prong.engine.models.config.families import (
     gemma,
+    gemma2,
     gpt_oss,
     granite,
     llama,
@@ -11,7 +12,7 @@ from prong.engine.models.config.families import (
     qwen3_5,
 )
 
-_FILES = (llama, mistral, qwen, qwen3_5, phi, gemma, gpt_oss, granite)
+_FILES = (llama, mistral, qwen, qwen3_5, phi, gemma2, gemma, gpt_oss, granite)
 
 FAMILIES = {family.model_type: family for file in _FILES for family in file.FAMILIES}
 # By the `model_type` of a multimodal checkpoint, the family of its text model.
