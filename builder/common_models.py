@@ -56,6 +56,7 @@ def _configs() -> Iterator[Config]:
     # A vocabulary with a few added tokens has rows that are not aligned.
     yield dense(4096) | {"vocab_size": 32_001}
 
+    yield from ({"model_type": "gemma2", "head_dim": size} for size in (128, 256))
     yield {"model_type": "gemma3_text", "hidden_size": 1152}
     yield {"model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128}
     yield _GEMMA4 | {"hidden_size": 2560}
