@@ -52,11 +52,14 @@ def json_text(value: Any) -> bytes:
     if level:
         raise ValueError(f"should nest at most {limits.MAX_JSON_DEPTH} levels deep")
     try:
-        return orjson.dumps(value)
+        text = orjson.dumps(value)
     except orjson.JSONEncodeError:
         raise ValueError(
             "should be plain JSON, with no lone surrogate and no integer past 64 bits"
         ) from None
+    if len(text) > limits.MAX_JSON_BYTES:
+        raise ValueError(f"should take at most {limits.MAX_JSON_BYTES // 10**6} MB as JSON")
+    return text
 
 
 def checked_json(value: _Item) -> _Item:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import json.scanner
+import re
 from typing import Any
 
 from prong import limits
@@ -12,6 +13,7 @@ from prong.engine.errors import RequestError
 # values, in some tens of milliseconds. A container costs as much as four.
 QUICK_BYTES = 200_000
 _QUICK_VALUES = 400_000
+_IDS = re.compile(r"[0-9, ]{1,1500000}+\]")
 
 
 async def read_json_async(data: bytes, source: str) -> Any:
@@ -31,10 +33,22 @@ def read_json(data: bytes | str, source: str) -> Any:
             else data.decode(json.detect_encoding(data), "surrogatepass")
         )
         if has_many_values(text, source):
-            decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+            _scan_in_python(decoder)
         return decoder.decode(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(source, f"is not valid JSON: {error}") from None
+
+
+def _scan_in_python(decoder: Any) -> None:
+    """Between two values, other threads can then run. Lists of token ids are still read in C."""
+    scan_in_c, parse_list = decoder.scan_once, decoder.parse_array
+
+    def parse_array(place: tuple[str, int], scan: Any) -> Any:
+        text, inside = place
+        return scan_in_c(text, inside - 1) if _IDS.match(text, inside) else parse_list(place, scan)
+
+    decoder.parse_array = parse_array
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
 
 
 def has_many_values(text: str, source: str) -> bool:

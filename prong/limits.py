@@ -21,6 +21,7 @@ MAX_OPTION_CHARS = 16_384
 # For each free-form value: a schema, a chat, template variables, a processor's arguments.
 MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 200_000
+MAX_JSON_BYTES = 16_000_000
 # A whole job or body: its values, and of those its lists, objects and keys.
 MAX_BODY_VALUES = 3_000_000
 MAX_BODY_CONTAINERS = 500_000

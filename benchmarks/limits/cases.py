@@ -55,7 +55,7 @@ NAMED = {
     "long-chat": _named(route="chat", words=7_490_000),
     "long-text-queued": _named("queue", "native", words=4_990_000),
     "large-answer": _named(n=64, logprobs=20, max_tokens=400),
-    "large-chat-answer": _named(route="chat", **_LONG_ANSWER),
+    "large-chat-answer": _named(route="chat", words=8, **_LONG_ANSWER),
     "large-echo": _named(prompts=16, ids=32_000, echo=True, logprobs=20, max_tokens=0),
     "large-result": _named("queue", "native", n=16, logprobs=20, max_tokens=400),
 }

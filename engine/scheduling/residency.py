@@ -29,9 +29,14 @@ class Residency:
 
     @property
     def free_share(self) -> float:
-        """Of whatever is scarcest."""
+        """The share that is free, of the rows or of a pool of the cache, whichever is scarcest."""
         pools = [pool for pool in (self.pool, self.side.pool) if pool.total]
         return min(len(self._free_rows) / self._rows, *(pool.free / pool.total for pool in pools))
+
+    @property
+    def admissible_share(self) -> float:
+        """As `free_share`, less the page that admission leaves for each running sequence."""
+        return min(self.free_share, (self.pool.free - self.running) / self.pool.total)
 
     def longest_beams(self, prompt_length: int, width: int) -> int:
         """The most tokens that so many beams could reach with the whole cache to themselves."""

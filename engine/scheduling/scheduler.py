@@ -103,7 +103,11 @@ class Scheduler(Generic[G]):
         if is_scarce and not all(group.call.is_paused for group in self.groups):
             for group in [each for each in self._resident if each.call.is_paused]:
                 self.evict(group)
-        while self._turned_away and residency.free_share < _SPARE_SHARE and (wide := self._wide()):
+        while (
+            self._turned_away
+            and residency.admissible_share < _SPARE_SHARE
+            and (wide := self._wide())
+        ):
             self._preempt(wide)
         self._lacked_room = self._turned_away = False
 

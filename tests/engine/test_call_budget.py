@@ -33,11 +33,13 @@ def test_a_list_of_prompts_does_not_hold_up_a_small_call(tiny, search):
     rig = Rig(tiny, pages=150, prefill_tokens=64)
     prompts = [[3 + at % 500] * 20 for at in range(1024)]
     rig.submit_call(prompts, max_tokens=30, ignore_eos=True, **search)
+    most_running = 0
     for _ in range(6):
         for _ in range(5):
             rig.step()
+        most_running = max(most_running, rig.residency.running)
         assert steps_until_answered(rig, [9] * 10, **SMALL) <= 8
-        assert rig.residency.running > 16
+    assert most_running > 32
 
 
 def test_a_long_list_is_answered_whole_and_in_order(tiny):

@@ -59,6 +59,11 @@ def test_too_many_values_are_refused_unread_and_fail_only_their_job(item, limit)
     assert read_json(json.dumps({"prompt": many}).encode(), "body") == {"prompt": many}
 
 
+def test_a_chat_too_large_for_any_context_is_not_rendered():
+    with pytest.raises(RequestError, match="messages: should take at most 16 MB"):
+        parse_job({"messages": [{"role": "user", "content": "a" * limits.MAX_JSON_BYTES}]})
+
+
 def test_json_inside_a_string_is_bounded_too():
     many = "[" + "[]," * 10**6 + "1]"
     calls = [{"function": {"name": "f", "arguments": many}}]
