@@ -12,11 +12,9 @@ from prong.engine.request import Checkpoint
 
 # Work that outlasts this begins again on the few threads for long work, so that it can neither
 # keep short work waiting nor take much of the GIL.
-_SHORT_S = 0.25
+_SHORT_S = 0.06
 _SHORT = ThreadPoolExecutor(32, "prong-prepare")
-_LONG = ThreadPoolExecutor(2, "prong-prepare-long")
-# One wait, as for a process to start, does not make work long.
-_MOST_COUNTED_S = 0.05
+_LONG = ThreadPoolExecutor(3, "prong-prepare-long")
 # Below this many values and characters, reading an input takes about a millisecond.
 _LIGHT_VALUES, _LIGHT_CHARS = 4096, 100_000
 
@@ -26,11 +24,13 @@ _Result = TypeVar("_Result")
 class _Timer:
     def __init__(self, seconds: float) -> None:
         self.left = seconds
+        # One wait, as for a process to start, does not make work long.
+        self._most_counted = seconds / 3
         self._last: float | None = None
 
     def checkpoint(self) -> None:
         now = time.monotonic()
-        self.left -= min(now - (self._last or now), _MOST_COUNTED_S)
+        self.left -= min(now - (self._last or now), self._most_counted)
         self._last = now
         if self.left < 0:
             raise PreparationInterruptedError

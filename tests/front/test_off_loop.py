@@ -35,7 +35,7 @@ def test_long_work_keeps_no_short_work_waiting_and_ends_with_its_caller(monkeypa
     async def scenario():
         work = Endless()
         calls = [asyncio.create_task(off_loop.off_loop(work)) for _ in range(100)]
-        await until(lambda: len(work.threads) == 102)
+        await until(lambda: len(work.threads) == 103)
         assert await off_loop.off_loop(lambda _: "short") == "short"
         for call in calls:
             call.cancel()
