@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from benchmarks.protocol import Trace
 from benchmarks.workloads import Job
-from prong.choices import Choice
+from prong.config.settings import Settings
 from prong.handler import make_handler
-from prong.settings import Settings
-from prong.startup import start_engine
+from prong.service.choices import Choice
+from prong.service.startup import start_engine
 
 
 @dataclass

@@ -5,8 +5,8 @@ import asyncio
 from benchmarks.client import Client
 from benchmarks.protocol import Plan, Trace, report_workloads
 from benchmarks.workloads import Job, Workload
-from prong.job import parse_job
-from prong.submission import prepare
+from prong.jobs.job import parse_job
+from prong.service.submission import prepare
 
 
 def main(plan: Plan) -> None:

@@ -5,12 +5,12 @@ MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 
 import sys
 
+from prong.config.settings import Settings
 from prong.engine.checkpoint.hub import fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.loading import read_model
 from prong.engine.text.tokenizer import Tokenizer
-from prong.settings import Settings
 
 
 def download(config: EngineConfig) -> None:

@@ -15,7 +15,7 @@ from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.network import Network
 from prong.engine.plan import PAGE_SIZE
 from prong.kernels import launch
-from prong.kernels.cache import use_checked_cache
+from prong.kernels.compile_cache import use_checked_cache
 
 _TENSOR_MEMORY_COLUMNS = 512
 

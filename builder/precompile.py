@@ -23,12 +23,12 @@ from triton.backends.nvidia import driver
 
 from builder.common_models import common_models
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
+from prong.config.settings import Settings
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.loading import read_model
 from prong.engine.models.config.description import ModelDescription
 from prong.kernels.launch import SHARED_MEMORY
-from prong.settings import Settings
 
 Wanted = list[tuple[ModelDescription, EngineConfig]]
 

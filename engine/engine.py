@@ -15,13 +15,13 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.memory import release_spare_memory
 from prong.engine.errors import EngineStoppedError
 from prong.engine.loading import Loading
+from prong.engine.output_stream import Reply, wake
 from prong.engine.preparation import Preparer
-from prong.engine.reply import Reply, wake
 from prong.engine.request import Checkpoint, OutputLimit, SamplingParams, go_on
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.search.call import RunningCall
-from prong.engine.search.request import Request
+from prong.engine.search.prepared_request import Request
 from prong.engine.stats import EngineStats
 from prong.engine.stepper import Stepper, residency_for
 

@@ -135,7 +135,7 @@ class Loading:
         from prong.engine.execution import budget
         from prong.engine.execution.runner import DecoderRunner
         from prong.engine.models.network import Network, weight_bytes
-        from prong.kernels.cache import hash_compiler, use_checked_cache
+        from prong.kernels.compile_cache import hash_compiler, use_checked_cache
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         with self.phase("plan"):
@@ -173,7 +173,7 @@ class Loading:
         from prong.engine.execution import budget
         from prong.engine.fallback.runner import FallbackRunner
         from prong.engine.fallback.weights import check_model, load_model, working_bytes
-        from prong.kernels.cache import use_checked_cache
+        from prong.kernels.compile_cache import use_checked_cache
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         log.warning(

@@ -26,9 +26,9 @@ from prong.engine.request import (
 )
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.pages import salted
-from prong.engine.search.request import HostCost, Request
+from prong.engine.search.prepared_request import HostCost, Request
 from prong.engine.search.token_filter import TokenFilter
-from prong.engine.text.choice_text import ChoiceText
+from prong.engine.text.detokenizer import ChoiceText
 from prong.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

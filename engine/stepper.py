@@ -10,22 +10,22 @@ from prong.engine.device.memory import is_out_of_memory, release_spare_memory
 from prong.engine.errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
+from prong.engine.output_stream import Reply, Waiter, wake
 from prong.engine.plan import BeamMove, DrawPlan
-from prong.engine.reply import Reply, Waiter, wake
 from prong.engine.sampling.sampler import PendingDraws
-from prong.engine.scheduling.residency import Residency
+from prong.engine.scheduling.batch_builder import Ready, Step
+from prong.engine.scheduling.cache_group import SideCache
+from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.recurrent_states import States
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.scheduling.side_cache import SideCache
-from prong.engine.scheduling.spans import Ready, Step
-from prong.engine.scheduling.states import States
-from prong.engine.scheduling.window_pages import WindowPages
+from prong.engine.scheduling.sliding_window import WindowPages
 from prong.engine.search.beams import BeamSearch
 from prong.engine.search.call import RunningCall
 from prong.engine.search.drafts import SuffixDrafter
+from prong.engine.search.generation import Search
 from prong.engine.search.host_work import MAX_TURN_S
-from prong.engine.search.request import HostCost, Request
-from prong.engine.search.sampling import Sampling
-from prong.engine.search.search import Search
+from prong.engine.search.parallel_sampling import Sampling
+from prong.engine.search.prepared_request import HostCost, Request
 from prong.engine.stats import Totals
 
 log = logging.getLogger(__name__)

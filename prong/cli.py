@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 
+from prong.config.logs import configure_logging
 from prong.engine.errors import StartupError
-from prong.logs import configure_logging
-from prong.watchdog import exit_now
+from prong.service.watchdog import exit_now
 
 _DESCRIPTION = """\
 An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
@@ -32,7 +32,7 @@ def main() -> None:
     if arguments.test_input is not None or not (
         arguments.command or has_queue or arguments.rp_serve_api
     ):
-        from prong.local import run_local
+        from prong.worker.local import run_local
 
         sys.exit(run_local(arguments.test_input))
 
@@ -42,7 +42,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
         signal.signal(signal.SIGINT, lambda number, _: exit_now(128 + number))
 
-    from prong.settings import Settings
+    from prong.config.settings import Settings
 
     try:
         if arguments.command == "serve":
@@ -50,11 +50,11 @@ def main() -> None:
 
             run_server(Settings.read(), on_platform=bool(os.getenv("RUNPOD_ENDPOINT_ID")))
         elif arguments.command == "check":
-            from prong.check import run_check
+            from prong.check.command import run_check
 
             sys.exit(run_check(Settings.read().engine_config(on_platform=False)))
         else:
-            from prong.worker import run_worker
+            from prong.worker.run import run_worker
 
             run_worker(Settings.read(), through_queue=not arguments.rp_serve_api)
     except StartupError as error:

@@ -8,23 +8,22 @@ from contextlib import aclosing, nullcontext, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from prong import payload
-from prong.answers import answer
-from prong.choices import Choice, ChoiceWriter
 from prong.engine.errors import RequestError, error_line
 from prong.engine.request import ChoiceDelta
-from prong.intake import Preparing
-from prong.job import Job, parse_job
-from prong.link import Link
-from prong.off_loop import parsed
-from prong.routed import RoutedCall, parse_routed, without_route
+from prong.jobs.api_call import RoutedCall, parse_routed, without_route
+from prong.jobs.job import Job, parse_job
+from prong.service import payload
+from prong.service.choices import Choice, ChoiceWriter
+from prong.service.off_loop import parsed
+from prong.service.run_job import answer
+from prong.service.submission import Preparing, prepare_async
+from prong.service.transport import Link
+from prong.service.vllm_output import VllmWrapper
 from prong.serving import Serving
-from prong.submission import prepare_async
-from prong.vllm_output import VllmWrapper
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.request import Request
+    from prong.engine.search.prepared_request import Request
     from prong.openai.api import Api
 
 Handler = Callable[[Any], AsyncGenerator[Any, None]]
@@ -40,7 +39,6 @@ def make_handler(
     """The handler never raises: the SDK would send the caller a traceback.
 
     `through_queue` holds each job to the sizes that RunPod's queue carries.
-    `preparing` is entered around all that a job waits for before it reaches the engine.
     Raises StartupError for a parser that Prong lacks.
     """
     serving = serving or Serving()

@@ -4,14 +4,14 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from prong.answers import answer
-from prong.choices import Choice, ChoiceWriter
+from prong.config.settings import checked_config
 from prong.engine.errors import RequestError
-from prong.job import Job, parse_job
-from prong.link import Link
-from prong.settings import checked_config
-from prong.startup import load_engine
-from prong.submission import prepare, prepare_async, submitted, verified
+from prong.jobs.job import Job, parse_job
+from prong.service.choices import Choice, ChoiceWriter
+from prong.service.run_job import answer
+from prong.service.startup import load_engine
+from prong.service.submission import prepare, prepare_async, submitted, verified
+from prong.service.transport import Link
 
 Prompt = str | Sequence[int] | None
 

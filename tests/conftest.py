@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from prong.kernels.cache import use_checked_cache
+from prong.kernels.compile_cache import use_checked_cache
 from tests.support.gpu import DEVICES, HAS_GPU, ON_CARD, VIRTUAL
 from tests.support.models import write_tiny_model
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.hardware import card_capability
 from benchmarks.ours import changed_settings
 from benchmarks.protocol import announce, report
-from prong.settings import Settings
+from prong.config.settings import Settings
 
 _LIBRARIES = ("torch", "triton", "transformers", "numpy")
 _VARIABLES = ("PRONG_DEPENDENT_LAUNCH", "CUDA_LAUNCH_BLOCKING", "VLLM_BATCH_INVARIANT")

@@ -24,7 +24,7 @@ _TEST_BYTES = 5 * 2**30
 _TEST_SECONDS = 300
 # This command's own test would run all of it again.
 _OWN_TEST = "tests/benchmarks/test_card_command.py"
-_KERNEL_TESTS = ["tests/kernels", "tests/quantisation/test_products.py"]
+_KERNEL_TESTS = ["tests/kernels"]
 _SANITIZER = "compute-sanitizer"
 _SANITIZER_ALARM = r"={9} (Invalid |Misaligned |Illegal |Out-of-range |(Error: |Warning: )?Race )"
 # How much longer everything may take on the virtual GPU.

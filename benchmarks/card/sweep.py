@@ -22,7 +22,7 @@ from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_config
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.models.config.description import read_description
-from prong.kernels.cache import use_checked_cache
+from prong.kernels.compile_cache import use_checked_cache
 from prong.kernels.tiles import Problem, Tile
 
 _ROUNDS = 9

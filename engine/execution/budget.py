@@ -13,7 +13,7 @@ from prong.engine.execution.buffers import Capacity, allocate_buffers, total_byt
 from prong.engine.models.config.description import ModelDescription
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.window_pages import least_pages
+from prong.engine.scheduling.sliding_window import least_pages
 
 _GIB = 2**30
 # For what no formula covers: loaded kernels, graphs, and the scratch memory of repacking.

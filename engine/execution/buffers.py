@@ -13,8 +13,8 @@ from prong.engine.models.layers.memory import Cache, RecurrentStates, Scratch
 from prong.engine.models.network import needs_of
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.sampling import draw_table
-from prong.engine.sampling.lanes import most_entries
 from prong.engine.sampling.sampler import SamplingBuffers
+from prong.engine.sampling.top_k_plan import most_entries
 from prong.kernels.attention import Partials
 from prong.kernels.convolution import TAPS
 from prong.kernels.normaliser import CHUNK

@@ -11,12 +11,12 @@ from prong.engine.errors import BrokenLogitsError, RequestError
 from prong.engine.models.decoder import Scorer
 from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
 from prong.engine.sampling.draw_table import MOST_LANES, write_table
-from prong.engine.sampling.lanes import Lanes, beam_table
 from prong.engine.sampling.processors import RETURNED_NAN
+from prong.engine.sampling.top_k_plan import Lanes, beam_table
 from prong.kernels.follow_beams import follow_beams
+from prong.kernels.gumbel_sample import pick
 from prong.kernels.normaliser import sum_chunks
-from prong.kernels.pick import pick
-from prong.kernels.process import process
+from prong.kernels.penalties import process
 from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Generic
 
 from prong.engine.plan import PAGE_SIZE
-from prong.engine.scheduling.group import FEW_SEQUENCES, Group, Sequence
-from prong.engine.scheduling.residency import Residency
-from prong.engine.scheduling.spans import G, Step, StepWriter
+from prong.engine.scheduling.batch_builder import G, Step, StepWriter
+from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.sequence_group import FEW_SEQUENCES, Group, Sequence
 
 # The share of rows and pages that a large call leaves for others.
 _SPARE_SHARE = 0.2

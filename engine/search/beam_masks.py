@@ -6,8 +6,8 @@ Beams at the same point get the same array, which is then uploaded once.
 from collections.abc import Iterator
 
 from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.search.request import Request
-from prong.engine.search.transcript import Transcript
+from prong.engine.search.prepared_request import Request
+from prong.engine.search.sequence_output import Transcript
 from prong.engine.token_mask import TokenMask, mask_of
 
 _Masks = list[TokenMask | None]

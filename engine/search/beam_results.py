@@ -3,8 +3,8 @@
 import bisect
 from typing import NamedTuple
 
-from prong.engine.search.request import Request
-from prong.engine.search.transcript import Transcript
+from prong.engine.search.prepared_request import Request
+from prong.engine.search.sequence_output import Transcript
 
 
 class Finished(NamedTuple):

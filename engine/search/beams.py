@@ -18,14 +18,14 @@ from prong.engine.plan import (
     Hook,
 )
 from prong.engine.request import ChoiceDelta
-from prong.engine.scheduling.group import Call, Sequence
-from prong.engine.scheduling.spans import Ready
+from prong.engine.scheduling.batch_builder import Ready
+from prong.engine.scheduling.sequence_group import Call, Sequence
 from prong.engine.search.beam_banks import select_by_bank
 from prong.engine.search.beam_masks import BeamMasks
 from prong.engine.search.beam_results import BeamResults
-from prong.engine.search.request import Request
-from prong.engine.search.search import NOTHING_SURVIVES, Search
-from prong.engine.search.transcript import Transcript
+from prong.engine.search.generation import NOTHING_SURVIVES, Search
+from prong.engine.search.prepared_request import Request
+from prong.engine.search.sequence_output import Transcript
 from prong.engine.stats import Totals
 
 

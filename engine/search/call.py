@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from prong.engine.errors import RequestError
-from prong.engine.reply import Reply
+from prong.engine.output_stream import Reply
 from prong.engine.request import ChoiceDelta, OutputLimit
-from prong.engine.scheduling.group import Call
+from prong.engine.scheduling.sequence_group import Call
+from prong.engine.search.generation import Search
 from prong.engine.search.host_work import HostWork
-from prong.engine.search.request import Request
-from prong.engine.search.search import Search
+from prong.engine.search.prepared_request import Request
 
 # A call's prompts join the queue a few at a time, so that later calls do not wait for them all.
 _MOST_QUEUED_SEQUENCES = 256

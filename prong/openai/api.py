@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from prong.chat_formats import detect_format
-from prong.intake import Preparing
-from prong.link import Link
-from prong.off_loop import parsed
+from prong.jobs.api_call import RoutedCall
 from prong.openai.chat import translate_chat
 from prong.openai.chat_fields import ChatFields
 from prong.openai.completions import CompletionFields, translate_completion
 from prong.openai.errors import StatusError
 from prong.openai.fields import CallFields
 from prong.openai.replies import Replier
-from prong.routed import RoutedCall
+from prong.service.off_loop import parsed
+from prong.service.submission import Preparing
+from prong.service.transport import Link
 from prong.serving import Serving
 
 if TYPE_CHECKING:

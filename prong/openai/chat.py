@@ -18,19 +18,19 @@ from prong.chat_formats import (
     StopCutter,
     allowed_tools,
 )
-from prong.choices import Choice, finite
 from prong.engine.logprobs import TokenLogprob
 from prong.engine.request import ContentStops, SamplingParams
 from prong.engine.text.matching import MatchState
-from prong.job import Chat, Job, parse_job
-from prong.off_loop import off_loop, parsed
+from prong.jobs.job import Chat, Job, parse_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.translation import Translation, json_list
-from prong.submission import chat_ids, prepare_async
+from prong.service.choices import Choice, finite
+from prong.service.off_loop import off_loop, parsed
+from prong.service.submission import chat_ids, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.request import Request
+    from prong.engine.search.prepared_request import Request
     from prong.engine.text.tokenizer import Tokenizer
 
 # Enough of the prompt's end to show whether the template has opened a reasoning block.

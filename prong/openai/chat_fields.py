@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from prong import limits
 from prong.engine.errors import RequestError
 from prong.engine.request import MAX_TOP_LOGPROBS
-from prong.field_types import NOT_BOOL, Count, JsonObject, Many, checked_json
+from prong.jobs import limits
+from prong.jobs.field_types import NOT_BOOL, Count, JsonObject, Many, checked_json
 from prong.openai.fields import CallFields, only
 
 

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from prong import limits
-from prong.answer_limits import Wording
-from prong.choices import Choice, finite
 from prong.engine.errors import RequestError
 from prong.engine.logprobs import Logprobs, TokenLogprob
 from prong.engine.request import ChoiceDelta
-from prong.field_types import Many
-from prong.job import Job, Prompt, parse_job
-from prong.off_loop import off_loop, parsed
+from prong.jobs import limits
+from prong.jobs.field_types import Many
+from prong.jobs.job import Job, Prompt, parse_job
 from prong.openai.fields import CallFields, only
 from prong.openai.translation import Translation, json_list
-from prong.submission import prepare_async
+from prong.service.answer_limits import Wording
+from prong.service.choices import Choice, finite
+from prong.service.off_loop import off_loop, parsed
+from prong.service.submission import prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.request import Request
+    from prong.engine.search.prepared_request import Request
     from prong.engine.text.tokenizer import Tokenizer
 
 _OPENAI_MAX_TOKENS = 16

@@ -5,9 +5,9 @@ from typing import Any, Self
 from pydantic import AfterValidator, ConfigDict
 
 from prong.engine.errors import RequestError
-from prong.field_types import Text
-from prong.sampling_fields import SamplingFields
-from prong.validation import Fields, find_unknown
+from prong.jobs.field_types import Text
+from prong.jobs.sampling_fields import SamplingFields
+from prong.jobs.validation import Fields, find_unknown
 
 
 def only(*harmless: Any, advice: str) -> AfterValidator:

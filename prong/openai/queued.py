@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from prong import payload
+from prong.jobs.api_call import RoutedCall
 from prong.openai.api import Api
 from prong.openai.errors import error_reply
-from prong.routed import RoutedCall
+from prong.service import payload
 
 
 async def queued_chunks(api: Api, call: RoutedCall) -> AsyncGenerator[Any, None]:

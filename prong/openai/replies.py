@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import orjson
 
-from prong import payload
-from prong.answers import answer
-from prong.choices import QUICK_BYTES, Choice, ChoiceWriter
 from prong.engine.request import ChoiceDelta
-from prong.link import Link
 from prong.openai.fields import StreamOptions
 from prong.openai.translation import Translation
+from prong.service import payload
+from prong.service.choices import QUICK_BYTES, Choice, ChoiceWriter
+from prong.service.run_job import answer
+from prong.service.transport import Link
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine

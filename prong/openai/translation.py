@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import orjson
 
-from prong.answer_limits import Wording
-from prong.choices import Choice, native_rows
 from prong.engine.request import ChoiceDelta
-from prong.job import Job
+from prong.jobs.job import Job
+from prong.service.answer_limits import Wording
+from prong.service.choices import Choice, native_rows
 
 if TYPE_CHECKING:
-    from prong.engine.search.request import Request
+    from prong.engine.search.prepared_request import Request
     from prong.engine.text.tokenizer import Tokenizer
 
 _ITEMS_AT_ONCE = 128

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from prong import limits
 from prong.engine.errors import RequestError
-from prong.json_reading import read_json_async
-from prong.link import Link
+from prong.jobs import limits
+from prong.jobs.api_call import RoutedCall
+from prong.jobs.json_reading import read_json_async
 from prong.openai.api import Api, find_route
 from prong.openai.errors import StatusError, error_reply
-from prong.routed import RoutedCall
 from prong.server import metrics
+from prong.service.transport import Link
 from prong.serving import Serving
 
 if TYPE_CHECKING:

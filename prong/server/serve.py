@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from prong.config.settings import Settings
 from prong.engine.errors import StartupError
 from prong.server.routes import Routes
-from prong.settings import Settings
-from prong.startup import start_engine
-from prong.watchdog import Watchdog, abandon, exit_now
+from prong.service.startup import start_engine
+from prong.service.watchdog import Watchdog, abandon, exit_now
 
 logger = logging.getLogger(__name__)
 

@@ -163,7 +163,7 @@ def test_the_job_fails_on_an_answer_that_no_sound_model_gives(logprob, count):
         ("see https://ada:pw@example.org/v2/abc?k=1 now", "see <url> now"),
         ('File "/srv/acme/secret-project/run.py", line 3', 'File "<path>/run.py", line 3'),
         ("in /home/ada l/models/big", "in <path>/models/big"),
-        (f"{ROOT}/kernels/pick.py:100", "kernels/pick.py:100"),
+        (f"{ROOT}/kernels/gumbel_sample.py:100", "kernels/gumbel_sample.py:100"),
         ("4096 tokens at 3 TB/s, vLLM / Prong", "4096 tokens at 3 TB/s, vLLM / Prong"),
     ],
 )

@@ -1,8 +1,8 @@
 """The config.json fields of well-known models that bear on which kernels they need."""
 
 from benchmarks.quantised import quantization_config
-from tests.models.published import PUBLISHED
-from tests.quantisation.checkpoints import MXFP4
+from tests.engine.models.published import PUBLISHED
+from tests.support.checkpoints import MXFP4
 
 _FIELDS = (
     "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads",

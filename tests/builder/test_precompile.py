@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from prong.kernels.launch import SHARED_MEMORY
-from tests.fallback.tiny_models import save_random, tiny_config
-from tests.quantisation.checkpoints import SHAPE, quantise_model
+from tests.engine.fallback.tiny_models import save_random, tiny_config
+from tests.support.checkpoints import SHAPE, quantise_model
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.worker import python
 from tests.virtual_gpu import TARGETS
 
 KEYS_IN_A_RANDOM_ORDER = """
 import random, sys, triton, prong.engine.engine
-from prong.kernels.cache import use_checked_cache
+from prong.kernels.compile_cache import use_checked_cache
 
 use_checked_cache()
 modules = [module for name, module in sys.modules.items() if name.startswith("prong.kernels.")]
@@ -29,7 +29,7 @@ print(*sorted({f"{each.__name__}:{each.cache_key}" for each in kernels}))
 """
 WATCHED_JOB = """
 import json, sys, triton
-from prong.local import run_local
+from prong.worker.local import run_local
 
 compiled, gcc, knobs = [], [], triton.knobs.compilation
 knobs.listener = lambda src, cache_hit, **_: cache_hit or compiled.append(src.name)

@@ -17,7 +17,7 @@ from prong.engine.execution.buffers import Capacity
 from prong.engine.fallback.runner import FallbackRunner
 from prong.engine.loading import read_model
 from tests.builder.shapes import SHAPES
-from tests.models.test_description import write_config
+from tests.engine.models.test_description import write_config
 
 
 def variants(runner):

@@ -7,9 +7,9 @@ import pytest
 
 from prong import LLM
 from prong.engine.errors import StartupError
-from prong.link import Link
+from prong.jobs.api_call import RoutedCall
 from prong.openai.api import CHAT, Api
-from prong.routed import RoutedCall
+from prong.service.transport import Link
 from prong.serving import Serving
 from tests.chat_formats.families import record, tool
 

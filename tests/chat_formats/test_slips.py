@@ -20,7 +20,7 @@ from tests.chat_formats.families import (
     tool,
     written,
 )
-from tests.constraints.schemas import any_schema, random_value
+from tests.engine.constraints.schemas import any_schema, random_value
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 SCHEMA = record(

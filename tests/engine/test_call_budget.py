@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
-from prong.engine import reply as reply_module
+from prong.engine import output_stream as reply_module
 from prong.engine.constraints.grammar import GrammarConstraint
 from prong.engine.request import Structure
 from prong.engine.search.bans import BadWords, ngram_ends

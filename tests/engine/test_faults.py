@@ -8,7 +8,7 @@ import torch
 from prong.engine.models import decoder
 from prong.engine.models.layers import attention, experts, stream
 from prong.engine.sampling import sampler
-from prong.engine.search.transcript import Transcript
+from prong.engine.search.sequence_output import Transcript
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 

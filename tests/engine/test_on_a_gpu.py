@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.quantisation.checkpoints import quantise_model
-from tests.search.oracles import beams
+from tests.engine.search.oracles import beams
+from tests.support.checkpoints import quantise_model
 from tests.support.gpu import slow
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices

@@ -28,7 +28,7 @@ FAULTS = {
         "torch.equal",
     ),
     "a missing barrier after a write": (
-        "kernels/process.py",
+        "kernels/penalties.py",
         "        tl.debug_barrier()\n        pairs",
         "        pairs",
         "tests/kernels/test_sampling.py -k penalties",
@@ -52,7 +52,7 @@ FAULTS = {
         "engine/checkpoint/tensors.py",
         "self._wait()  # The next read overwrites the buffer.",
         "pass",
-        "tests/models/test_weights.py -k shards",
+        "tests/engine/models/test_weights.py -k shards",
         "not equal",
     ),
 }

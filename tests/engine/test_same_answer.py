@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.quantisation.checkpoints import quantise_model
+from tests.support.checkpoints import quantise_model
 from tests.support.gpu import ON_CARD, VIRTUAL, large, launches, slow
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices

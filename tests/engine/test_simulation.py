@@ -14,10 +14,10 @@ from prong.engine.errors import RequestError
 from prong.engine.models.config.description import read_description
 from prong.engine.request import Structure
 from prong.engine.sampling import sampler
-from prong.engine.scheduling import residency
+from prong.engine.scheduling import kv_cache_manager as residency
+from prong.engine.scheduling.batch_builder import StepWriter
 from prong.engine.scheduling.pages import PagePool
-from prong.engine.scheduling.spans import StepWriter
-from prong.engine.scheduling.window_pages import least_pages
+from prong.engine.scheduling.sliding_window import least_pages
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 

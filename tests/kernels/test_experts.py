@@ -13,7 +13,7 @@ from prong.kernels.operands import multiplies_in_fp8
 from prong.kernels.routing import Routes, combine, route
 from prong.kernels.tables import TOKEN
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, assert_close, noise, table_of
-from tests.quantisation.test_products import CASES, random_matrix, rounded_to_fp8, staging_for
+from tests.kernels.test_quantised_products import CASES, random_matrix, rounded_to_fp8, staging_for
 from tests.support.gpu import ON_CARD, slow
 
 CLAMPED = Gate(slope=1.702, limit=0.8, shift=1.0)

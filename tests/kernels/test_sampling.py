@@ -13,8 +13,8 @@ from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import to_device
 from prong.engine.execution.buffers import Capacity, allocate_buffers
 from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule, pack_bias
-from prong.engine.sampling.lanes import beam_table
 from prong.engine.sampling.sampler import Sampler
+from prong.engine.sampling.top_k_plan import beam_table
 from prong.engine.token_mask import mask_of
 from prong.kernels.follow_beams import follow_beams
 from prong.kernels.tables import ENTRY, HEADER_WORDS

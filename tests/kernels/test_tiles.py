@@ -11,7 +11,7 @@ from prong.kernels.operands import operands
 from prong.kernels.tables import TOKEN
 from prong.kernels.tiles import possible_tiles
 from tests.kernels.test_layers import noise, table_of
-from tests.quantisation.test_products import random_matrix, rounded_to_fp8, staging_for
+from tests.kernels.test_quantised_products import random_matrix, rounded_to_fp8, staging_for
 from tests.support.gpu import ON_CARD, slow
 
 # Past the edge of the largest tile each way, and deeper than the longest pipeline.

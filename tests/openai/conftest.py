@@ -3,9 +3,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from prong import LLM
-from tests.front.processors import LISTED
 from tests.openai.gateway import Gateway
 from tests.support.models import write_tiny_model
+from tests.support.processors import LISTED
 from tests.support.worker import Server, Worker
 
 # Calls and reasoning as Qwen writes them.

@@ -52,7 +52,7 @@ def test_a_templates_process_that_keeps_dying_is_a_500():
 def test_an_exception_that_a_library_logs_shows_its_type_and_place_alone():
     script = """
 import asyncio, sys
-from prong.logs import configure_logging
+from prong.config.logs import configure_logging
 
 async def fail():
     raise KeyError(sys.argv[1]) from ValueError(sys.argv[1])

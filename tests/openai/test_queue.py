@@ -9,11 +9,12 @@ from contextlib import ExitStack
 import orjson
 import pytest
 
-from prong import StartupError, limits
+from prong import StartupError
 from prong.handler import make_handler
-from prong.link import Link
+from prong.jobs import limits
+from prong.service.transport import Link
 from prong.serving import Serving
-from tests.front.scripted import ScriptedEngine
+from tests.support.scripted import ScriptedEngine
 from tests.support.worker import ROOT, join_stream
 
 BODY = {"prompt": "A river", "max_tokens": 3, "seed": 1}
@@ -122,7 +123,7 @@ def test_a_parser_that_is_lacking_stops_the_start(native):
 
 
 def test_the_worker_starts_without_the_openai_routes_or_the_server():
-    code = "import sys, prong.cli, prong.worker; print(*sys.modules)"
+    code = "import sys, prong.cli, prong.worker.run; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     late = ("prong.openai", "prong.server", "prong.chat_formats", "prometheus_client", "aiohttp")
     assert "prong.handler" in modules

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from prong.engine.checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
-from tests.models.mock_hub import REPO, MockHub
+from tests.engine.checkpoint.mock_hub import REPO, MockHub
 from tests.support.models import write_tiny_model
 from tests.support.worker import ROOT, environment
 

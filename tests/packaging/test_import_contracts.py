@@ -12,7 +12,10 @@ from tests.support.worker import ROOT
 # By contract: the file that breaks it, and what that file imports.
 PLANTED = {
     "The package imports nothing that sits on top of it": ("kernels/tiles.py", "handler"),
-    "The engine imports the kernels, never the front": ("engine/reply.py", "prong.limits"),
+    "The engine imports the kernels, never the front": (
+        "engine/output_stream.py",
+        "prong.jobs.limits",
+    ),
     "The kernels import neither the engine nor the front": (
         "kernels/norm.py",
         "prong.engine.errors",
@@ -21,13 +24,14 @@ PLANTED = {
         "prong/cli.py",
         "prong.kernels.tiles",
     ),
+    "The front's layers": ("prong/jobs/job.py", "prong.service.payload"),
     "The engine's layers": ("engine/models/layers/rope.py", "prong.engine.scheduling.pages"),
     "The models' layers": ("engine/models/config/rope.py", "prong.engine.models.decoder"),
     "Scheduling, search, text and constraints know no tensors": ("engine/plan.py", "torch"),
-    "pydantic stays in the front": ("kernels/pick.py", "pydantic"),
+    "pydantic stays in the front": ("kernels/gumbel_sample.py", "pydantic"),
     "triton has one home": ("engine/loading.py", "triton"),
     "transformers has one home for text, and one for models": ("kernels/embed.py", "transformers"),
-    "runpod has one home": ("prong/local.py", "runpod"),
+    "runpod has one home": ("prong/worker/local.py", "runpod"),
     "huggingface_hub has one home": ("engine/loading.py", "huggingface_hub"),
     "llguidance has one home": ("engine/preparation.py", "llguidance"),
 }

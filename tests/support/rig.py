@@ -14,8 +14,8 @@ from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network
+from prong.engine.output_stream import Reply
 from prong.engine.preparation import Preparer
-from prong.engine.reply import Reply
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.loopback import STAY_ON_LOOPBACK, TIMEOUT_S, LoopbackQueue
-from prong import vllm_settings
-from prong.settings import Settings
+from prong.config import vllm_settings
+from prong.config.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 HANDLER = str(ROOT / "handler.py")

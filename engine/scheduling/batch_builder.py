@@ -1,0 +1,145 @@
+"""Writes running sequences' next tokens into a step.
+
+There are no prefill and decode phases: a sequence's computed positions catch up with its tokens,
+and it draws a token whenever they have.
+"""
+
+import bisect
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
+from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.pages import pages_for
+from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+
+G = TypeVar("G", bound=Group)
+
+# A sequence that draws, the index of its last token in the step, and the draft that follows it.
+Ready = tuple[Sequence, int, list[int]]
+_NO_DRAFT: list[int] = []
+
+
+@dataclass(slots=True)
+class Step(Generic[G]):
+    forward: ForwardPlan = field(default_factory=ForwardPlan)
+    # A group, prompt positions to score, and the index in the step of the first one's token.
+    scored: list[tuple[G, range, int]] = field(default_factory=list)
+    ready: list[tuple[G, list[Ready]]] = field(default_factory=list)
+    drafted: int = 0
+
+
+class StepWriter(Generic[G]):
+    def __init__(
+        self, residency: Residency, budget: int, kept_back: int, longest_draft: int
+    ) -> None:
+        """Each sequence's last token is free, and `budget` is for the others. Only small jobs
+        may use the part of it that is kept back."""
+        self.step: Step[G] = Step()
+        self._residency, self._side = residency, residency.side
+        self._has_side = residency.side.pool.total > 0
+        self._budget, self._kept_back = budget, kept_back
+        self._longest_draft = min(longest_draft, PAGE_SIZE - 1) if self._side.is_paged else 0
+        self._last_stem: Stem | None = None
+
+    def budget_for(self, group: G) -> int:
+        return self._budget if group.call.is_small else max(self._budget - self._kept_back, 0)
+
+    def advance(self, group: G, sequences: list[Sequence]) -> None:
+        stem = group.stem
+        if stem is None or not sequences:
+            return
+        if stem.computed < len(stem.tokens):
+            self._extend_stem(group, stem)
+            if stem.computed < len(stem.tokens):
+                return
+        if self._has_side and not self._side.is_settled(stem):
+            return
+        last_position = len(group.prompt) - 1
+        caught_up = []
+        for sequence in sequences:
+            if sequence.drawn < group.draw_limit:
+                behind = last_position + sequence.drawn - sequence.computed
+                if not behind or (
+                    self._catch_up(group, stem, sequence, behind) and self._side.is_paged
+                ):
+                    caught_up.append(sequence)
+        if caught_up and not (group.lockstep and len(caught_up) < group.size):
+            self.step.ready.append((group, self._last_tokens(group, stem, caught_up)))
+
+    def _extend_stem(self, group: G, stem: Stem) -> None:
+        start = stem.computed
+        end = self._side.chunk_end(stem, min(start + self.budget_for(group), len(stem.tokens)))
+        if end == start:
+            return
+        self._budget -= end - start
+        self._residency.extend_stem(group, stem, end)
+        if scored := range(max(start, group.unscored.start), min(end, group.unscored.stop)):
+            first = len(self.step.forward.token_ids) + scored.start - start
+            self.step.scored.append((group, scored, first))
+            group.unscored = group.unscored[len(scored) :]
+        self._add_span(group, stem, group.running[0].row, start, stem.tokens[start:end], None)
+
+    def _catch_up(self, group: G, stem: Stem, sequence: Sequence, behind: int) -> bool:
+        if count := min(behind, self.budget_for(group), self._side.longest_catch_up):
+            self._budget -= count
+            start = sequence.computed
+            sequence.computed += count
+            tokens = group.tokens(sequence, start, sequence.computed)
+            self._add_span(group, stem, sequence.row, start, tokens, sequence)
+        return count == behind
+
+    def _add_span(
+        self, group: G, stem: Stem, row: int, start: int, tokens: list[int], own: Sequence | None
+    ) -> None:
+        forward, end = self.step.forward, start + len(tokens)
+        shared = self._shared_with_last(stem)
+        forward.add_span(row, start, tokens, group.number, shared, group.rope_offset)
+        pages, skipped = (own.pages, stem.first_own_page) if own else (stem.pages, 0)
+        forward.pages += pages[start // PAGE_SIZE - skipped : pages_for(end) - skipped]
+        if self._has_side:
+            self._side.add_span(forward, group, stem, own, range(start, end))
+
+    def _last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> list[Ready]:
+        ready = []
+        for sequence in sequences:
+            output = sequence.output
+            if sequence.drawn > len(output):
+                token = STILL_ON_DEVICE
+            else:
+                token = output[-1] if output else group.prompt[-1]
+            draft = self._draft(group, stem, sequence) if self._longest_draft > 0 else _NO_DRAFT
+            ready.append((sequence, len(self.step.forward.token_ids), draft))
+            self._add_span(group, stem, sequence.row, sequence.computed, [token, *draft], sequence)
+            sequence.computed += 1
+            sequence.drawn += 1
+        return ready
+
+    def _draft(self, group: G, stem: Stem, sequence: Sequence) -> list[int]:
+        most = min(self._longest_draft, self._budget, group.draw_limit - sequence.drawn - 1)
+        if sequence.drafter is None or most < 1:
+            return _NO_DRAFT
+        unseen = sequence.drawn - len(sequence.output)
+        draft = sequence.drafter.propose(sequence.output, unseen, most)
+        room = (stem.first_own_page + len(sequence.pages)) * PAGE_SIZE - sequence.computed - 1
+        # A draft takes another page only when no other sequence could miss it, and not where
+        # that would free a window's pages, which this step may still read.
+        may_grow = self._residency.free_share > 0.1 and not self._has_side
+        if len(draft) > room and not (may_grow and self._residency.grow(group, stem, sequence)):
+            draft = draft[:room]
+        self._budget -= len(draft)
+        self.step.drafted += len(draft)
+        return draft
+
+    def _shared_with_last(self, stem: Stem) -> int:
+        last, self._last_stem = self._last_stem, stem
+        if last is stem:
+            return stem.computed
+        if last is None or not stem.pages or not last.pages or stem.pages[0] != last.pages[0]:
+            return 0
+        if stem.neighbour is None or stem.neighbour[0] is not last.pages:
+            # Only whole pages are shared, and one in common means that all before it are equal.
+            both = range(min(stem.first_own_page, last.first_own_page))
+            common = bisect.bisect_left(both, True, key=lambda i: stem.pages[i] != last.pages[i])
+            stem.neighbour = (last.pages, common * PAGE_SIZE)
+        return min(stem.neighbour[1], stem.computed, last.computed)

@@ -1,0 +1,113 @@
+"""Slots for recurrent layers' states: one for each sequence, and checkpoints of prompts."""
+
+from dataclasses import dataclass
+
+from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
+from prong.engine.scheduling.cache_group import SideCache
+from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+
+# Templates end a prompt with a few tokens, such as an empty thought, that the next turn leaves out.
+_UNSETTLED_TOKENS = 4
+
+
+@dataclass(slots=True)
+class _Progress:
+    # The slot that holds the state after the stem's computed tokens.
+    latest: int
+    # Positions at which to leave a checkpoint, in order.
+    marks: list[int]
+
+
+class States(SideCache):
+    """A stem's `side` is its own slot, then any checkpoint that it starts from. A span reads one
+    slot and writes another, so a fork copies nothing. No span reads what its own step writes."""
+
+    is_paged = False
+
+    def __init__(self, slots: int) -> None:
+        super().__init__(slots)
+        self._progress: dict[Stem, _Progress] = {}
+        self._written: list[Stem] = []
+        # The slot and digest of each checkpoint that this step writes.
+        self._checkpoints: list[tuple[int, bytes]] = []
+
+    def begin_step(self) -> None:
+        while self._written:
+            stem = self._written.pop()
+            self.pool.release(stem.side[1:])
+            del stem.side[1:]
+        while self._checkpoints:
+            slot, digest = self._checkpoints.pop()
+            self.pool.publish([slot], [digest])
+            self.pool.release([slot])
+
+    def usable_prefix(self, digests: list[bytes]) -> int:
+        counts = range(len(digests), 0, -1)
+        return next((count for count in counts if self.pool.find([digests[count - 1]])), 0)
+
+    def _checkpoint(self, group: Group, stem: Stem) -> list[int]:
+        return self.pool.find(group.digests[: stem.computed // PAGE_SIZE][-1:])
+
+    def stem_cost(self, group: Group, stem: Stem) -> int:
+        return 1 + self.pool.count_unheld(self._checkpoint(group, stem))
+
+    def sequence_cost(self, group: Group, pages: int) -> int:
+        """A beam reads its parent's slot while the parent's row is written, so it has two.
+        A lone sequence goes on in its stem's."""
+        return 2 if group.lockstep else int(group.size > 1)
+
+    def most_own_pages(self, stem_length: int, beams: int) -> int:
+        return super().most_own_pages(stem_length, beams) if 2 * beams + 2 <= self.pool.total else 0
+
+    def has_room(self, cost: int, headroom: int) -> bool:
+        return cost <= self.pool.free
+
+    def place_stem(self, group: Group, stem: Stem, matched: int) -> None:
+        checkpoint = self._checkpoint(group, stem)
+        self.pool.hold(checkpoint)
+        stem.side = [self.pool.take(), *checkpoint]
+        # Later prompts are likely to part from this one where it parted from an earlier one
+        # (a common system prompt), or at its end (the next turn of a chat).
+        end = (len(stem.tokens) - _UNSETTLED_TOKENS) // PAGE_SIZE
+        pages = {matched, end} if group.digests else set()
+        marks = sorted(page * PAGE_SIZE for page in pages if page * PAGE_SIZE > stem.computed)
+        self._progress[stem] = _Progress(checkpoint[0] if checkpoint else EMPTY_STATE, marks)
+
+    def start(self, group: Group, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
+        sequence.side = [self.pool.take() for _ in range(self.sequence_cost(group, 0))]
+
+    def chunk_end(self, stem: Stem, end: int) -> int:
+        """A span leaves at most one checkpoint."""
+        marks = self._progress[stem].marks
+        return marks[0] if len(marks) > 1 and marks[1] <= end else end
+
+    def is_settled(self, stem: Stem) -> bool:
+        return stem not in self._written
+
+    def add_span(
+        self, plan: ForwardPlan, group: Group, stem: Stem, own: Sequence | None, span: range
+    ) -> None:
+        progress = self._progress[stem]
+        if own is not None:
+            slots = own.side or stem.side[:1]
+            source = progress.latest if span.start == len(stem.tokens) else ROWS_LAST_STATE
+            plan.side += (source, slots[span.stop % len(slots)], 0, 0)
+            return
+        after = slot = 0
+        if progress.marks and progress.marks[0] <= span.stop:
+            mark = progress.marks.pop(0)
+            if self.pool.free:
+                after, slot = mark - span.start, self.pool.take()
+                self._checkpoints.append((slot, group.digests[mark // PAGE_SIZE - 1]))
+        plan.side += (progress.latest, stem.side[0], after, slot)
+        progress.latest = stem.side[0]
+        self._written.append(stem)
+
+    def release(self, holder: Stem | Sequence) -> None:
+        super().release(holder)
+        if isinstance(holder, Stem):
+            del self._progress[holder]
+
+    def withdraw(self, stem: Stem) -> None:
+        """A state depends on no later token, so a checkpoint holds NaN only if every prompt that
+        could find it would fail as well."""

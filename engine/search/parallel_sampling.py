@@ -1,0 +1,175 @@
+"""n independent choices, or the best n of more."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from prong.engine.errors import RequestError
+from prong.engine.plan import FREE, DrawPlan, DrawResult, Hook
+from prong.engine.scheduling.batch_builder import Ready
+from prong.engine.scheduling.sequence_group import Call, Drafter, Sequence
+from prong.engine.search.generation import NOTHING_SURVIVES, Search
+from prong.engine.search.prepared_request import HostCost, Request
+from prong.engine.search.sequence_output import Transcript
+from prong.engine.stats import Totals
+from prong.engine.token_mask import TokenMask
+
+
+def noise_key(seed: int, index: int) -> int:
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+@dataclass(slots=True)
+class _Choice:
+    transcript: Transcript
+    key: int
+    hook: Hook | None
+    tokens_sent: int = 0
+    # Of its next draw, unless that is quick to work out.
+    mask: TokenMask | None = None
+
+
+class Sampling(Search):
+    def __init__(
+        self,
+        call: Call,
+        request: Request,
+        stream: bool,
+        make_drafter: Callable[[list[int]], Drafter] | None,
+    ) -> None:
+        params = request.params
+        self._ranked = params.best_of is not None or params.use_beam_search
+        # Where all choices must be equal, one sequence stands for them. Beams come here only
+        # when they have no room to grow, and equal beams count once.
+        alike = not request.max_tokens or not (request.rule.temperature or request.make_hook)
+        self._copies = params.n if alike and not params.use_beam_search else 1
+        sequences = [Sequence(index) for index in range(1 if alike else request.width)]
+        # The best of one is known from the start, and clients send that as a default.
+        waits_for_all = self._ranked and request.width > 1
+        super().__init__(call, request, stream and not waits_for_all, sequences, lockstep=False)
+        self._unfinished = len(sequences)
+        self._choices: dict[int, _Choice] = {}
+        self._masks_ahead = request.host_cost is not HostCost.SLIGHT
+        self._unprepared = sequences if self._masks_ahead and request.max_tokens else []
+        # A grammar and the operator's processors have state that a rejected draft would spoil.
+        self._make_drafter = None if request.constraint or request.make_hook else make_drafter
+
+    def _begin(self, sequence: Sequence) -> _Choice:
+        request = self.request
+        choice = self._choices[sequence.index] = _Choice(
+            Transcript.start(request, sequence.output),
+            noise_key(request.seed, sequence.index),
+            request.make_hook() if request.make_hook else None,
+        )
+        if self._make_drafter is not None:
+            sequence.drafter = self._make_drafter(self.prompt)
+        return choice
+
+    def unsent(self) -> list[tuple[Transcript, int]]:
+        choices = () if self.stream else list(self._choices.values())
+        return [(choice.transcript, self._copies) for choice in choices]
+
+    def prepare_draws(self) -> Iterator[None]:
+        self.settle()
+        sequences, self._unprepared, mask = self._unprepared, [], None
+        for at, sequence in enumerate(sequences):
+            if at:
+                yield
+            choice = self._choices.get(sequence.index) or self._begin(sequence)
+            # Every choice starts with the same mask.
+            if sequence.output or not at:
+                mask = self.request.filter.allowed(sequence.output, choice.transcript.constraint)
+            choice.mask = mask
+
+    def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
+        rule, token_filter, drawing = self.request.rule, self.request.filter, []
+        for entry in ready:
+            sequence, token, draft = entry
+            if sequence.finished:
+                continue
+            drawing.append(entry)
+            choice = self._choices.get(sequence.index) or self._begin(sequence)
+            output, mask = sequence.output, choice.mask
+            length = len(self.prompt) + len(output)
+            for ahead in range(len(draft) + 1):
+                if not token_filter.is_open and (ahead or not self._masks_ahead):
+                    mask = token_filter.allowed(output + draft[:ahead] if ahead else output, None)
+                if mask is not None:
+                    plan.masks[len(plan.rules)] = mask
+                if choice.hook is not None:
+                    plan.hooks[len(plan.rules)] = (choice.hook, self.prompt + output)
+                plan.add_draw(rule, token + ahead, sequence.row, length + ahead, FREE, choice.key)
+        return drawing
+
+    def record(
+        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+    ) -> Iterator[None]:
+        for at, (sequence, _, draft) in enumerate(ready):
+            if at:
+                yield
+            choice = self._choices[sequence.index]
+            transcript, accepted = choice.transcript, 0
+            while True:
+                draw = first_draw + accepted
+                if (token := result.tokens[draw]) < 0:
+                    raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
+                transcript.append(token, result.logprobs[draw], result.top_logprobs.get(draw, b""))
+                # The next draw saw the draft, and stands only if that was the token drawn here.
+                if transcript.finish_reason or accepted == len(draft) or token != draft[accepted]:
+                    break
+                accepted += 1
+            first_draw += len(draft) + 1
+            if draft and sequence.drafter is not None:
+                sequence.drafter.learn(len(draft), accepted)
+                sequence.drawn += accepted
+                sequence.computed += accepted
+                totals.accepted_tokens += accepted
+            totals.generated_tokens += accepted + 1
+            if self.stream:
+                self._send_news(sequence.index, choice)
+            if transcript.finish_reason:
+                self._finish(sequence, choice)
+            elif self._masks_ahead:
+                self._unprepared.append(sequence)
+        if not self._unfinished:
+            self._conclude()
+        elif self._unprepared:
+            yield from self.prepare_draws()
+
+    def _finish(self, sequence: Sequence, choice: _Choice) -> None:
+        self.ended.append(sequence)
+        self._unfinished -= 1
+        choice.mask = choice.hook = choice.transcript.constraint = None
+        if self.stream:
+            del self._choices[sequence.index]
+
+    def _send_news(self, index: int, choice: _Choice) -> None:
+        transcript = choice.transcript
+        score = transcript.score(transcript.cumulative_logprob) if self._ranked else None
+        for copy in range(index, index + self._copies):
+            self.announce(transcript.delta(copy, choice.tokens_sent, score))
+        choice.tokens_sent, transcript.text = len(transcript.tokens), ""
+        if transcript.logprobs is not None:
+            transcript.logprobs.packed.clear()
+
+    def settle(self) -> None:
+        if not self.max_tokens and self.is_scored:
+            (sequence,) = (*self.running, *self.waiting)
+            self._begin(sequence).transcript.finish_reason = "length"
+            self.stream = False
+            self._conclude()
+
+    def _conclude(self) -> None:
+        self.done = True
+        if self.stream:
+            return
+        transcripts = [self._choices[index].transcript for index in range(self.size)] * self._copies
+        if self._ranked:
+            scored = [(each.score(each.cumulative_logprob), each) for each in transcripts]
+            scored.sort(key=lambda pair: -pair[0])
+            for index, (score, transcript) in enumerate(scored[: self.request.params.n]):
+                self.announce(transcript.delta(index, score=score))
+        else:
+            for index, transcript in enumerate(transcripts):
+                self.announce(transcript.delta(index))

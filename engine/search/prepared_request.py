@@ -1,0 +1,52 @@
+"""A request that has been checked against the model and is ready to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from prong.engine.constraints.answer_check import AnswerCheck
+from prong.engine.constraints.constraint import Constraint
+from prong.engine.constraints.phrases import PhraseProgress
+from prong.engine.plan import Hook, Rule
+from prong.engine.request import SamplingParams
+from prong.engine.search.token_filter import TokenFilter
+from prong.engine.text.detokenizer import ChoiceText
+
+
+class HostCost(Enum):
+    """What one draw can cost the host, and so where that work is done."""
+
+    # Microseconds: at once.
+    SLIGHT = auto()
+    # Milliseconds: on the engine's thread, for a limited time in each step.
+    BOUNDED = auto()
+    # Longer, in a call that cannot be interrupted: on another thread.
+    UNBOUNDED = auto()
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """One prompt of a call. What does not depend on the prompt is shared with the others."""
+
+    prompt: list[int]
+    # The index of its first choice in the call's reply.
+    first_index: int
+    params: SamplingParams
+    seed: int
+    max_tokens: int
+    # How many sequences are sampled, or the width of the beam search.
+    width: int
+    rule: Rule
+    filter: TokenFilter
+    # Each choice forks its own from these.
+    text: ChoiceText
+    constraint: Constraint | None
+    phrases: PhraseProgress | None
+    make_hook: Callable[[], Hook] | None
+    # For whoever reads the reply, where the structure holds a schema.
+    check: AnswerCheck | None
+    host_cost: HostCost
+    # For the prefix cache.
+    salt: bytes
+    # The longest sequence that takes LongRoPE's short factors, or 0.
+    short_context: int

@@ -1,0 +1,90 @@
+"""What one choice or beam has said, and whether it has ended."""
+
+from dataclasses import dataclass
+
+from prong.engine.constraints.constraint import Constraint
+from prong.engine.logprobs import Logprobs
+from prong.engine.request import ChoiceDelta, FinishReason
+from prong.engine.search.prepared_request import Request
+from prong.engine.text.detokenizer import ChoiceText
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Transcript:
+    request: Request
+    tokens: list[int]
+    # A stream of sampled choices empties these two as it sends them.
+    text: str
+    logprobs: Logprobs | None
+    decoder: ChoiceText
+    constraint: Constraint | None
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    @classmethod
+    def start(cls, request: Request, tokens: list[int]) -> "Transcript":
+        logprobs = None if request.params.logprobs is None else Logprobs(request.rule.top_logprobs)
+        constraint = request.constraint and request.constraint.fork()
+        return cls(request, tokens, "", logprobs, request.text.fork(), constraint)
+
+    def fork(self) -> "Transcript":
+        return Transcript(
+            self.request,
+            self.tokens.copy(),
+            self.text,
+            None if self.logprobs is None else self.logprobs[:],
+            self.decoder.fork(),
+            self.constraint and self.constraint.fork(),
+            self.cumulative_logprob,
+        )
+
+    def append(self, token: int, logprob: float, top: bytes) -> None:
+        request, tokens = self.request, self.tokens
+        tokens.append(token)
+        self.cumulative_logprob += logprob
+        if self.logprobs is not None:
+            self.logprobs.append(token, logprob, top)
+        if token in request.filter.finishing_ids:
+            self._end_on(token)
+            return
+        self.text += self.decoder.push(token, len(tokens) > request.params.min_tokens)
+        if self.decoder.stop_reason is not None:
+            self.finish_reason, self.stop_reason = "stop", self.decoder.stop_reason
+        elif self.constraint is not None and self._exhausts(self.constraint, token):
+            self.end("stop")
+        elif len(tokens) >= request.max_tokens:
+            self.end("length")
+
+    def _exhausts(self, constraint: Constraint, token: int) -> bool:
+        """Whether a model that has no EOS to draw has said all that its grammar allows."""
+        constraint.advance(token)
+        if self.request.filter.eos_ids:
+            return False
+        return constraint.is_complete() and not constraint.allowed().any()
+
+    def _end_on(self, token: int) -> None:
+        params, ids = self.request.params, self.request.filter
+        if token in ids.stop_ids and (params.ignore_eos or token not in ids.eos_ids):
+            self.stop_reason = token
+        if params.include_stop_str_in_output:
+            self.text += self.decoder.push(token, False)
+        self.end("stop")
+
+    def end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self.text += self.decoder.flush()
+
+    def delta(self, index: int, tokens_sent: int = 0, score: float | None = None) -> ChoiceDelta:
+        """Its text and logprobs, and its tokens past `tokens_sent`. A ranked choice has a score."""
+        delta = ChoiceDelta(index, self.text, self.tokens[tokens_sent:], len(self.tokens))
+        if self.logprobs is not None:
+            delta.logprobs = self.logprobs[:]
+        if self.finish_reason is not None:
+            delta.finish_reason, delta.stop_reason = self.finish_reason, self.stop_reason
+            if self.logprobs is not None or score is not None:
+                delta.cumulative_logprob, delta.score = self.cumulative_logprob, score
+        return delta
+
+    def score(self, total: float) -> float:
+        return float(total / max(len(self.tokens), 1) ** self.request.params.length_penalty)

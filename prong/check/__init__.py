@@ -1,0 +1,1 @@
+"""`prong check`, which tries the bit-exact promise."""

@@ -1,0 +1,223 @@
+"""The operator's settings, read once from the environment."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from prong.config import vllm_settings
+from prong.engine.config import DtypeName, EngineConfig
+from prong.engine.errors import StartupError
+from prong.jobs import limits
+from prong.jobs.validation import describe
+from prong.serving import OutputFormat, Serving
+
+LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_VLLM_DTYPES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
+_QUANTIZATIONS = ("fp8", "awq", "gptq", "compressed-tensors", "fbgemm-fp8", "marlin")
+# The rest are the option's name in capitals.
+_VARIABLES = {
+    "model": "MODEL_NAME",
+    "revision": "MODEL_REVISION",
+    "tokenizer": "TOKENIZER_NAME",
+    "chat_template": "CUSTOM_CHAT_TEMPLATE",
+    "served_name": "OPENAI_SERVED_MODEL_NAME_OVERRIDE",
+}
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _dtype_name(value: Any) -> Any:
+    name = _lower(str(value)).removeprefix("torch.")
+    return _VLLM_DTYPES.get(name, name)
+
+
+def _quantization(value: Any) -> Any:
+    """vLLM's names for a checkpoint's format or kernel all leave the choice to the checkpoint."""
+    name = _lower(str(value)).replace("_", "-")
+    if name in ("none", "auto", "false", "0", "no", "off"):
+        return None
+    if name.removesuffix("-marlin") not in _QUANTIZATIONS:
+        raise ValueError(f"should be one of {', '.join(_QUANTIZATIONS)}")
+    return name
+
+
+def _comma_separated(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _class_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(":" in path.strip(":") for path in paths):
+        raise ValueError("should list classes as module:Class, separated by commas")
+    return paths
+
+
+def _token_count(value: Any) -> Any:
+    """vLLM's spellings: 32k is 32,000 and 32K is 32,768; 0 and -1 leave the choice to Prong."""
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value):
+        return round(float(match[1]) * _MULTIPLES[match[2]])
+    return None if value in ("0", "-1") else value
+
+
+def _is_jinja(value: str) -> bool:
+    return "{" in value
+
+
+def _template_text(template: str) -> str:
+    """As in vLLM, a value with no Jinja in it is a path."""
+    if _is_jinja(template):
+        return template
+    try:
+        return Path(template).read_text("utf-8-sig")
+    except (OSError, ValueError):
+        raise ValueError(
+            "should be a Jinja template, or the path of a UTF-8 file with one"
+        ) from None
+
+
+def _header_safe(token: str) -> str:
+    """An HTTP library would refuse any other token with an error that quotes it."""
+    if not re.fullmatch(r"[!-~]*", token):
+        raise ValueError("should be one word of ASCII characters; copy it again")
+    return token
+
+
+def _within_queue_limit(jobs: int) -> int:
+    return min(jobs, limits.MAX_QUEUE_JOBS)
+
+
+_Positive = Annotated[int, Field(ge=1)]
+_Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
+_Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class EngineOptions(BaseModel):
+    """The types and ranges of `EngineConfig`'s fields. None leaves a field at its default there."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    model: str | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
+    hf_token: Annotated[str, AfterValidator(_header_safe)] | None = Field(None, repr=False)
+    device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] | None = None
+    dtype: Annotated[DtypeName, BeforeValidator(_dtype_name)] | None = None
+    quantization: Annotated[str | None, BeforeValidator(_quantization)] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_dtype_name)] | None = None
+    max_model_len: _Tokens = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
+    kv_cache_tokens: _Tokens = None
+    max_num_seqs: _Positive | None = None
+    max_num_batched_tokens: _Tokens = None
+    enable_prefix_caching: bool | None = None
+    enforce_eager: bool | None = None
+    speculation: bool | None = None
+    logits_processors: Annotated[
+        tuple[str, ...], NoDecode, BeforeValidator(_comma_separated), AfterValidator(_class_paths)
+    ] = ()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _strip(cls, value: Any, info: ValidationInfo) -> Any:
+        """Forms and secret files add whitespace. Only in a template does it mean anything."""
+        if not isinstance(value, str) or (info.field_name == "chat_template" and _is_jinja(value)):
+            return value
+        return value.strip()
+
+    @classmethod
+    def read(cls, **options: Any) -> Self:
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise StartupError(": ".join(describe(error))) from None
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)
+
+
+def checked_config(model: str, **options: Any) -> EngineConfig:
+    """An `EngineConfig` from Python's keywords, held to the same rules as the settings."""
+    config = EngineConfig(model, **options)
+    return dataclasses.replace(config, **EngineOptions.read(model=model, **options).given())
+
+
+class Settings(EngineOptions, BaseSettings):
+    model_config = SettingsConfigDict(
+        alias_generator=lambda name: _VARIABLES.get(name, name.upper()), case_sensitive=True
+    )
+
+    base_path: Path = Path("/runpod-volume")
+    download_dir: str | None = None
+    max_concurrency: Annotated[int, Field(ge=1), AfterValidator(_within_queue_limit)] = (
+        limits.MAX_QUEUE_JOBS
+    )
+    output_format: Annotated[OutputFormat, BeforeValidator(_lower)] = "native"
+    served_name: str | None = None
+    tool_call_parser: Annotated[str, BeforeValidator(_lower)] | None = None
+    reasoning_parser: Annotated[str, BeforeValidator(_lower)] | None = None
+    host: str = "127.0.0.1"
+    port: _Port = 8000
+    port_health: _Port | None = None
+    api_key: str | None = Field(None, repr=False)
+    allow_no_api_key: bool = False
+
+    @classmethod
+    def read(cls, **options: Any) -> Self:
+        vllm_settings.check(os.environ)
+        return super().read(**options)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for source in (vllm_settings.renamed(os.environ), given)
+            for name, value in source.items()
+            # Whatever word a key is, it must not leave the server open.
+            if (value.strip() if name == "API_KEY" else vllm_settings.is_set(value))
+        }
+
+    def serving(self) -> Serving:
+        names = (self.served_name, self.model or LOCAL_MODEL)
+        return Serving(
+            tuple(filter(None, names)),
+            self.output_format,
+            self.tool_call_parser,
+            self.reasoning_parser,
+        )
+
+    def engine_config(self, *, on_platform: bool) -> EngineConfig:
+        if self.model is None and on_platform:
+            raise StartupError("MODEL_NAME: is required; set it to a Hugging Face id or a folder")
+        cache = self.base_path / "huggingface-cache" / "hub"
+        has_volume = os.access(cache if os.path.exists(cache) else self.base_path, os.W_OK)
+        has_own_cache = os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE")
+        options: dict[str, Any] = {"model": LOCAL_MODEL, **self.given()}
+        return EngineConfig(
+            **options,
+            model_caches=(str(cache),),
+            download_dir=self.download_dir
+            or (str(cache) if has_volume and not has_own_cache else None),
+        )

@@ -1,0 +1,1 @@
+"""A job's schema, and reading one."""

@@ -1,0 +1,113 @@
+"""The native job. Every way into Prong builds one with `parse_job`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator, TypeAdapter
+
+from prong.engine.errors import RequestError
+from prong.engine.request import SamplingParams
+from prong.jobs.field_types import NOT_BOOL, Count, JsonObject, Text, TokenIds
+from prong.jobs.messages import Message, Messages
+from prong.jobs.sampling_fields import SamplingFields
+from prong.jobs.validation import find_unknown
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    template_kwargs: dict[str, Any]
+
+
+Source = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a caller asks for. Only an OpenAI completion can have several prompts."""
+
+    prompts: Sequence[Source]
+    params: SamplingParams
+    stream: bool
+    return_token_ids: bool
+
+
+_TEXT = TypeAdapter[str](Text)
+_TOKEN_IDS = TypeAdapter[list[int]](TokenIds)
+
+
+def _text_or_ids(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, str):
+        return _TEXT.validate_python(prompt)
+    # ["12", "13"] is more likely two texts than two ids.
+    if not isinstance(prompt, list | tuple) or (prompt and isinstance(prompt[0], str | list)):
+        raise ValueError("should be one text or one list of token ids")
+    return _TOKEN_IDS.validate_python(prompt)
+
+
+Prompt = Annotated[str | list[int], PlainValidator(_text_or_ids)]
+
+
+class _JobFields(SamplingFields):
+    prompt: Prompt | None = None
+    messages: Messages | None = None
+    apply_chat_template: bool = False
+    chat_template_kwargs: JsonObject | None = None
+    # Merged into the fields beside it before validation.
+    sampling_params: None = None
+    stream: bool = False
+    # worker-vllm's hints. Chunks size themselves.
+    max_batch_size: Count | None = None
+    min_batch_size: Count | None = None
+    batch_size_growth_factor: Annotated[float, Field(ge=0), NOT_BOOL] | None = None
+
+    def source(self) -> Source:
+        template_kwargs = self.chat_template_kwargs or {}
+        if self.messages is not None:
+            if self.prompt is not None:
+                raise RequestError("prompt", "give either prompt or messages, not both")
+            return Chat(self.messages, template_kwargs)
+        if self.prompt is None:
+            raise RequestError("prompt", "is required, or messages in its place")
+        if self.apply_chat_template:
+            if not isinstance(self.prompt, str):
+                raise RequestError("apply_chat_template", "needs a text prompt, not token ids")
+            return Chat([{"role": "user", "content": self.prompt}], template_kwargs)
+        if template_kwargs:
+            raise RequestError("chat_template_kwargs", "needs messages or apply_chat_template")
+        return self.prompt
+
+
+def parse_job(job_input: Any) -> Job:
+    """Checks all that does not depend on the model. Raises RequestError."""
+    if not isinstance(job_input, dict):
+        raise RequestError("input", 'should be an object, as in {"input": {"prompt": "Hello"}}')
+    fields = _JobFields.parse(_flattened(job_input))
+    prompt = fields.source()
+    params = fields.params(chat=isinstance(prompt, Chat))
+    return Job([prompt], params, fields.stream, fields.return_token_ids)
+
+
+def _flattened(job_input: dict[str, Any]) -> dict[str, Any]:
+    nested = job_input.get("sampling_params")
+    if nested is None:
+        return job_input
+    if not isinstance(nested, dict):
+        raise RequestError("sampling_params", "should be an object")
+    if unknown := find_unknown(nested, SamplingFields.field_names()):
+        if unknown.field in _JobFields.field_names():
+            raise RequestError(unknown.field, "belongs beside sampling_params, not inside it")
+        raise unknown
+    flat = job_input | {"sampling_params": None}
+    for name, value in nested.items():
+        if value is None:
+            continue
+        if flat.get(name) is not None and _read(name, flat[name]) != _read(name, value):
+            raise RequestError(name, "has one value in sampling_params and another beside it")
+        flat[name] = value
+    return flat
+
+
+def _read(name: str, value: Any) -> Any:
+    return getattr(_JobFields.parse({name: value}), name)

@@ -1,0 +1,1 @@
+"""Running one job, for every interface."""

@@ -1,0 +1,63 @@
+"""RunPod's limits on chunks and on a whole result, and cutting a stream to size."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from prong.engine.errors import RequestError
+from prong.engine.request import ChoiceDelta
+from prong.jobs import limits
+
+_WRAPPER_BYTES = len('{"output":[]}')
+CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
+
+
+def posted_bytes(value: Any) -> int:
+    """The size of `value` in a list that is posted. Raises on a lone surrogate."""
+    return len(orjson.dumps(value)) + len(",")
+
+
+def result_room() -> int:
+    """For a job's result, which is the list of all its yields."""
+    return limits.MAX_RESULT_BYTES - _WRAPPER_BYTES
+
+
+def check_result(size: int) -> None:
+    """For an answer that is not streamed."""
+    if size > result_room():
+        raise RequestError("output", result_problem())
+
+
+def check_chunk(size: int) -> None:
+    """For a chunk that has been cut as small as it can be."""
+    if size > CHUNK_ROOM:
+        problem = too_large("one chunk would pass RunPod's limit", limits.MAX_CHUNK_BYTES)
+        raise RequestError("output", problem)
+
+
+def result_problem() -> str:
+    return too_large("the answer would pass RunPod's limit", limits.MAX_RESULT_BYTES)
+
+
+def too_large(problem: str, limit: int) -> str:
+    return f"{problem} of {limit // 10**6} MB; lower n, max_tokens, logprobs or prompt_logprobs"
+
+
+def pieces(deltas: Iterable[ChoiceDelta], room: int) -> Iterator[list[ChoiceDelta]]:
+    """Lists whose `size` fits `room` where it can. None holds an index twice."""
+    piece: list[ChoiceDelta] = []
+    left = room
+    for delta in deltas:
+        size = delta.size
+        if piece and size > left:
+            yield piece
+            piece, left = [], room
+        if size > room and (halves := delta.halves()):
+            for half in halves:
+                yield from pieces([half], room)
+        else:
+            piece.append(delta)
+            left -= size
+    if piece:
+        yield piece

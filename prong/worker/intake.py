@@ -1,0 +1,48 @@
+"""How many jobs to ask RunPod for. Its autoscaler sees only those that stay in its queue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from prong.engine.engine import Engine
+    from prong.engine.stats import EngineStats
+
+# What an idle worker asks for. A job's size is unknown until it has been taken.
+_FIRST_JOBS = 16
+
+
+class Intake:
+    def __init__(self, engine: Engine, max_jobs: int) -> None:
+        self._engine, self._max_jobs = engine, max_jobs
+        self._preparing = 0
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Counts a job that the engine does not know of yet."""
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    def jobs_wanted(self, held: int) -> int:
+        """`held` counts all the worker's jobs, those that only have posts left included."""
+        stats = self._engine.stats()
+        if stats.waiting_jobs:
+            return 0
+        unstarted = self._preparing + stats.arriving_jobs
+        return max(min(self._max_jobs - held, _room(stats) - unstarted), 0)
+
+
+def _room(stats: EngineStats) -> int:
+    """How many more jobs would fit if they were like the running ones, which may at most double.
+
+    At least one, since the scheduler makes room for a small job beside a wide one.
+    """
+    room = min(max(stats.running_jobs, _FIRST_JOBS), stats.free_rows)
+    if stats.running_jobs and stats.free_share < 1:
+        room = min(room, int(stats.running_jobs * stats.free_share / (1 - stats.free_share)))
+    return max(room, 1)

@@ -1,0 +1,40 @@
+"""The worker's life: load, take jobs, and exit when told to or when the engine fails."""
+
+import importlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from prong.config.settings import Settings
+from prong.handler import make_handler
+from prong.service.startup import start_engine
+from prong.service.watchdog import Watchdog, abandon
+from prong.worker.intake import Intake
+
+_SDK_DEFAULTS = {
+    # Its own default logs every answer.
+    "RUNPOD_LOG_LEVEL": "INFO",
+    # Its fitness checks run after the load. They lengthen every cold start, and end a sound worker
+    # for a full disk or a full GPU. The engine's warm-up has run the model itself by then.
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+}
+
+
+def run_worker(settings: Settings, *, through_queue: bool) -> None:
+    """Without `through_queue` it runs the SDK's test server, which reads its own flags."""
+    config = settings.engine_config(on_platform=through_queue)
+    for name, value in _SDK_DEFAULTS.items():
+        os.environ[name] = os.environ.get(name) or value
+    with ThreadPoolExecutor(max_workers=1) as background:
+        # The import takes over a second, nearly all of it asleep.
+        importing = background.submit(importlib.import_module, "prong.worker.sdk")
+        engine = start_engine(config)
+    watchdog = Watchdog(engine)
+    intake = Intake(engine, settings.max_concurrency)
+    handler = make_handler(
+        engine, settings.serving(), through_queue=through_queue, preparing=intake.preparing
+    )
+    importing.result().run(handler, intake, watchdog.find_fault)
+    if fault := watchdog.find_fault():
+        abandon(fault)
+    engine.close()

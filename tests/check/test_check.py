@@ -1,0 +1,74 @@
+"""`prong check` passes on a sound engine, and fails on planted faults."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from prong.check.command import difference, run_check
+from prong.engine.config import EngineConfig
+from prong.engine.execution.runner import DecoderRunner
+from prong.engine.logprobs import TokenLogprob
+from prong.engine.request import ChoiceDelta
+from prong.engine.search import parallel_sampling as sampling
+from tests.support.models import write_tiny_model
+from tests.worker.test_local import run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
+def test_the_command_tries_everything_and_passes(folder, device):
+    done = run("-m", "prong", "check", MODEL_NAME=folder, DEVICE=device)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" same") == (6 if device == "cpu" else 7)
+    assert done.stdout.splitlines()[-1].startswith("The promise holds")
+
+
+def test_arithmetic_that_depends_on_the_batch_fails_it(folder, monkeypatch, capsys):
+    forward = DecoderRunner.forward
+
+    def skewed(runner, plan):
+        embedding = runner.decoder.network.embedding
+        kept = embedding.clone()
+        # Only a crowded step is this large.
+        embedding += 1e-3 * (len(plan.token_ids) > 120)
+        forward(runner, plan)
+        embedding.copy_(kept)
+
+    monkeypatch.setattr(DecoderRunner, "forward", skewed)
+    assert run_check(EngineConfig(str(folder), device="cpu")) == 1
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert verdict.startswith("The promise DOES NOT HOLD (batching")
+    assert "chunked" not in verdict
+
+
+def test_noise_that_depends_on_n_fails_it(folder, monkeypatch, capsys):
+    begin = sampling.Sampling._begin
+
+    def skewed(search, sequence):
+        choice = begin(search, sequence)
+        choice.key ^= search.request.width
+        return choice
+
+    monkeypatch.setattr(sampling.Sampling, "_begin", skewed)
+    assert run_check(EngineConfig(str(folder), device="cpu")) == 1
+    assert "DOES NOT HOLD (a larger n)" in capsys.readouterr().out
+
+
+def test_a_gpu_is_allowed_no_last_bit_and_no_tie():
+    def answer(token, logprob):
+        return [ChoiceDelta(0, "", [token], 1, [TokenLogprob(token, logprob)])]
+
+    one = answer(1, -1.0)
+    assert difference(answer(1, -1.0), one, 0) == 0
+    assert difference(answer(1, math.nextafter(-1, 0)), one, 0) > 0
+    assert difference([replace(one[0], text="a")], one, 0) > 0
+    assert difference(answer(2, -1.0), one, 0) == math.inf
+    assert difference(answer(2, -1.00001), one, 1e-4) < 1e-4
+    assert difference(answer(2, -1.001), one, 1e-4) == math.inf

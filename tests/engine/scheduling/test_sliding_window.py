@@ -1,0 +1,137 @@
+"""The scheduler alone, against a cache that remembers which text each slot was written for."""
+
+import os
+import random
+
+import pytest
+
+from prong.engine.plan import PAGE_SIZE
+from prong.engine.scheduling import sliding_window as window_pages
+from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.scheduler import Scheduler
+from prong.engine.scheduling.sequence_group import Call, Group, Sequence
+from prong.engine.scheduling.sliding_window import WindowPages, least_pages
+
+
+class Guesser:
+    def propose(self, output, unseen, most):
+        return [1] * most
+
+
+class Ledger:
+    def __init__(self, window, side_pages, prefill_tokens, rows=8, draft_tokens=0):
+        self.window, self.side = window, WindowPages(side_pages, window, prefill_tokens)
+        self.residency = Residency(2048, rows, True, self.side)
+        self.scheduler = Scheduler(self.residency, prefill_tokens, draft_tokens)
+        # The slot at each position of each row, and a hash of the text that each slot holds.
+        self.slots, self.written = {}, {}
+        self.rng = random.Random(0)
+
+    @property
+    def held(self):
+        return self.side.pool.total - self.side.pool.free
+
+    def add(self, prompt, max_tokens, size=1, beams=False):
+        sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
+        call = Call(size, len(prompt))
+        self.scheduler.add(group := Group(call, prompt, max_tokens, sequences, beams))
+        return group
+
+    def step(self):
+        step = self.scheduler.plan()
+        self._forward(step.forward)
+        for group, ready in step.ready:
+            if group.lockstep:
+                self._follow_parents(group)
+            for sequence, _, draft in ready:
+                accepted = draft[: self.rng.randint(0, len(draft))]
+                sequence.output += [*accepted, self.rng.randrange(2, 4)]
+                sequence.computed += len(accepted)
+                sequence.drawn += len(accepted)
+                if sequence.drawn == group.max_tokens:
+                    self.scheduler.finish(group, sequence)
+            if not group.running and not group.waiting:
+                self.scheduler.remove(group)
+        return len(step.forward.token_ids)
+
+    def _forward(self, plan):
+        groups = {group.number: group for group in self.scheduler.groups}
+        for rows, _, pages in plan.fills:
+            for row in rows:
+                self.slots[row] = dict(enumerate((p, at) for p in pages for at in range(PAGE_SIZE)))
+        pages, ids, reads = iter(plan.side), iter(plan.token_ids), []
+        for row, start, count, number, *_ in plan.span_columns().T.tolist():
+            (sequence,) = (each for each in groups[number].running if each.row == row)
+            text = groups[number].tokens(sequence, 0, start) + [next(ids) for _ in range(count)]
+            hashes = [0]
+            for token in text:
+                hashes.append(hash((hashes[-1], token)))
+            for position in range(start, start + count):
+                if position == start or not position % PAGE_SIZE:
+                    page = next(pages)
+                slot = self.slots.setdefault(row, {})[position] = (page, position % PAGE_SIZE)
+                self.written[slot] = hashes[position + 1]
+            reads.append((row, range(max(start - self.window + 1, 0), start + count), hashes))
+        for row, positions, hashes in reads:
+            assert all(self.written[self.slots[row][at]] == hashes[at + 1] for at in positions)
+
+    def _follow_parents(self, group):
+        parents = self.rng.choices(group.running, k=group.size)
+        copies = [(dict(self.slots[each.row]), list(each.output)) for each in parents]
+        for sequence, copy in zip(group.running, copies, strict=True):
+            self.slots[sequence.row], sequence.output = copy
+
+    def drain(self):
+        idle = 0
+        while self.scheduler.groups:
+            idle = 0 if self.step() else idle + 1
+            assert idle < 3
+        assert self.held == 0
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 12))))
+def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(window_pages, "_SHORT_SPAN", rng.choice([1, 20, 512]))
+    window, prefill_tokens = rng.choice([1, 16, 17, 30, 65]), rng.choice([7, 32, 100])
+    pages = least_pages(window, prefill_tokens, 600) + rng.choice([0, 0, 5, 40])
+    ledger = Ledger(window, pages, prefill_tokens, draft_tokens=rng.choice([0, 40]))
+    prefixes = [rng.choices(range(4), k=400) for _ in range(2)]
+    turns = []
+    for _ in range(12):
+        prompt = rng.choice(prefixes)[: rng.randrange(400)] + [3] * rng.randint(1, 50)
+        if turns and rng.random() < 0.3:
+            earlier, sequence = rng.choice(turns)
+            prompt = (earlier + sequence.output)[: rng.randint(1, 450)]
+        size, beams, length = rng.choice([1, 1, 2, 4]), rng.random() < 0.3, rng.choice([1, 20, 150])
+        if beams:
+            length = min(length, ledger.residency.longest_beams(len(prompt), size))
+        if length:
+            group = ledger.add(prompt, length, size, beams)
+            turns.append((prompt, group.waiting[0]))
+        for _ in range(rng.randrange(30)):
+            ledger.step()
+        if length and group.running and rng.random() < 0.3:
+            ledger.scheduler.remove(group)
+    ledger.drain()
+
+
+def test_a_long_sequence_holds_about_a_window():
+    ledger = Ledger(window=128, side_pages=1000, prefill_tokens=256)
+    group = ledger.add(list(range(3000)), 300)
+    while ledger.step() > 1:
+        assert ledger.held <= (128 + 256) // PAGE_SIZE + 3
+    while group.running:
+        assert ledger.held <= 128 // PAGE_SIZE + 1
+        assert ledger.residency.pool.total - ledger.residency.pool.free > 3000 // PAGE_SIZE
+        ledger.step()
+
+
+def test_the_next_turn_of_a_long_chat_is_cached():
+    ledger = Ledger(window=64, side_pages=40, prefill_tokens=64)
+    first = ledger.add(list(range(1000)), 100)
+    (sequence,) = first.waiting
+    ledger.drain()
+    ledger.add(first.prompt + sequence.output + [7] * 20, 1)
+    ledger.drain()
+    assert ledger.residency.cached_tokens == 1099 // PAGE_SIZE * PAGE_SIZE
