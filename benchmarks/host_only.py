@@ -24,14 +24,14 @@ from torch import Tensor
 from benchmarks.limits import SHARED_STEP
 from prong import cli
 from prong.kernels import tables
-from prong.kernels.tables import DRAW, ENTRY, LANE, NO_TOKEN, OUTCOME, TOKEN
+from prong.kernels.tables import DRAW, ENTRY, NO_TOKEN, OUTCOME, TOKEN, TOP_K_REQUEST
 
 _FORWARD_S = 0.002
 _NORMALISER = 0.123456789
 _ENTRY = struct.Struct("fifi")
 _NO_ENTRY = _ENTRY.pack(-math.inf, 0, 0, 0)
 
-# Where a draw's mask is, where a lane's is, and the bit that the lane leaves out. 0: no mask.
+# Where a draw's mask is, where a request's is, and the bit that the request leaves out. 0: none.
 _Masks = tuple[int, int, int]
 
 
@@ -43,10 +43,10 @@ class _Allowed:
         distinct = [each for each in dict.fromkeys(combinations) if any(each)]
         self._starts = {each: row * self._width for row, each in enumerate(distinct)}
         if distinct:
-            own, lanes, excluded = np.array(distinct, np.int32).T
+            own, requests, excluded = np.array(distinct, np.int32).T
             masks = sliding_window_view(table.numpy(), self._width)
-            words, others = masks[own], masks[lanes] ^ -excluded[:, None]
-            words[own == 0], others[lanes == 0] = -1, -1
+            words, others = masks[own], masks[requests] ^ -excluded[:, None]
+            words[own == 0], others[requests == 0] = -1, -1
             words &= others
             self._words, self._filled = words.ravel().data, (words != 0).tobytes()
 
@@ -76,7 +76,7 @@ def _draws(table: Tensor) -> list[tuple[int, int, int]]:
     return [(target, mask_at, hash(tuple(key))) for target, mask_at, *key in draws.tolist()]
 
 
-def _pick(outcomes: Tensor, *buffers: Tensor) -> None:
+def _gumbel_sample(outcomes: Tensor, *buffers: Tensor) -> None:
     *_, logits, _sums, table = buffers
     draws, results = _draws(table), []
     allowed = _Allowed(table, logits.shape[1], ((mask_at, 0, 0) for _, mask_at, _ in draws))
@@ -100,15 +100,15 @@ def _every_token(vocab: int) -> bytes:
 
 def _top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, grid: int) -> None:
     written, size = _resident(entries), _ENTRY.size
-    lanes = tables.second_records(table, LANE).tolist()
+    requests = tables.second_records(table, TOP_K_REQUEST).tolist()
     if logits is None:
-        return _select(entries.numpy().view(ENTRY)[:, 0], lanes)
+        return _select(entries.numpy().view(ENTRY)[:, 0], requests)
     vocab, draws = logits.shape[1], _draws(table)
     every_token = _every_token(vocab)
-    combinations = [(draws[lane[6] // vocab][1], lane[4], lane[5]) for lane in lanes]
+    combinations = [(draws[request[6] // vocab][1], request[4], request[5]) for request in requests]
     allowed = _Allowed(table, vocab, combinations)
     for (_, _, k, at, _, _, logits_at, beam, offset), masks in zip(
-        lanes, combinations, strict=True
+        requests, combinations, strict=True
     ):
         seed = draws[logits_at // vocab][2] + at
         if beam < 0:
@@ -122,8 +122,8 @@ def _top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, grid: in
         written[at * size : (at + k) * size] = found + _NO_ENTRY * (k - len(found) // size)
 
 
-def _select(entries: tables.Records, lanes: list[Any]) -> None:
-    for source_at, length, k, at, *_ in lanes:
+def _select(entries: tables.Records, requests: list[Any]) -> None:
+    for source_at, length, k, at, *_ in requests:
         source = entries[source_at : source_at + length]
         listed = source[source["score"] > -np.inf]
         best = listed[np.sort(np.argsort(-listed["score"], kind="stable")[:k])]
@@ -152,9 +152,9 @@ def _skip(*_: object) -> None:
 _PATCHES: dict[str, dict[str, Callable[..., None]]] = {
     "prong.engine.models.decoder:Decoder": {"forward": _Forward(), "score": _skip},
     "prong.engine.sampling.sampler": {
-        "pick": _pick,
+        "gumbel_sample": _gumbel_sample,
         "top_entries": _top_entries,
-        **dict.fromkeys(["sum_chunks", "process", "truncate", "follow_beams"], _skip),
+        **dict.fromkeys(["sum_chunks", "apply_penalties", "truncate", "follow_beams"], _skip),
     },
     # It fills the table of slots, which only kernels read.
     "torch:Tensor": {"index_copy_": _skip},

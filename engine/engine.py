@@ -15,15 +15,15 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.memory import release_spare_memory
 from prong.engine.errors import EngineStoppedError
 from prong.engine.loading import Loading
-from prong.engine.output_stream import Reply, wake
+from prong.engine.output_stream import OutputStream, wake
 from prong.engine.preparation import Preparer
 from prong.engine.request import Checkpoint, OutputLimit, SamplingParams, go_on
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.search.call import RunningCall
-from prong.engine.search.prepared_request import Request
+from prong.engine.search.prepared_request import PreparedRequest
 from prong.engine.stats import EngineStats
-from prong.engine.stepper import Stepper, residency_for
+from prong.engine.stepper import Stepper, cache_manager_for
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,16 @@ class Engine:
         # Why the engine's thread died, if it has.
         self.failure: str | None = None
 
-        residency = residency_for(capacity, config.enable_prefix_caching)
+        cache_manager = cache_manager_for(capacity, config.enable_prefix_caching)
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
-        self._stepper = Stepper(Scheduler(residency, capacity.prefill_tokens, draft_tokens), runner)
+        self._stepper = Stepper(
+            Scheduler(cache_manager, capacity.prefill_tokens, draft_tokens), runner
+        )
         self._preparer = Preparer(
-            model, self.tokenizer, capacity, processors, residency.longest_beams
+            model, self.tokenizer, capacity, processors, cache_manager.longest_beams
         )
         # A new call, or the reply of one whose state has changed. None closes the engine.
-        self._inbox: queue.SimpleQueue[RunningCall | Reply | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[RunningCall | OutputStream | None] = queue.SimpleQueue()
         self._submitted = self._added = 0
         self._lock = threading.Lock()
         self._stopped: EngineStoppedError | None = None
@@ -60,39 +62,39 @@ class Engine:
 
     def prepare(
         self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
-    ) -> list[Request]:
+    ) -> list[PreparedRequest]:
         """A call's requests, one for each prompt. Raises RequestError, and can take seconds."""
         return self._preparer.prepare(prompts, params, checkpoint)
 
     def submit(
-        self, requests: list[Request], stream: bool, limits: Sequence[OutputLimit] = ()
-    ) -> Reply:
+        self, requests: list[PreparedRequest], stream: bool, limits: Sequence[OutputLimit] = ()
+    ) -> OutputStream:
         """Starts a call. Choice i of prompt p gets the index p * n + i."""
-        reply = Reply(self._inbox.put)
+        outputs = OutputStream(self._inbox.put)
         with self._lock:
             if self._stopped is None:
                 self._submitted += 1
-                self._inbox.put(RunningCall(requests, stream, reply, limits))
+                self._inbox.put(RunningCall(requests, stream, outputs, limits))
             else:
-                reply.post([], True, self._stopped)
-        return reply
+                outputs.post([], True, self._stopped)
+        return outputs
 
     def stats(self) -> EngineStats:
         scheduler = self._stepper.scheduler
         # Read before the calls, so that a job on its way between the two is never missed.
         arriving = self._submitted - self._added
-        calls, pool = list(self._stepper.calls.values()), scheduler.residency.pool
+        calls, pool = list(self._stepper.calls.values()), scheduler.cache_manager.pool
         running = sum(bool(call.running or call.is_paused) for call in calls)
         return EngineStats(
             **vars(self._stepper.totals),
             running_jobs=running,
             waiting_jobs=len(calls) - running,
             arriving_jobs=arriving,
-            free_rows=scheduler.residency.free_rows,
-            free_share=scheduler.residency.free_share,
+            free_rows=scheduler.cache_manager.free_rows,
+            free_share=scheduler.cache_manager.free_share,
             held_pages=pool.total - pool.free,
             total_pages=pool.total,
-            cached_prompt_tokens=scheduler.residency.cached_tokens,
+            cached_prompt_tokens=scheduler.cache_manager.cached_tokens,
             preemptions=scheduler.preemptions,
         )
 
@@ -138,7 +140,7 @@ class Engine:
         while not (self._stepper.busy and self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
-            if isinstance(message, Reply):
+            if isinstance(message, OutputStream):
                 self._stepper.attend_to(message)
             else:
                 self._stepper.add(message)
@@ -151,4 +153,4 @@ class Engine:
         self._stepper.fail_all(error)
         while not self._inbox.empty():
             if isinstance(message := self._inbox.get(), RunningCall):
-                wake([message.reply.post([], True, error)])
+                wake([message.outputs.post([], True, error)])

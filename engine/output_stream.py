@@ -1,4 +1,4 @@
-"""Carries a job's news from the engine's thread to whoever waits for it."""
+"""Carries a call's deltas from the engine's thread to whoever waits for it."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,20 @@ Waiter = asyncio.Future[None] | threading.Event
 MAX_UNREAD_BYTES = 4_000_000
 
 
-class Reply:
+class OutputStream:
     """A call's deltas, to iterate once with `for` or `async for`.
 
     What gathers between two reads is merged. `notify` asks the engine to look at its state.
     """
 
-    def __init__(self, notify: Callable[["Reply"], None]) -> None:
+    def __init__(self, notify: Callable[["OutputStream"], None]) -> None:
         self._notify = notify
         self.is_aborted = False
         self._unread_bytes = 0
-        self._news: deque[ChoiceDelta] = deque()
+        self._deltas: deque[ChoiceDelta] = deque()
         self._lock = threading.Lock()
         self._waiter: Waiter | None = None
-        self._wakes_on_news = True
+        self._wakes_on_deltas = True
         self._error: RequestError | None = None
         self._ended = False
 
@@ -49,9 +49,9 @@ class Reply:
         ended = False
         while not ended:
             event = threading.Event()
-            news, ended = self._take(event)
-            if news:
-                yield news
+            deltas, ended = self._take(event)
+            if deltas:
+                yield deltas
             elif not ended:
                 event.wait()
 
@@ -59,20 +59,20 @@ class Reply:
         loop, ended = asyncio.get_running_loop(), False
         while not ended:
             future: asyncio.Future[None] = loop.create_future()
-            news, ended = self._take(future)
-            if news:
-                yield news
+            deltas, ended = self._take(future)
+            if deltas:
+                yield deltas
             elif not ended:
                 await future
 
     async def rest(self, seconds: float) -> None:
-        """Between two reads: lets news gather for that long, or until the job ends."""
+        """Between two reads: lets deltas gather for that long, or until the job ends."""
         loop = asyncio.get_running_loop()
         future: asyncio.Future[None] = loop.create_future()
         with self._lock:
             if self._ended:
                 return
-            self._waiter, self._wakes_on_news = future, False
+            self._waiter, self._wakes_on_deltas = future, False
         timer = loop.call_later(seconds, _resolve, [future])
         await future
         timer.cancel()
@@ -81,36 +81,36 @@ class Reply:
         with self._lock:
             if self._error is not None:
                 raise self._error
-            news, ended = self._news, self._ended
-            if not news:
-                self._waiter, self._wakes_on_news = waiter, True
+            deltas, ended = self._deltas, self._ended
+            if not deltas:
+                self._waiter, self._wakes_on_deltas = waiter, True
                 return [], ended
-            was_behind, self._news, self._unread_bytes = self.is_behind, deque(), 0
+            was_behind, self._deltas, self._unread_bytes = self.is_behind, deque(), 0
         if was_behind and not ended:
             self.notify()
         merged: dict[int, ChoiceDelta] = {}
-        for delta in news:
+        for delta in deltas:
             if (earlier := merged.setdefault(delta.index, delta)) is not delta:
                 earlier.absorb(delta)
         return [merged[index] for index in sorted(merged)], ended
 
     def post(
-        self, news: list[ChoiceDelta], ended: bool, error: RequestError | None = None
+        self, deltas: list[ChoiceDelta], ended: bool, error: RequestError | None = None
     ) -> Waiter | None:
         """For the engine. Returns what it must pass to `wake`."""
         with self._lock:
-            self._news += news
-            for delta in () if ended else news:
+            self._deltas += deltas
+            for delta in () if ended else deltas:
                 self._unread_bytes += delta.size
             self._ended, self._error = ended, error
-            if not (ended or self._wakes_on_news):
+            if not (ended or self._wakes_on_deltas):
                 return None
             waiter, self._waiter = self._waiter, None
         return waiter
 
 
 def wake(waiters: list[Waiter | None]) -> None:
-    """One call into each event loop, however many jobs have news."""
+    """One call into each event loop, however many calls have deltas."""
     futures = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, threading.Event):

@@ -68,7 +68,7 @@ def pack_bias(bias: Mapping[int, float]) -> NDArray[np.int32] | None:
 
 
 @dataclass(slots=True, eq=False)
-class Rule:
+class SamplerConfig:
     """What is the same for every draw of a job."""
 
     prompt_length: int = 0
@@ -122,19 +122,25 @@ class DrawPlan:
 
     # `add_draw`'s numbers, draw after draw.
     draws: list[int] = field(default_factory=list)
-    rules: list[Rule] = field(default_factory=list)
+    configs: list[SamplerConfig] = field(default_factory=list)
     # These are keyed by the draw's index.
     masks: dict[int, TokenMask] = field(default_factory=dict)
     hooks: dict[int, tuple[Hook, list[int]]] = field(default_factory=dict)
     beams: list[BeamDraw] = field(default_factory=list)
 
     def add_draw(
-        self, rule: Rule, hidden: int, row: int, length: int, target: int = FREE, key: int = 0
+        self,
+        config: SamplerConfig,
+        hidden: int,
+        row: int,
+        length: int,
+        target: int = FREE,
+        key: int = 0,
     ) -> None:
         """`hidden` is the index in the step of the token that is scored, and `length` the row's up
         to it. `key` has 64 bits, for noise."""
         self.draws += (hidden, row, length, target, key)
-        self.rules.append(rule)
+        self.configs.append(config)
 
     def draw_columns(self, run: range) -> NDArray[np.int64]:
         """The hidden indexes, rows, lengths, targets and keys of some draws."""
@@ -143,7 +149,7 @@ class DrawPlan:
 
     def drop_from(self, draw: int) -> None:
         """Takes back what a job had added before it failed."""
-        del self.draws[_DRAW_NUMBERS * draw :], self.rules[draw:]
+        del self.draws[_DRAW_NUMBERS * draw :], self.configs[draw:]
         self.masks = {index: mask for index, mask in self.masks.items() if index < draw}
         self.hooks = {index: hook for index, hook in self.hooks.items() if index < draw}
 

@@ -14,7 +14,7 @@ from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.errors import ContextTooLongError, EngineStoppedError, RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.models.config.description import ModelDescription
-from prong.engine.plan import Rule, pack_bias
+from prong.engine.plan import SamplerConfig, pack_bias
 from prong.engine.request import (
     MAX_BIAS_ENTRIES,
     MAX_CALL_TOKENS,
@@ -26,9 +26,9 @@ from prong.engine.request import (
 )
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.pages import salted
-from prong.engine.search.prepared_request import HostCost, Request
+from prong.engine.search.prepared_request import HostCost, PreparedRequest
 from prong.engine.search.token_filter import TokenFilter
-from prong.engine.text.detokenizer import ChoiceText
+from prong.engine.text.detokenizer import Detokenizer
 from prong.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Preparer:
 
     def prepare(
         self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
-    ) -> list[Request]:
+    ) -> list[PreparedRequest]:
         """A request for each prompt. What they share is made once."""
         width = params.best_of or params.n
         fitted = self._fit_prompts(prompts, params.truncate_prompt_tokens, checkpoint)
@@ -82,14 +82,14 @@ class Preparer:
         calls, words = params.logits_processors, params.force_words
         phrases = PhraseProgress.start(tokenizer, words, checkpoint) if words else None
         make_hook = self._processors.hook_factory(calls) if calls else None
-        blank_text = ChoiceText.start(
+        blank_text = Detokenizer.start(
             tokenizer,
             stops=params.stop,
             skip_special_tokens=params.skip_special_tokens,
             include_stop=params.include_stop_str_in_output,
             content_stops=params.content_stops,
         )
-        rule, host_cost = self._rule(params), _host_cost(params, token_filter)
+        sampler_config, host_cost = self._sampler_config(params), _host_cost(params, token_filter)
         salt = b"" if params.cache_salt is None else salted(b"", params.cache_salt.encode())
         requests = []
         for position, (prompt, max_tokens) in enumerate(zip(fitted, lengths, strict=True)):
@@ -98,14 +98,14 @@ class Preparer:
             if params.use_beam_search:
                 # The first call indexes the vocabulary, which must not hold up a step.
                 text.stopping_tokens()
-            request = Request(
+            request = PreparedRequest(
                 prompt=prompt,
                 first_index=position * params.n,
                 params=params,
                 seed=secrets.randbelow(2**53) if params.seed is None else params.seed,
                 max_tokens=max_tokens,
                 width=width,
-                rule=rule(len(prompt)),
+                sampler_config=sampler_config(len(prompt)),
                 filter=token_filter.for_prompt(prompt),
                 text=text,
                 constraint=constraint,
@@ -224,7 +224,7 @@ class Preparer:
             )
         return min(max_tokens, longest)
 
-    def _rule(self, params: SamplingParams) -> Callable[[int], Rule]:
+    def _sampler_config(self, params: SamplingParams) -> Callable[[int], SamplerConfig]:
         """Makes the rule for a prompt of a given length."""
         defaults: dict[str, Any] = dict(self._model.sampling_defaults)
         if params.use_beam_search:
@@ -233,7 +233,7 @@ class Preparer:
         chosen = _FALLBACKS | defaults | given
         vocab_size, top_k = self._model.vocab_size, int(chosen["top_k"])
         return partial(
-            Rule,
+            SamplerConfig,
             bias=pack_bias(params.logit_bias),
             repetition_penalty=chosen["repetition_penalty"],
             frequency_penalty=params.frequency_penalty,

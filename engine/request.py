@@ -144,7 +144,7 @@ class OutputLimit(NamedTuple):
 
 @dataclass(slots=True)
 class ChoiceDelta:
-    """A choice's news. Unstreamed, one delta holds the whole choice."""
+    """What is new in a choice. Unstreamed, one delta holds the whole choice."""
 
     index: int
     text: str

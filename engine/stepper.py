@@ -10,22 +10,22 @@ from prong.engine.device.memory import is_out_of_memory, release_spare_memory
 from prong.engine.errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import Runner
-from prong.engine.output_stream import Reply, Waiter, wake
+from prong.engine.output_stream import OutputStream, Waiter, wake
 from prong.engine.plan import BeamMove, DrawPlan
 from prong.engine.sampling.sampler import PendingDraws
 from prong.engine.scheduling.batch_builder import Ready, Step
-from prong.engine.scheduling.cache_group import SideCache
-from prong.engine.scheduling.kv_cache_manager import Residency
-from prong.engine.scheduling.recurrent_states import States
+from prong.engine.scheduling.cache_group import CacheGroup
+from prong.engine.scheduling.kv_cache_manager import KVCacheManager
+from prong.engine.scheduling.recurrent_states import RecurrentStateCache
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.scheduling.sliding_window import WindowPages
+from prong.engine.scheduling.sliding_window import SlidingWindowCache
 from prong.engine.search.beams import BeamSearch
 from prong.engine.search.call import RunningCall
 from prong.engine.search.drafts import SuffixDrafter
-from prong.engine.search.generation import Search
+from prong.engine.search.generation import Generation
 from prong.engine.search.host_work import MAX_TURN_S
-from prong.engine.search.parallel_sampling import Sampling
-from prong.engine.search.prepared_request import HostCost, Request
+from prong.engine.search.parallel_sampling import ParallelSampling
+from prong.engine.search.prepared_request import HostCost, PreparedRequest
 from prong.engine.stats import Totals
 
 log = logging.getLogger(__name__)
@@ -40,30 +40,30 @@ _STEPS_A_MEASURE = 16
 class _InFlight:
     """Who each of a step's draws is for: the last number is the index of a search's first."""
 
-    scored: list[tuple[Search, range, int]] = field(default_factory=list)
-    drawing: list[tuple[Search, list[Ready], int]] = field(default_factory=list)
+    scored: list[tuple[Generation, range, int]] = field(default_factory=list)
+    drawing: list[tuple[Generation, list[Ready], int]] = field(default_factory=list)
     draws: PendingDraws | None = None
     # Drafts and host-side selection leave lengths or parents unknown until the step is read.
     blocks_planning: bool = False
 
 
-def residency_for(capacity: Capacity, prefix_caching: bool) -> Residency:
+def cache_manager_for(capacity: Capacity, prefix_caching: bool) -> KVCacheManager:
     """The host's accounts of a runner's cache, with the side cache that it has."""
-    side: SideCache | None = States(capacity.states) if capacity.states else None
+    side: CacheGroup | None = RecurrentStateCache(capacity.states) if capacity.states else None
     if capacity.window_pages:
-        side = WindowPages(capacity.window_pages, capacity.window, capacity.prefill_tokens)
-    return Residency(capacity.pages, capacity.rows, prefix_caching, side)
+        side = SlidingWindowCache(capacity.window_pages, capacity.window, capacity.prefill_tokens)
+    return KVCacheManager(capacity.pages, capacity.rows, prefix_caching, side)
 
 
 class Stepper:
     """Takes calls through steps. `turn_s` is the host's time that a step gives each call."""
 
     def __init__(
-        self, scheduler: Scheduler[Search], runner: Runner, turn_s: float = MAX_TURN_S
+        self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float = MAX_TURN_S
     ) -> None:
         self.scheduler, self.runner, self._turn_s = scheduler, runner, turn_s
         self.totals = Totals()
-        self.calls: dict[Reply, RunningCall] = {}
+        self.calls: dict[OutputStream, RunningCall] = {}
         # The calls with prompts that have not begun, and those with work for the host.
         self._feeding: dict[RunningCall, None] = {}
         self._working: dict[RunningCall, None] = {}
@@ -80,15 +80,15 @@ class Stepper:
         )
 
     def add(self, call: RunningCall) -> None:
-        self.calls[call.reply], self._feeding[call] = call, None
+        self.calls[call.outputs], self._feeding[call] = call, None
         self._feed(call)
         self._wake()
 
-    def attend_to(self, reply: Reply) -> None:
+    def attend_to(self, outputs: OutputStream) -> None:
         """For a call that was aborted, or whose reader has caught up."""
-        if (call := self.calls.get(reply)) is not None:
-            call.is_paused = reply.is_behind
-            if reply.is_aborted:
+        if (call := self.calls.get(outputs)) is not None:
+            call.is_paused = outputs.is_behind
+            if outputs.is_aborted:
                 self._end(call, RequestError("job", "it was cancelled"))
                 self._wake()
 
@@ -96,7 +96,7 @@ class Stepper:
         """Touches nothing but the replies, since the rest may be what broke."""
         for call in self.calls.values():
             call.work.cancel()
-        wake([*self._waiters, *(reply.post([], True, error) for reply in self.calls)])
+        wake([*self._waiters, *(outputs.post([], True, error) for outputs in self.calls)])
 
     def release_runner(self) -> None:
         """After this, it takes no more steps."""
@@ -130,11 +130,11 @@ class Stepper:
 
     def _feed(self, call: RunningCall) -> None:
         for request in () if call.is_paused else call.next_requests(self.scheduler.prefill_tokens):
-            search = _search_for(call, request)
-            call.searches[search] = None
-            self.scheduler.add(search)
-            self.totals.prompt_tokens += len(search.prompt)
-            self._begin(call, search, search.prepare_draws())
+            generation = _generation_for(call, request)
+            call.generations[generation] = None
+            self.scheduler.add(generation)
+            self.totals.prompt_tokens += len(generation.prompt)
+            self._begin(call, generation, generation.prepare_draws())
         if not call.unstarted:
             self._feeding.pop(call, None)
 
@@ -143,38 +143,40 @@ class Stepper:
         self._retries += 1
         log.warning("a step ran out of memory; every running job is computed again")
         self._in_flight, self._moves = _InFlight(), []
-        running = [search for search in self.scheduler.groups if search.running]
+        running = [generation for generation in self.scheduler.groups if generation.running]
         self.runner.abandon_step()
         self.scheduler.start_over()
-        for search in self.scheduler.groups:
-            search.forget_unread_draws()
-            search.forget_unread_scores()
+        for generation in self.scheduler.groups:
+            generation.forget_unread_draws()
+            generation.forget_unread_scores()
         release_spare_memory()
         if self._retries >= _MOST_RETRIES and running:
-            largest = max(running, key=lambda search: search.size * len(search.prompt))
+            largest = max(running, key=lambda generation: generation.size * len(generation.prompt))
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
             self._end(_call_of(largest), InternalError("worker", problem))
 
-    def _draw(self, step: Step[Search]) -> None:
+    def _draw(self, step: Step[Generation]) -> None:
         plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
-        for search, positions, first_token in step.scored:
-            if not search.done:
-                flight.scored.append((search, positions, len(plan.rules)))
-                search.plan_scoring(positions, first_token, plan)
-        for search, ready in step.ready:
-            call, first_draw = _call_of(search), len(plan.rules)
-            if search.is_held:
+        for generation, positions, first_token in step.scored:
+            if not generation.done:
+                flight.scored.append((generation, positions, len(plan.configs)))
+                generation.plan_scoring(positions, first_token, plan)
+        for generation, ready in step.ready:
+            call, first_draw = _call_of(generation), len(plan.configs)
+            if generation.is_held:
                 # Its masks are late. A recurrent state cannot take back the token just computed.
                 call.is_slow = True
-                self.scheduler.evict(search)
-            elif not search.done:
+                self.scheduler.evict(generation)
+            elif not generation.done:
                 try:
-                    flight.drawing.append((search, search.plan_draws(ready, plan), first_draw))
+                    flight.drawing.append(
+                        (generation, generation.plan_draws(ready, plan), first_draw)
+                    )
                 except Exception as error:
                     plan.drop_from(first_draw)
                     self._fail(call, error)
-                flight.blocks_planning |= search.selects_on_host or call.is_slow
-        if plan.rules:
+                flight.blocks_planning |= generation.selects_on_host or call.is_slow
+        if plan.configs:
             flight.draws = self.runner.sampler.launch(plan)
         self._in_flight = flight
 
@@ -184,40 +186,42 @@ class Stepper:
         if flight.draws is None:
             return ()
         result, working = flight.draws.result(), {}
-        for search, positions, first_draw in flight.scored:
-            if search in (call := _call_of(search)).searches:
+        for generation, positions, first_draw in flight.scored:
+            if generation in (call := _call_of(generation)).generations:
                 try:
-                    search.record_scoring(positions, first_draw, result)
-                    if not search.is_held:
-                        self._follow_up(call, search)
+                    generation.record_scoring(positions, first_draw, result)
+                    if not generation.is_held:
+                        self._follow_up(call, generation)
                 except Exception as error:
                     self._fail(call, error)
-        for search, ready, first_draw in flight.drawing:
-            if not search.done:
-                call = _call_of(search)
-                self._begin(call, search, search.record(ready, first_draw, result, self.totals))
-                if search.is_held:
+        for generation, ready, first_draw in flight.drawing:
+            if not generation.done:
+                call = _call_of(generation)
+                self._begin(
+                    call, generation, generation.record(ready, first_draw, result, self.totals)
+                )
+                if generation.is_held:
                     working[call] = True
         return working
 
-    def _begin(self, call: RunningCall, search: Search, task: Iterator[None]) -> None:
+    def _begin(self, call: RunningCall, generation: Generation, task: Iterator[None]) -> None:
         """Does a task of the search's at once, or leaves it to the call's turn."""
-        if call.host_cost is not HostCost.SLIGHT and not search.done:
-            call.work.add(search, task)
+        if call.host_cost is not HostCost.SLIGHT and not generation.done:
+            call.work.add(generation, task)
             self._working[call] = None
             return
         try:
             for _ in task:
                 pass
-            if search.news or search.ended:
-                self._follow_up(call, search)
+            if generation.deltas or generation.ended:
+                self._follow_up(call, generation)
         except Exception as error:
             self._fail(call, error)
 
     def _work(self, calls: Iterable[RunningCall]) -> None:
         """Gives each call its turn."""
         sent = [
-            call.work.send_elsewhere(call.reply.notify)
+            call.work.send_elsewhere(call.outputs.notify)
             for call in calls
             if call.host_cost is HostCost.UNBOUNDED
         ]
@@ -228,9 +232,9 @@ class Stepper:
             wait(filter(None, sent), self._turn_s)
         for call in [each for each in calls if each in self._working]:
             try:
-                for search in call.work.finished():
-                    search.forget_unread_draws()
-                    self._follow_up(call, search)
+                for generation in call.work.finished():
+                    generation.forget_unread_draws()
+                    self._follow_up(call, generation)
             except Exception as error:
                 self._fail(call, error)
             if not call.work.is_pending:
@@ -243,42 +247,42 @@ class Stepper:
             except RequestError as error:
                 self._end(call, error)
 
-    def _follow_up(self, call: RunningCall, search: Search) -> None:
-        while search.ended:
-            self.scheduler.finish(search, search.ended.pop())
-        news, search.news = search.news, []
-        if search.done:
-            self.scheduler.remove(search)
-            del call.searches[search]
-        elif search.selects_on_host and (move := search.take_move()):
+    def _follow_up(self, call: RunningCall, generation: Generation) -> None:
+        while generation.ended:
+            self.scheduler.finish(generation, generation.ended.pop())
+        deltas, generation.deltas = generation.deltas, []
+        if generation.done:
+            self.scheduler.remove(generation)
+            del call.generations[generation]
+        elif generation.selects_on_host and (move := generation.take_move()):
             self._moves.append(move)
-        if not (call.searches or call.unstarted):
-            call.answers += news
+        if not (call.generations or call.unstarted):
+            call.answers += deltas
             self._end(call, None)
         elif not call.stream:
-            call.keep(news)
-        elif news:
-            self._waiters.append(call.reply.post(news, False))
-            call.is_paused = call.reply.is_behind
+            call.keep(deltas)
+        elif deltas:
+            self._waiters.append(call.outputs.post(deltas, False))
+            call.is_paused = call.outputs.is_behind
 
     def _fail(self, call: RunningCall, error: Exception) -> None:
         error = as_request_error(error)
-        for search in call.searches if isinstance(error, BrokenLogitsError) else ():
-            self.scheduler.residency.distrust(search)
+        for generation in call.generations if isinstance(error, BrokenLogitsError) else ():
+            self.scheduler.cache_manager.distrust(generation)
         self._end(call, error)
 
     def _end(self, call: RunningCall, error: RequestError | None) -> None:
         self._retries = 0
         call.work.cancel()
         call.unstarted.clear()
-        for search in call.searches:
-            search.done, search.is_held = True, False
-            self.scheduler.remove(search)
-        call.searches.clear()
-        del self.calls[call.reply]
+        for generation in call.generations:
+            generation.done, generation.is_held = True, False
+            self.scheduler.remove(generation)
+        call.generations.clear()
+        del self.calls[call.outputs]
         self._feeding.pop(call, None)
         self._working.pop(call, None)
-        self._waiters.append(call.reply.post(call.answers, True, error))
+        self._waiters.append(call.outputs.post(call.answers, True, error))
 
     def _wake(self) -> None:
         if self._waiters:
@@ -286,11 +290,11 @@ class Stepper:
             self._waiters = []
 
 
-def _search_for(call: RunningCall, request: Request) -> Search:
+def _generation_for(call: RunningCall, request: PreparedRequest) -> Generation:
     if request.params.use_beam_search and request.max_tokens:
         return BeamSearch(call, request, call.stream)
-    return Sampling(call, request, call.stream, SuffixDrafter)
+    return ParallelSampling(call, request, call.stream, SuffixDrafter)
 
 
-def _call_of(search: Search) -> RunningCall:
-    return cast(RunningCall, search.call)
+def _call_of(generation: Generation) -> RunningCall:
+    return cast(RunningCall, generation.call)

@@ -130,7 +130,7 @@ def _attend(
 ):  # fmt: skip
     await_inputs(EARLY)
     group = heads // kv_heads
-    lanes, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    places, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     items, item_count = table + tl.load(table + SECOND_AT), tl.load(table + SECOND_COUNT)
     if window_items != 0:
         tokens = tl.load(table)
@@ -139,8 +139,8 @@ def _attend(
     for work in range(tl.program_id(0), item_count * kv_heads, tl.num_programs(0)):
         item, kv_head = items + work // kv_heads * ITEM_WORDS, work % kv_heads
         first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
-        token = first_token + tl.minimum(lanes // group, count - 1)
-        head = kv_head * group + lanes % group
+        token = first_token + tl.minimum(places // group, count - 1)
+        head = kv_head * group + places % group
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
@@ -169,7 +169,7 @@ def _attend(
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
 
-        live = lanes // group < count
+        live = places // group < count
         whole = tl.load(records + PARTIALS) == 1
         target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
         attended = _finish(peak, weight, total, sinks, head, live)

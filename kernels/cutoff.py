@@ -38,16 +38,21 @@ def extent(run, STRIDE: tl.constexpr, MASKED: tl.constexpr):
 
 
 @triton.jit
-def _weigh(values, peak, sharpness, BY_MASS: tl.constexpr):
+def _weigh(values, peak, inverse_temperature, BY_MASS: tl.constexpr):
     if BY_MASS:
-        return tl.exp((values - peak) * sharpness)
+        return tl.exp((values - peak) * inverse_temperature)
     else:
         return 1.0
 
 
 @triton.jit
 def find_cutoff(
-    run, goal, sharpness, BY_MASS: tl.constexpr, STRIDE: tl.constexpr, MASKED: tl.constexpr
+    run,
+    goal,
+    inverse_temperature,
+    BY_MASS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MASKED: tl.constexpr,
 ):
     """The fewest best values that reach `goal`: a count, or a share of the softmax's mass.
 
@@ -60,7 +65,7 @@ def find_cutoff(
         mass = tl.zeros((BLOCK,), tl.float32)
         for start in tl.range(0, length, BLOCK, num_stages=4):
             values = read(run, start + tl.arange(0, BLOCK), STRIDE, MASKED)
-            mass += _weigh(values, peak, sharpness, True)
+            mass += _weigh(values, peak, inverse_temperature, True)
         reached = tl.sum(mass)
         goal *= reached
 
@@ -73,7 +78,9 @@ def find_cutoff(
         for start in tl.range(0, length, BLOCK, num_stages=4):
             values = read(run, start + tl.arange(0, BLOCK), STRIDE, MASKED)
             wide = values[None, :]
-            weights += tl.where(wide >= pivots[:, None], _weigh(wide, peak, sharpness, BY_MASS), 0)
+            weights += tl.where(
+                wide >= pivots[:, None], _weigh(wide, peak, inverse_temperature, BY_MASS), 0
+            )
             between = (values >= low) & (values < high)
             least = tl.where(between, tl.minimum(least, values), least)
             greatest = tl.where(between, tl.maximum(greatest, values), greatest)
@@ -86,7 +93,7 @@ def find_cutoff(
         top = tl.minimum(tl.max(greatest), high)
 
     last = length
-    each = _weigh(low, peak, sharpness, BY_MASS)
+    each = _weigh(low, peak, inverse_temperature, BY_MASS)
     if (reached > goal) & (reached - each >= goal):
         wanted = tl.maximum(tl.ceil((goal - above) / each), 1.0)
         seen, last = tl.zeros((), tl.int32), tl.zeros((), tl.int32)

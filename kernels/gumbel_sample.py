@@ -26,8 +26,16 @@ from prong.kernels.tables import (
     words,
 )
 
-ROW, LENGTH, TARGET, KEY_LOW, KEY_HIGH, SCORES_ROW, SHARPNESS, NOISE = offsets(
-    DRAW, "row", "length", "target", "key_low", "key_high", "scores_row", "sharpness", "noise"
+ROW, LENGTH, TARGET, KEY_LOW, KEY_HIGH, SCORES_ROW, INVERSE_TEMPERATURE, NOISE = offsets(
+    DRAW,
+    "row",
+    "length",
+    "target",
+    "key_low",
+    "key_high",
+    "scores_row",
+    "inverse_temperature",
+    "noise",
 )
 TOKEN, LOGIT, NORMALISER = offsets(OUTCOME, "token", "logit", "normaliser")
 OUTCOME_WORDS = tl.constexpr(words(OUTCOME))
@@ -75,7 +83,7 @@ def _pick_in_chunks(leaders, logits, table, vocab, CHUNK: tl.constexpr, EARLY: t
         ids = chunk * CHUNK + tl.arange(0, CHUNK)
         values = tl.load(logits + tl.load(record + SCORES_ROW) * vocab + ids, ids < vocab, -INF)
         if load_float(record + NOISE) != 0:
-            values = values * load_float(record + SHARPNESS) + _gumbel(record, ids)
+            values = values * load_float(record + INVERSE_TEMPERATURE) + _gumbel(record, ids)
         best, best_id = _best(tl.where(values < INF, values, INF), ids)
         leader = leaders + 2 * (draw * tl.num_programs(1) + chunk)
         tl.store(leader, float_bits(best))
@@ -83,7 +91,7 @@ def _pick_in_chunks(leaders, logits, table, vocab, CHUNK: tl.constexpr, EARLY: t
 
 
 @triton.jit(do_not_specialize=["chunks"])
-def _pick(
+def _gumbel_sample(
     outcomes, next_tokens, leaders, logits, chunk_sums, table, vocab, chunks, EARLY: tl.constexpr
 ):
     await_inputs(EARLY)
@@ -136,7 +144,7 @@ def _twin(
     for index, draw in enumerate(draws):
         values = rows[draw["scores_row"]]
         if draw["noise"]:
-            values = values * draw["sharpness"] + _gumbel_twin(draw, len(values)).numpy()
+            values = values * draw["inverse_temperature"] + _gumbel_twin(draw, len(values)).numpy()
         token = int(values.argmax())
         if not values[token] < np.inf:
             token = BROKEN_LOGITS
@@ -150,7 +158,7 @@ def _twin(
 
 
 @operation(_twin)
-def pick(
+def gumbel_sample(
     outcomes: Tensor,
     next_tokens: Tensor,
     leaders: Tensor,
@@ -166,5 +174,14 @@ def pick(
         _pick_in_chunks, (draws, chunks), leaders, logits, table, vocab, CHUNK=CHUNK, num_warps=8
     )
     launch(
-        _pick, (draws,), outcomes, next_tokens, leaders, logits, chunk_sums, table, vocab, chunks
+        _gumbel_sample,
+        (draws,),
+        outcomes,
+        next_tokens,
+        leaders,
+        logits,
+        chunk_sums,
+        table,
+        vocab,
+        chunks,
     )

@@ -58,7 +58,7 @@ def _penalise(scores, counts, slots, slot_tokens, record, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["chunks", "context"])
-def _process(
+def _apply_penalties(
     counts, logits, chunk_sums, table, slot_table, slot_tokens, vocab, chunks, context,
     BLOCK: tl.constexpr, SPARSE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -124,7 +124,7 @@ def _twin(
 
 
 @operation(_twin)
-def process(
+def apply_penalties(
     counts: Tensor,
     logits: Tensor,
     chunk_sums: Tensor,
@@ -134,7 +134,7 @@ def process(
 ) -> None:
     """counts: [draws, vocab] of zeros, for scratch. logits also holds the rows for the copies."""
     launch(
-        _process, (len(counts),), counts, logits, chunk_sums, table, slot_table, slot_tokens,
-        logits.shape[1], chunk_sums.shape[1], slot_table.shape[1],
+        _apply_penalties, (len(counts),), counts, logits, chunk_sums, table, slot_table,
+        slot_tokens, logits.shape[1], chunk_sums.shape[1], slot_table.shape[1],
         BLOCK=8192, SPARSE=512, num_warps=16,
     )  # fmt: skip

@@ -16,7 +16,7 @@ Records = NDArray[Any]
 
 HEADER_WORDS = 4
 # Word 0 counts the main records (tokens, draws or beam groups); words 1 and 2 count and locate
-# the second kind (attention items or lanes); word 3 differs from one step to the next.
+# the second kind (attention items or top-k requests); word 3 differs from one step to the next.
 HEADER = tl.constexpr(HEADER_WORDS)
 SECOND_COUNT, SECOND_AT, STAMP = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 
@@ -77,13 +77,13 @@ DRAW = _layout(
     "repetition.",
     "frequency.",
     "presence.",
-    "sharpness.",  # 1 / temperature
+    "inverse_temperature.",  # 1 / temperature
     "noise.",  # 0: take the best token
     "log_min_p.",
     "top_p.",
 )
 # One request for the k best of a run of values.
-LANE = _layout(
+TOP_K_REQUEST = _layout(
     "source_at",
     "length",
     "k",

@@ -1,4 +1,4 @@
-"""Each lane's k best values, in index order: top logprobs, a beam's candidates, a group's best."""
+"""The k best of runs of values, in index order: top logprobs, and beams' candidates."""
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from prong.kernels.launch import await_inputs, launch, operation
 from prong.kernels.tables import (
     ENTRY,
     ENTRY_WORDS,
-    LANE,
     SECOND_AT,
     SECOND_COUNT,
+    TOP_K_REQUEST,
     float_bits,
     load_float,
     mask_members,
@@ -22,12 +22,12 @@ from prong.kernels.tables import (
     words,
 )
 
-SOURCE_AT, LENGTH, K, ENTRIES_AT, MASK_AT, EXCLUDED_BIT, LOGITS_AT, LANE_BEAM, OFFSET = offsets(
-    LANE, "source_at", "length", "k", "entries_at", "mask_at", "excluded_bit", "logits_at", "beam",
-    "offset",
+SOURCE_AT, LENGTH, K, ENTRIES_AT, MASK_AT, EXCLUDED_BIT, LOGITS_AT, REQUEST_BEAM, OFFSET = offsets(
+    TOP_K_REQUEST, "source_at", "length", "k", "entries_at", "mask_at", "excluded_bit",
+    "logits_at", "beam", "offset",
 )  # fmt: skip
 SCORE, TOKEN, LOGIT, BEAM = offsets(ENTRY, "score", "token", "logit", "beam")
-LANE_WORDS = tl.constexpr(words(LANE))
+REQUEST_WORDS = tl.constexpr(words(TOP_K_REQUEST))
 
 
 @triton.jit
@@ -44,13 +44,19 @@ def _top_entries(entries, source, table, OF_ENTRIES: tl.constexpr, EARLY: tl.con
     STRIDE: tl.constexpr = ENTRY_WORDS if OF_ENTRIES else 1
     MASKED: tl.constexpr = not OF_ENTRIES
     for number in range(tl.program_id(0), tl.load(table + SECOND_COUNT), tl.num_programs(0)):
-        lane = table + tl.load(table + SECOND_AT) + number * LANE_WORDS
-        first = tl.load(lane + SOURCE_AT) * STRIDE
-        length, k = tl.load(lane + LENGTH), tl.load(lane + K)
-        run = (source + first, length, table, tl.load(lane + MASK_AT), tl.load(lane + EXCLUDED_BIT))
+        request = table + tl.load(table + SECOND_AT) + number * REQUEST_WORDS
+        first = tl.load(request + SOURCE_AT) * STRIDE
+        length, k = tl.load(request + LENGTH), tl.load(request + K)
+        run = (
+            source + first,
+            length,
+            table,
+            tl.load(request + MASK_AT),
+            tl.load(request + EXCLUDED_BIT),
+        )
         cutoff, last = find_cutoff(run, k.to(tl.float32), 1.0, False, STRIDE, MASKED)
 
-        target = entries + tl.load(lane + ENTRIES_AT) * ENTRY_WORDS
+        target = entries + tl.load(request + ENTRIES_AT) * ENTRY_WORDS
         written = tl.zeros((), tl.int32)
         for start in range(0, length, BLOCK):
             index = start + tl.arange(0, BLOCK)
@@ -65,9 +71,9 @@ def _top_entries(entries, source, table, OF_ENTRIES: tl.constexpr, EARLY: tl.con
                     token, beam = tl.load(original + TOKEN, kept), tl.load(original + BEAM, kept)
                     logit = tl.load(original + LOGIT, kept)
                 else:
-                    token, beam = index, tl.zeros_like(index) + tl.load(lane + LANE_BEAM)
-                    logit = float_bits(tl.load(source + tl.load(lane + LOGITS_AT) + index, kept))
-                score = values + load_float(lane + OFFSET)
+                    token, beam = index, tl.zeros_like(index) + tl.load(request + REQUEST_BEAM)
+                    logit = float_bits(tl.load(source + tl.load(request + LOGITS_AT) + index, kept))
+                score = values + load_float(request + OFFSET)
                 _write(target + place * ENTRY_WORDS, score, token, logit, beam, kept)
                 written += found
         for start in range(written, k, BLOCK):
@@ -75,32 +81,39 @@ def _top_entries(entries, source, table, OF_ENTRIES: tl.constexpr, EARLY: tl.con
             _write(target + spare * ENTRY_WORDS, tl.full((), -INF, tl.float32), 0, 0, 0, spare < k)
 
 
-def _twin(entries: Tensor, logits: Tensor | None, table: Tensor, lanes: int) -> None:
+def _twin(entries: Tensor, logits: Tensor | None, table: Tensor, requests: int) -> None:
     records = entries.numpy().view(ENTRY)[:, 0]
-    for lane in second_records(table, LANE):
-        run = slice(lane["source_at"], lane["source_at"] + lane["length"])
+    for request in second_records(table, TOP_K_REQUEST):
+        run = slice(request["source_at"], request["source_at"] + request["length"])
         values = torch.tensor(records["score"][run]) if logits is None else logits.view(-1)[run]
-        if lane["mask_at"]:
-            members = mask_members(table, lane["mask_at"], len(values))
-            values = values.masked_fill(torch.from_numpy(members == lane["excluded_bit"]), -np.inf)
-        kept = best_indexes(values, int(lane["k"])).numpy()
-        target = records[lane["entries_at"] :][: lane["k"]]
+        if request["mask_at"]:
+            members = mask_members(table, request["mask_at"], len(values))
+            values = values.masked_fill(
+                torch.from_numpy(members == request["excluded_bit"]), -np.inf
+            )
+        kept = best_indexes(values, int(request["k"])).numpy()
+        target = records[request["entries_at"] :][: request["k"]]
         target[len(kept) :] = (-np.inf, 0, 0, 0)
         found = target[: len(kept)]
         if logits is None:
             found[:] = records[run][kept]
         else:
-            found["token"], found["beam"] = kept, lane["beam"]
-            found["logit"] = logits.view(-1).numpy()[lane["logits_at"] + kept]
-        found["score"] = values.numpy()[kept] + lane["offset"]
+            found["token"], found["beam"] = kept, request["beam"]
+            found["logit"] = logits.view(-1).numpy()[request["logits_at"] + kept]
+        found["score"] = values.numpy()[kept] + request["offset"]
 
 
 @operation(_twin)
-def top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, lanes: int) -> None:
-    """Writes each lane's best entries. The lanes read `logits`, or with None the scores of other
-    entries. Where a lane has fewer than k values above -inf, the rest of its entries score -inf.
-    `lanes` only sizes the grid."""
+def top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, requests: int) -> None:
+    """Writes each request's best entries, from `logits` or with None from other entries' scores.
+    Past the values above -inf, its entries score -inf. `requests` only sizes the grid."""
     source = entries.view(torch.float32) if logits is None else logits
     launch(
-        _top_entries, (lanes,), entries, source, table, OF_ENTRIES=logits is None, num_warps=WARPS
+        _top_entries,
+        (requests,),
+        entries,
+        source,
+        table,
+        OF_ENTRIES=logits is None,
+        num_warps=WARPS,
     )

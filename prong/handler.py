@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from prong.engine.errors import RequestError, error_line
 from prong.engine.request import ChoiceDelta
-from prong.jobs.api_call import RoutedCall, parse_routed, without_route
+from prong.jobs.api_call import ApiCall, parse_api_call, without_route
 from prong.jobs.job import Job, parse_job
 from prong.service import payload
 from prong.service.choices import Choice, ChoiceWriter
 from prong.service.off_loop import parsed
-from prong.service.run_job import answer
+from prong.service.run_job import run_job
 from prong.service.submission import Preparing, prepare_async
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from prong.service.vllm_output import VllmWrapper
 from prong.serving import Serving
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
     from prong.openai.api import Api
 
 Handler = Callable[[Any], AsyncGenerator[Any, None]]
@@ -42,7 +42,7 @@ def make_handler(
     Raises StartupError for a parser that Prong lacks.
     """
     serving = serving or Serving()
-    link = Link.queue() if through_queue else Link()
+    transport = Transport.queue() if through_queue else Transport()
     making_api = asyncio.Lock()
 
     @cache
@@ -50,7 +50,7 @@ def make_handler(
         # Imported on first use, so that the worker's start does not wait for it.
         from prong.openai.api import Api
 
-        return Api(engine, serving, link, preparing)
+        return Api(engine, serving, transport, preparing)
 
     async def openai_api_async() -> Api:
         # Making it renders chats, to find the model's format.
@@ -68,12 +68,12 @@ def make_handler(
             with preparing():
                 job = await parsed(read_job, envelope)
                 requests = await prepare_async(engine, job) if isinstance(job, Job) else []
-            if isinstance(job, RoutedCall):
+            if isinstance(job, ApiCall):
                 from prong.openai.queued import queued_chunks
 
                 source = queued_chunks(await openai_api_async(), job)
             else:
-                source = _native_chunks(engine, job, requests, serving, link)
+                source = _native_chunks(engine, job, requests, serving, transport)
             async with aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -84,17 +84,17 @@ def make_handler(
     return handler
 
 
-def read_job(envelope: Any) -> Job | RoutedCall:
+def read_job(envelope: Any) -> Job | ApiCall:
     """The job in what the queue hands over. Needs no model. Raises RequestError."""
     job_input = _input(envelope)
-    return parse_routed(job_input) or parse_job(without_route(job_input))
+    return parse_api_call(job_input) or parse_job(without_route(job_input))
 
 
 def failure_chunks(envelope: Any, error: Exception) -> list[Any]:
     """The yields that fail a job, in the form that its caller reads. The last is the error."""
     call = None
     with suppress(RequestError):
-        call = parse_routed(_input(envelope))
+        call = parse_api_call(_input(envelope))
     if call is None:
         return [{"error": error_line(error)}]
     from prong.openai.queued import queued_failure
@@ -111,20 +111,24 @@ def _input(envelope: Any) -> Any:
 
 
 async def _native_chunks(
-    engine: Engine, job: Job, requests: list[Request], serving: Serving, link: Link
+    engine: Engine,
+    job: Job,
+    requests: list[PreparedRequest],
+    serving: Serving,
+    transport: Transport,
 ) -> AsyncGenerator[Any, None]:
     wrapper = VllmWrapper(job.params.n) if serving.output_format == "worker-vllm" else None
     room = wrapper.room if wrapper else payload.CHUNK_ROOM
     writer = ChoiceWriter(engine, job, requests)
     check = payload.check_chunk if job.stream else payload.check_result
-    async with aclosing(answer(engine, job, requests, link)) as news:
-        async for deltas in news:
+    async with aclosing(run_job(engine, job, requests, transport)) as outputs:
+        async for deltas in outputs:
             chunks = (
                 _chunks(writer, deltas, room) if job.stream else [await writer.write_async(deltas)]
             )
             for chunk in chunks:
                 wrapped = wrapper.wrap(chunk) if wrapper else chunk
-                if link.limited:
+                if transport.limited:
                     check(payload.posted_bytes(wrapped))
                 yield wrapped
 

@@ -8,10 +8,10 @@ from prong.config.settings import checked_config
 from prong.engine.errors import RequestError
 from prong.jobs.job import Job, parse_job
 from prong.service.choices import Choice, ChoiceWriter
-from prong.service.run_job import answer
+from prong.service.run_job import run_job
 from prong.service.startup import load_engine
 from prong.service.submission import prepare, prepare_async, submitted, verified
-from prong.service.transport import Link
+from prong.service.transport import Transport
 
 Prompt = str | Sequence[int] | None
 
@@ -57,16 +57,16 @@ class LLM:
     def _chunks(self, job: Job) -> Generator[list[Choice], None, None]:
         requests = prepare(self.engine, job)
         writer = ChoiceWriter(self.engine, job, requests)
-        with submitted(self.engine.submit(requests, job.stream)) as reply:
-            for deltas in verified(requests[0], reply):
+        with submitted(self.engine.submit(requests, job.stream)) as outputs:
+            for deltas in verified(requests[0], outputs):
                 if choices := writer.write(deltas):
                     yield choices
 
     async def _chunks_async(self, job: Job) -> AsyncGenerator[list[Choice], None]:
         requests = await prepare_async(self.engine, job)
         writer = ChoiceWriter(self.engine, job, requests)
-        async with aclosing(answer(self.engine, job, requests, Link())) as news:
-            async for deltas in news:
+        async with aclosing(run_job(self.engine, job, requests, Transport())) as outputs:
+            async for deltas in outputs:
                 if choices := await writer.write_async(deltas):
                     yield choices
 

@@ -13,7 +13,7 @@ from prong.engine.execution.step_table import tile_sizes, write_step_table
 from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.decoder import Decoder
 from prong.engine.models.network import Network
-from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, Rule
+from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig
 from prong.engine.sampling.sampler import Sampler
 from prong.kernels.tables import HEADER_WORDS
 
@@ -103,5 +103,5 @@ def warm_up(runner: Runner) -> None:
     forward.add_span(row=0, start=0, tokens=[0])
     runner.forward(forward)
     draws = DrawPlan()
-    draws.add_draw(Rule(), hidden=0, row=0, length=1)
+    draws.add_draw(SamplerConfig(), hidden=0, row=0, length=1)
     runner.sampler.launch(draws).result()

@@ -4,53 +4,61 @@ import math
 
 import numpy as np
 
-from prong.engine.plan import DrawPlan, Rule
+from prong.engine.plan import DrawPlan, SamplerConfig
 from prong.engine.request import MAX_BIAS_ENTRIES
 from prong.engine.token_mask import TokenMask, mask_words
-from prong.kernels.tables import DRAW, HEADER_WORDS, LANE, Records, extra_at, pack, words
+from prong.kernels.tables import DRAW, HEADER_WORDS, TOP_K_REQUEST, Records, extra_at, pack, words
 
 # Beyond these a temperature's product with a logit would overflow, or with -inf be NaN.
 _SHARPEST, _BLUNTEST = 1e20, 1e-20
 # For each draw: its own, the tokens that finish a beam, and those wanted of it.
 _MOST_MASKS = 3
 # Those two, the tokens that do not finish it, and the top logprobs.
-MOST_LANES = 4
+MOST_TOP_K_REQUESTS = 4
 
-# A lane whose mask is still to be placed: draw, k, entries_at, mask, excluded bit, beam, offset.
+# With its mask still to be placed: draw, k, entries_at, mask, excluded bit, beam, offset.
 # A negative beam reads the model's own logits, and any other the processed scores.
-Lane = tuple[int, int, int, TokenMask | None, int, int, float]
+TopKRequest = tuple[int, int, int, TokenMask | None, int, int, float]
 
 
 def most_words(draws: int, vocab_size: int) -> int:
-    each = words(DRAW) + MOST_LANES * words(LANE) + _MOST_MASKS * mask_words(vocab_size)
+    each = (
+        words(DRAW)
+        + MOST_TOP_K_REQUESTS * words(TOP_K_REQUEST)
+        + _MOST_MASKS * mask_words(vocab_size)
+    )
     return HEADER_WORDS + draws * (each + 2 * MAX_BIAS_ENTRIES)
 
 
-def _record(rule: Rule) -> bytes:
+def _record(config: SamplerConfig) -> bytes:
     """`scores_row` says here only whether the rule needs a copy of the logits."""
     record = np.zeros(1, DRAW)
-    filters = rule.temperature > 0
-    truncates = filters and (rule.top_k or rule.min_p or rule.top_p < 1)
-    penalises = rule.repetition_penalty != 1 or rule.frequency_penalty or rule.presence_penalty
-    biases = 0 if rule.bias is None else len(rule.bias) // 2
-    copies = biases or penalises or rule.beams or (truncates and rule.top_logprobs)
+    filters = config.temperature > 0
+    truncates = filters and (config.top_k or config.min_p or config.top_p < 1)
+    penalises = (
+        config.repetition_penalty != 1 or config.frequency_penalty or config.presence_penalty
+    )
+    biases = 0 if config.bias is None else len(config.bias) // 2
+    copies = biases or penalises or config.beams or (truncates and config.top_logprobs)
     for name, value in {
-        "prompt_length": rule.prompt_length,
+        "prompt_length": config.prompt_length,
         "scores_row": bool(copies),
         "biases": biases,
-        "normalise": rule.beams,
-        "repetition": rule.repetition_penalty,
-        "frequency": rule.frequency_penalty,
-        "presence": rule.presence_penalty,
-        "sharpness": min(max(1 / rule.temperature, _BLUNTEST), _SHARPEST) if filters else 1,
-        "noise": filters and not rule.beams,
-        "log_min_p": math.log(rule.min_p) if filters and rule.min_p else -math.inf,
-        "top_k": rule.top_k if filters else 0,
-        "top_p": max(rule.top_p, 1e-30) if filters else 1,
+        "normalise": config.beams,
+        "repetition": config.repetition_penalty,
+        "frequency": config.frequency_penalty,
+        "presence": config.presence_penalty,
+        "inverse_temperature": min(max(1 / config.temperature, _BLUNTEST), _SHARPEST)
+        if filters
+        else 1,
+        "noise": filters and not config.beams,
+        "log_min_p": math.log(config.min_p) if filters and config.min_p else -math.inf,
+        "top_k": config.top_k if filters else 0,
+        "top_p": max(config.top_p, 1e-30) if filters else 1,
     }.items():
         record[name] = value
-    rule.record = record.tobytes()
-    return rule.record
+    config.record = record.tobytes()
+    return config.record
 
 
 class _Extras:
@@ -71,12 +79,14 @@ class _Extras:
         return self._places[id(array)]
 
 
-def write_table(
-    plan: DrawPlan, run: range, lanes: list[Lane], copies_at: int, vocab_size: int
+def write_draw_table(
+    plan: DrawPlan, run: range, requests: list[TopKRequest], copies_at: int, vocab_size: int
 ) -> tuple[Records, Records]:
     """Returns the table, and the row that holds each draw's scores."""
-    rules = plan.rules[run.start : run.stop]
-    draws = np.frombuffer(bytearray().join([each.record or _record(each) for each in rules]), DRAW)
+    configs = plan.configs[run.start : run.stop]
+    draws = np.frombuffer(
+        bytearray().join([each.record or _record(each) for each in configs]), DRAW
+    )
     columns = plan.draw_columns(run)
     for name, column in zip(("hidden", "row", "length", "target", "key_low"), columns, strict=True):
         draws[name] = column
@@ -86,18 +96,18 @@ def write_table(
     if plan.masks:
         draws["mask_at"] = [extras.place(plan.masks.get(index)) for index in run]
     for index in np.flatnonzero(draws["biases"]):
-        draws["bias_at"][index] = extras.place(rules[index].bias)
+        draws["bias_at"][index] = extras.place(configs[index].bias)
     copied = (draws["scores_row"] | draws["mask_at"]) != 0
     if plan.hooks:
         copied |= [index in plan.hooks for index in run]
     scores_rows = draws["scores_row"] = np.arange(len(run)) + copies_at * copied
 
     records = []
-    for draw, k, entries_at, mask, excluded_bit, beam, offset in lanes:
+    for draw, k, entries_at, mask, excluded_bit, beam, offset in requests:
         logits_at = (draw - run.start) * vocab_size
         source_at = logits_at if beam < 0 else logits_at + copies_at * vocab_size
         mask_at = extras.place(mask)
         records.append(
             (source_at, vocab_size, k, entries_at, mask_at, excluded_bit, logits_at, beam, offset)
         )
-    return pack(draws, np.array(records, LANE), extras.arrays), scores_rows
+    return pack(draws, np.array(records, TOP_K_REQUEST), extras.arrays), scores_rows

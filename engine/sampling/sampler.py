@@ -10,13 +10,13 @@ from prong.engine.device.transfer import Fence, download, to_device, upload
 from prong.engine.errors import BrokenLogitsError, RequestError
 from prong.engine.models.decoder import Scorer
 from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
-from prong.engine.sampling.draw_table import MOST_LANES, write_table
+from prong.engine.sampling.draw_table import MOST_TOP_K_REQUESTS, write_draw_table
 from prong.engine.sampling.processors import RETURNED_NAN
-from prong.engine.sampling.top_k_plan import Lanes, beam_table
+from prong.engine.sampling.top_k_plan import TopKPlan, beam_table
 from prong.kernels.follow_beams import follow_beams
-from prong.kernels.gumbel_sample import pick
+from prong.kernels.gumbel_sample import gumbel_sample
 from prong.kernels.normaliser import sum_chunks
-from prong.kernels.penalties import process
+from prong.kernels.penalties import apply_penalties
 from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
@@ -39,7 +39,7 @@ class PendingDraws:
     fence: Fence
     outcomes: list[Tensor]
     entries: Tensor | None
-    lanes: Lanes
+    top_k: TopKPlan
     failures: dict[int, RequestError]
     hooked: frozenset[int]
 
@@ -61,8 +61,8 @@ class PendingDraws:
             result = DrawResult(tokens.tolist(), logprobs, {}, self.failures, {})
             if self.entries is not None:
                 entries = self.entries.numpy().view(ENTRY)[:, 0]
-                result.top_logprobs = self.lanes.top_logprobs(entries, normalisers)
-                result.candidates = self.lanes.candidates(entries, normalisers)
+                result.top_logprobs = self.top_k.top_logprobs(entries, normalisers)
+                result.candidates = self.top_k.candidates(entries, normalisers)
         return result
 
 
@@ -83,28 +83,28 @@ class Sampler:
 
     def launch(self, plan: DrawPlan) -> PendingDraws:
         buffers, length = self._buffers, self._run_length
-        lanes = Lanes(plan, len(buffers.entries), self._vocab_size, length)
+        top_k = TopKPlan(plan, len(buffers.entries), self._vocab_size, length)
         outcomes: list[Tensor] = []
         failures: dict[int, RequestError] = {}
-        for start in range(0, len(plan.rules), length):
-            run = range(start, min(start + length, len(plan.rules)))
-            self._launch_run(plan, run, lanes, failures)
+        for start in range(0, len(plan.configs), length):
+            run = range(start, min(start + length, len(plan.configs)))
+            self._launch_run(plan, run, top_k, failures)
             outcomes.append(download(buffers.outcomes[: len(run)]))
-        if lanes.selections:
-            table = self._beam_table(lanes.groups, lanes.selections)
-            top_entries(buffers.entries, None, table, len(lanes.selections))
-            if lanes.groups:
-                self._follow(buffers.entries, table, len(lanes.groups))
-        entries = download(buffers.entries[: lanes.visible]) if lanes.visible else None
+        if top_k.selections:
+            table = self._beam_table(top_k.groups, top_k.selections)
+            top_entries(buffers.entries, None, table, len(top_k.selections))
+            if top_k.groups:
+                self._follow(buffers.entries, table, len(top_k.groups))
+        entries = download(buffers.entries[: top_k.visible]) if top_k.visible else None
         hooked = frozenset(plan.hooks)
-        return PendingDraws(Fence(self._device), outcomes, entries, lanes, failures, hooked)
+        return PendingDraws(Fence(self._device), outcomes, entries, top_k, failures, hooked)
 
     def _launch_run(
-        self, plan: DrawPlan, run: range, lanes: Lanes, failures: dict[int, RequestError]
+        self, plan: DrawPlan, run: range, top_k: TopKPlan, failures: dict[int, RequestError]
     ) -> None:
         length = self._run_length
-        own_lanes = lanes.of_run[run.start // length]
-        table, scores_rows = write_table(plan, run, own_lanes, length, self._vocab_size)
+        own_requests = top_k.of_run[run.start // length]
+        table, scores_rows = write_draw_table(plan, run, own_requests, length, self._vocab_size)
         upload(table, self._buffers.table)
         draws = bucket(len(run), length)
         self._graphs.run(("score", draws), lambda: self._score(draws))
@@ -133,7 +133,7 @@ class Sampler:
         table, chunk_sums = buffers.table, buffers.chunk_sums[:draws]
         self._decoder.score(buffers.logits[:draws], table)
         sum_chunks(chunk_sums, buffers.logits, table)
-        process(
+        apply_penalties(
             buffers.counts[:draws], buffers.logits, chunk_sums, table,
             cache.slot_table, cache.slot_tokens,
         )  # fmt: skip
@@ -142,8 +142,8 @@ class Sampler:
         buffers, next_tokens = self._buffers, self._decoder.cache.next_tokens
         table, logits, chunk_sums = buffers.table, buffers.logits, buffers.chunk_sums[:draws]
         truncate(logits, table, draws)
-        pick(buffers.outcomes, next_tokens, buffers.leaders, logits, chunk_sums, table)
-        top_entries(buffers.entries, logits, table, MOST_LANES * draws // 2)
+        gumbel_sample(buffers.outcomes, next_tokens, buffers.leaders, logits, chunk_sums, table)
+        top_entries(buffers.entries, logits, table, MOST_TOP_K_REQUESTS * draws // 2)
 
     def move_beams(self, move: BeamMove) -> None:
         chosen = np.zeros(len(move.place.rows), ENTRY)
@@ -152,9 +152,9 @@ class Sampler:
         self._follow(entries, self._beam_table([(move.place, 0)], []), 1)
 
     def _beam_table(
-        self, groups: list[tuple[BeamRows, int]], lanes: list[tuple[float, ...]]
+        self, groups: list[tuple[BeamRows, int]], top_k: list[tuple[float, ...]]
     ) -> Tensor:
-        return to_device(beam_table(groups, lanes), self._device)
+        return to_device(beam_table(groups, top_k), self._device)
 
     def _follow(self, entries: Tensor, table: Tensor, groups: int) -> None:
         cache = self._decoder.cache

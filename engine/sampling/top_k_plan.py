@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from prong.engine.logprobs import ABSENT
 from prong.engine.plan import BeamDraw, BeamRows, Candidate, Candidates, DrawPlan
 from prong.engine.request import MAX_CHOICES, MAX_TOP_LOGPROBS
-from prong.engine.sampling.draw_table import Lane
+from prong.engine.sampling.draw_table import TopKRequest
 from prong.engine.token_mask import TokenMask
-from prong.kernels.tables import BEAMS, LANE, Records, extra_at, pack
+from prong.kernels.tables import BEAMS, TOP_K_REQUEST, Records, extra_at, pack
 
 # How many of the tokens that are wanted of a beam are listed: the likeliest.
 MOST_WANTED = 8
@@ -29,38 +29,38 @@ def most_entries(draws: int, rows: int) -> int:
     return draws * MAX_TOP_LOGPROBS + rows * a_beam
 
 
-def beam_table(groups: list[tuple[BeamRows, int]], lanes: list[tuple[float, ...]]) -> Records:
+def beam_table(groups: list[tuple[BeamRows, int]], requests: list[tuple[float, ...]]) -> Records:
     """Each group is its rows, and where the entries that name their parents start."""
     records, rows_at = [], extra_at(BEAMS, len(groups))
     for (rows, start, end), entries_at in groups:
         records.append((entries_at, len(rows), rows_at, start, end))
         rows_at += len(rows)
     all_rows = [np.array(place.rows, np.int32) for place, _ in groups]
-    return pack(np.array(records, BEAMS), np.array(lanes, LANE), all_rows)
+    return pack(np.array(records, BEAMS), np.array(requests, TOP_K_REQUEST), all_rows)
 
 
-class Lanes:
+class TopKPlan:
     def __init__(self, plan: DrawPlan, capacity: int, vocab_size: int, run_length: int) -> None:
         self._vocab_size, self._run_length = vocab_size, run_length
-        # The lanes over logits, for each run of draws.
-        self.of_run: dict[int, list[Lane]] = defaultdict(list)
-        # The lanes that select a group's best from its beams' candidates, and those groups.
+        # The top-k requests over logits, for each run of draws.
+        self.of_run: dict[int, list[TopKRequest]] = defaultdict(list)
+        # The requests that select a group's best from its beams' candidates, and those groups.
         self.selections: list[tuple[float, ...]] = []
         self.groups: list[tuple[BeamRows, int]] = []
         self.visible, self._hidden = 0, capacity
         # By k: each draw, and where its top logprobs start.
         self._top: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._candidates: list[tuple[BeamDraw, slice, slice]] = []
-        for draw, rule in enumerate(plan.rules):
-            if k := rule.top_logprobs:
+        for draw, config in enumerate(plan.configs):
+            if k := config.top_logprobs:
                 start = self._reserve(k, visible=True).start
                 self._top[k].append((draw, start))
                 self._add((draw, k, start, None, 0, -1, 0.0))
         for beams in plan.beams:
             self._add_beams(beams)
 
-    def _add(self, lane: Lane) -> None:
-        self.of_run[lane[0] // self._run_length].append(lane)
+    def _add(self, request: TopKRequest) -> None:
+        self.of_run[request[0] // self._run_length].append(request)
 
     def _reserve(self, count: int, visible: bool) -> slice:
         if visible:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
-from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.kv_cache_manager import KVCacheManager
 from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
 
-G = TypeVar("G", bound=Group)
+G = TypeVar("G", bound=SequenceGroup)
 
 # A sequence that draws, the index of its last token in the step, and the draft that follows it.
 Ready = tuple[Sequence, int, list[int]]
@@ -29,15 +29,15 @@ class Step(Generic[G]):
     drafted: int = 0
 
 
-class StepWriter(Generic[G]):
+class BatchBuilder(Generic[G]):
     def __init__(
-        self, residency: Residency, budget: int, kept_back: int, longest_draft: int
+        self, cache_manager: KVCacheManager, budget: int, kept_back: int, longest_draft: int
     ) -> None:
         """Each sequence's last token is free, and `budget` is for the others. Only small jobs
         may use the part of it that is kept back."""
         self.step: Step[G] = Step()
-        self._residency, self._side = residency, residency.side
-        self._has_side = residency.side.pool.total > 0
+        self._cache_manager, self._side = cache_manager, cache_manager.side
+        self._has_side = cache_manager.side.pool.total > 0
         self._budget, self._kept_back = budget, kept_back
         self._longest_draft = min(longest_draft, PAGE_SIZE - 1) if self._side.is_paged else 0
         self._last_stem: Stem | None = None
@@ -73,7 +73,7 @@ class StepWriter(Generic[G]):
         if end == start:
             return
         self._budget -= end - start
-        self._residency.extend_stem(group, stem, end)
+        self._cache_manager.extend_stem(group, stem, end)
         if scored := range(max(start, group.unscored.start), min(end, group.unscored.stop)):
             first = len(self.step.forward.token_ids) + scored.start - start
             self.step.scored.append((group, scored, first))
@@ -103,11 +103,11 @@ class StepWriter(Generic[G]):
     def _last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> list[Ready]:
         ready = []
         for sequence in sequences:
-            output = sequence.output
-            if sequence.drawn > len(output):
+            output_ids = sequence.output_ids
+            if sequence.drawn > len(output_ids):
                 token = STILL_ON_DEVICE
             else:
-                token = output[-1] if output else group.prompt[-1]
+                token = output_ids[-1] if output_ids else group.prompt[-1]
             draft = self._draft(group, stem, sequence) if self._longest_draft > 0 else _NO_DRAFT
             ready.append((sequence, len(self.step.forward.token_ids), draft))
             self._add_span(group, stem, sequence.row, sequence.computed, [token, *draft], sequence)
@@ -119,13 +119,13 @@ class StepWriter(Generic[G]):
         most = min(self._longest_draft, self._budget, group.draw_limit - sequence.drawn - 1)
         if sequence.drafter is None or most < 1:
             return _NO_DRAFT
-        unseen = sequence.drawn - len(sequence.output)
-        draft = sequence.drafter.propose(sequence.output, unseen, most)
+        unseen = sequence.drawn - len(sequence.output_ids)
+        draft = sequence.drafter.propose(sequence.output_ids, unseen, most)
         room = (stem.first_own_page + len(sequence.pages)) * PAGE_SIZE - sequence.computed - 1
         # A draft takes another page only when no other sequence could miss it, and not where
         # that would free a window's pages, which this step may still read.
-        may_grow = self._residency.free_share > 0.1 and not self._has_side
-        if len(draft) > room and not (may_grow and self._residency.grow(group, stem, sequence)):
+        may_grow = self._cache_manager.free_share > 0.1 and not self._has_side
+        if len(draft) > room and not (may_grow and self._cache_manager.grow(group, stem, sequence)):
             draft = draft[:room]
         self._budget -= len(draft)
         self.step.drafted += len(draft)

@@ -2,10 +2,10 @@
 
 from prong.engine.plan import ForwardPlan
 from prong.engine.scheduling.pages import PagePool
-from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
 
 
-class SideCache:
+class CacheGroup:
     """This one is empty: every layer has full attention. Holdings are in each holder's `side`."""
 
     # Whether a draft can be taken back, and a row go on within the step that brought it up to date.
@@ -23,10 +23,10 @@ class SideCache:
         """How many of these pages, whose keys are all cached, a stem can start after."""
         return len(digests)
 
-    def stem_cost(self, group: Group, stem: Stem) -> int:
+    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
         return 0
 
-    def sequence_cost(self, group: Group, pages: int) -> int:
+    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
         """For a sequence with that many pages of its own."""
         return 0
 
@@ -37,13 +37,13 @@ class SideCache:
     def has_room(self, cost: int, headroom: int) -> bool:
         return True
 
-    def place_stem(self, group: Group, stem: Stem, matched: int) -> None:
+    def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         """`matched` pages of it have been seen before, though it may start after fewer."""
 
-    def start(self, group: Group, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
+    def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         pass
 
-    def make_way(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
+    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Frees what the sequence has outgrown, and says whether it can have another page."""
         return True
 
@@ -58,7 +58,7 @@ class SideCache:
         return True
 
     def add_span(
-        self, plan: ForwardPlan, group: Group, stem: Stem, own: Sequence | None, span: range
+        self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
     ) -> None:
         pass
 

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 
 from prong.engine.plan import PAGE_SIZE, RowFill
-from prong.engine.scheduling.cache_group import SideCache
+from prong.engine.scheduling.cache_group import CacheGroup
 from prong.engine.scheduling.pages import PagePool, extend_digests, pages_for
-from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
 
 
-class Residency:
+class KVCacheManager:
     def __init__(
-        self, pages: int, rows: int, prefix_caching: bool, side: SideCache | None = None
+        self, pages: int, rows: int, prefix_caching: bool, side: CacheGroup | None = None
     ) -> None:
         self.pool = PagePool(pages)
-        self.side = side or SideCache()
+        self.side = side or CacheGroup()
         self._rows = rows
         self._free_rows = list(range(rows - 1, -1, -1))
         self._prefix_caching = prefix_caching
@@ -45,7 +45,9 @@ class Residency:
         pages = min(pages, self.side.most_own_pages(stem, width))
         return max(pages * PAGE_SIZE - stem % PAGE_SIZE, 0)
 
-    def admit(self, group: Group, fills: list[RowFill], more: Callable[[], bool]) -> list[Sequence]:
+    def admit(
+        self, group: SequenceGroup, fills: list[RowFill], more: Callable[[], bool]
+    ) -> list[Sequence]:
         """Starts the group's waiting sequences while there is room, and `more` says so."""
         # A page for each running sequence is left free, so that admission causes no preemption.
         headroom = self.running
@@ -65,7 +67,9 @@ class Residency:
             fills.append(RowFill(rows, stem.pages, self.side.row_pages(stem)))
         return admitted
 
-    def _has_room(self, group: Group, stem: Stem, sequences: list[Sequence], headroom: int) -> bool:
+    def _has_room(
+        self, group: SequenceGroup, stem: Stem, sequences: list[Sequence], headroom: int
+    ) -> bool:
         """A stem that is not yet the group's holds only the pages that it found."""
         length, side = len(stem.tokens), self.side
         own = [group.pages_needed(sequence, length) for sequence in sequences]
@@ -76,7 +80,9 @@ class Residency:
             side_cost += side.stem_cost(group, stem)
         return pages + headroom <= self.pool.free and side.has_room(side_cost, headroom)
 
-    def _place_stem(self, group: Group, sequences: list[Sequence], headroom: int) -> Stem | None:
+    def _place_stem(
+        self, group: SequenceGroup, sequences: list[Sequence], headroom: int
+    ) -> Stem | None:
         tokens = group.common_tokens()[:-1]
         found: list[int] = []
         if self._prefix_caching:
@@ -96,7 +102,7 @@ class Residency:
         group.stem = stem
         return stem
 
-    def _start(self, group: Group, stem: Stem) -> Sequence:
+    def _start(self, group: SequenceGroup, stem: Stem) -> Sequence:
         sequence = group.waiting.popleft()
         length = sequence.computed = len(stem.tokens)
         sequence.row = self._free_rows.pop()
@@ -113,7 +119,7 @@ class Residency:
         group.call.running += 1
         return sequence
 
-    def grow(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
+    def grow(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Gives a running sequence another page, if there is one."""
         if not (self.side.make_way(group, stem, sequence) and self.pool.free):
             return False
@@ -121,19 +127,19 @@ class Residency:
         self.side.grow(sequence)
         return True
 
-    def extend_stem(self, group: Group, stem: Stem, end: int) -> None:
+    def extend_stem(self, group: SequenceGroup, stem: Stem, end: int) -> None:
         """Its pages can be found at once: each layer writes its keys before any token reads."""
         if self._prefix_caching:
             whole = slice(stem.computed // PAGE_SIZE, end // PAGE_SIZE)
             self.pool.publish(stem.pages[whole], group.digests[whole])
         stem.computed = end
 
-    def release(self, group: Group, sequence: Sequence) -> None:
+    def release(self, group: SequenceGroup, sequence: Sequence) -> None:
         stem = group.stem
         assert stem is not None
         sound = sequence.contiguous and not group.lockstep and stem.computed == len(stem.tokens)
         if self._prefix_caching and sound:
-            tokens = group.prompt + sequence.output
+            tokens = group.prompt + sequence.output_ids
             whole = min(sequence.computed, len(tokens)) // PAGE_SIZE
             digests = group.digests[: stem.first_own_page]
             extend_digests(digests, tokens, whole, group.salt)
@@ -147,13 +153,13 @@ class Residency:
         group.running.remove(sequence)
         group.call.running -= 1
 
-    def release_stem(self, group: Group) -> None:
+    def release_stem(self, group: SequenceGroup) -> None:
         if group.stem is not None:
             self.pool.release(group.stem.pages)
             self.side.release(group.stem)
             group.stem = None
 
-    def distrust(self, group: Group) -> None:
+    def distrust(self, group: SequenceGroup) -> None:
         """Keeps what a failed group computed, which may hold NaN, out of the prefix cache."""
         if group.stem is not None:
             self.pool.withdraw(group.stem.pages)

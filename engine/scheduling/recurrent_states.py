@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
-from prong.engine.scheduling.cache_group import SideCache
-from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+from prong.engine.scheduling.cache_group import CacheGroup
+from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
 
 # Templates end a prompt with a few tokens, such as an empty thought, that the next turn leaves out.
 _UNSETTLED_TOKENS = 4
@@ -18,7 +18,7 @@ class _Progress:
     marks: list[int]
 
 
-class States(SideCache):
+class RecurrentStateCache(CacheGroup):
     """A stem's `side` is its own slot, then any checkpoint that it starts from. A span reads one
     slot and writes another, so a fork copies nothing. No span reads what its own step writes."""
 
@@ -45,13 +45,13 @@ class States(SideCache):
         counts = range(len(digests), 0, -1)
         return next((count for count in counts if self.pool.find([digests[count - 1]])), 0)
 
-    def _checkpoint(self, group: Group, stem: Stem) -> list[int]:
+    def _checkpoint(self, group: SequenceGroup, stem: Stem) -> list[int]:
         return self.pool.find(group.digests[: stem.computed // PAGE_SIZE][-1:])
 
-    def stem_cost(self, group: Group, stem: Stem) -> int:
+    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
         return 1 + self.pool.count_unheld(self._checkpoint(group, stem))
 
-    def sequence_cost(self, group: Group, pages: int) -> int:
+    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
         """A beam reads its parent's slot while the parent's row is written, so it has two.
         A lone sequence goes on in its stem's."""
         return 2 if group.lockstep else int(group.size > 1)
@@ -62,7 +62,7 @@ class States(SideCache):
     def has_room(self, cost: int, headroom: int) -> bool:
         return cost <= self.pool.free
 
-    def place_stem(self, group: Group, stem: Stem, matched: int) -> None:
+    def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         checkpoint = self._checkpoint(group, stem)
         self.pool.hold(checkpoint)
         stem.side = [self.pool.take(), *checkpoint]
@@ -73,7 +73,7 @@ class States(SideCache):
         marks = sorted(page * PAGE_SIZE for page in pages if page * PAGE_SIZE > stem.computed)
         self._progress[stem] = _Progress(checkpoint[0] if checkpoint else EMPTY_STATE, marks)
 
-    def start(self, group: Group, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
+    def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         sequence.side = [self.pool.take() for _ in range(self.sequence_cost(group, 0))]
 
     def chunk_end(self, stem: Stem, end: int) -> int:
@@ -85,7 +85,7 @@ class States(SideCache):
         return stem not in self._written
 
     def add_span(
-        self, plan: ForwardPlan, group: Group, stem: Stem, own: Sequence | None, span: range
+        self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
     ) -> None:
         progress = self._progress[stem]
         if own is not None:

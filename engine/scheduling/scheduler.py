@@ -11,19 +11,21 @@ from functools import partial
 from typing import Generic
 
 from prong.engine.plan import PAGE_SIZE
-from prong.engine.scheduling.batch_builder import G, Step, StepWriter
-from prong.engine.scheduling.kv_cache_manager import Residency
-from prong.engine.scheduling.sequence_group import FEW_SEQUENCES, Group, Sequence
+from prong.engine.scheduling.batch_builder import BatchBuilder, G, Step
+from prong.engine.scheduling.kv_cache_manager import KVCacheManager
+from prong.engine.scheduling.sequence_group import FEW_SEQUENCES, Sequence, SequenceGroup
 
 # The share of rows and pages that a large call leaves for others.
 _SPARE_SHARE = 0.2
 
 
 class Scheduler(Generic[G]):
-    def __init__(self, residency: Residency, prefill_tokens: int, draft_tokens: int) -> None:
+    def __init__(
+        self, cache_manager: KVCacheManager, prefill_tokens: int, draft_tokens: int
+    ) -> None:
         """A step holds the last token of every running sequence, and `prefill_tokens` others.
         Drafts fill a step up to `draft_tokens`, the size that costs no more than one token."""
-        self.residency = residency
+        self.cache_manager = cache_manager
         self.prefill_tokens = prefill_tokens
         self._draft_tokens = draft_tokens
         self._numbers = itertools.count()
@@ -48,7 +50,7 @@ class Scheduler(Generic[G]):
         if sequence.row < 0:
             group.waiting.remove(sequence)
         else:
-            self.residency.release(group, sequence)
+            self.cache_manager.release(group, sequence)
 
     def remove(self, group: G) -> None:
         for sequence in [*group.running, *group.waiting]:
@@ -65,47 +67,47 @@ class Scheduler(Generic[G]):
     def start_over(self) -> None:
         """Preempts everything, empties the prefix cache, and makes steps smaller from now on."""
         self.prefill_tokens = max(self.prefill_tokens // 2, min(self.prefill_tokens, 256))
-        self.residency.side.begin_step()
+        self.cache_manager.side.begin_step()
         while self._resident:
             self._preempt(self._resident[-1])
-        self.residency.pool.withdraw_all()
-        self.residency.side.pool.withdraw_all()
+        self.cache_manager.pool.withdraw_all()
+        self.cache_manager.side.pool.withdraw_all()
 
     def plan(self) -> Step[G]:
-        residency, preemptions = self.residency, self.preemptions
-        residency.side.begin_step()
+        cache_manager, preemptions = self.cache_manager, self.preemptions
+        cache_manager.side.begin_step()
         self._make_way()
         for group in list(self._growing):
             self._follow_growth(group)
         queued, small_prompt_waits = self._reserve_pages()
-        writer: StepWriter[G] = StepWriter(
-            residency,
+        builder: BatchBuilder[G] = BatchBuilder(
+            cache_manager,
             self.prefill_tokens,
             kept_back=self.prefill_tokens // 4 if small_prompt_waits else 0,
-            longest_draft=self._draft_tokens // max(residency.running, 1) - 1,
+            longest_draft=self._draft_tokens // max(cache_manager.running, 1) - 1,
         )
         for group in self._resident:
             if not (group.is_held or group.call.is_paused):
-                writer.advance(group, group.running)
+                builder.advance(group, group.running)
         # A sequence that was just preempted may have a token in flight, which it needs to resume.
         if self.preemptions == preemptions:
-            self._admit([g for g in queued if not (g.is_held or g.call.is_paused)], writer)
+            self._admit([g for g in queued if not (g.is_held or g.call.is_paused)], builder)
         # Between waves a stem stays only if the next wave starts now, or it could block older jobs.
         for group in queued:
             if not group.running:
                 self._drop_stem(group)
-        return writer.step
+        return builder.step
 
     def _make_way(self) -> None:
         """Takes room from paused calls when it is scarce, and from wide ones when it is owed."""
-        residency = self.residency
-        is_scarce = self._lacked_room or residency.free_share <= _SPARE_SHARE
+        cache_manager = self.cache_manager
+        is_scarce = self._lacked_room or cache_manager.free_share <= _SPARE_SHARE
         if is_scarce and not all(group.call.is_paused for group in self.groups):
             for group in [each for each in self._resident if each.call.is_paused]:
                 self.evict(group)
         while (
             self._turned_away
-            and residency.admissible_share < _SPARE_SHARE
+            and cache_manager.admissible_share < _SPARE_SHARE
             and (wide := self._wide())
         ):
             self._preempt(wide)
@@ -115,8 +117,10 @@ class Scheduler(Generic[G]):
         """A group's sequences share a stem, so they take LongRoPE's long factors all together."""
         if group.is_held:
             return
-        for sequence in [each for each in group.running if len(each.output) == group.draw_limit]:
-            self.residency.release(group, sequence)
+        for sequence in [
+            each for each in group.running if len(each.output_ids) == group.draw_limit
+        ]:
+            self.cache_manager.release(group, sequence)
             group.outgrown.append(sequence)
         if not (group.running or group.waiting):
             self._drop_stem(group)
@@ -140,7 +144,7 @@ class Scheduler(Generic[G]):
                     last_position + sequence.drawn >= len(sequence.pages) * PAGE_SIZE
                     and sequence.drawn < group.draw_limit
                     and sequence.row >= 0
-                    and not self.residency.grow(group, stem, sequence)
+                    and not self.cache_manager.grow(group, stem, sequence)
                 ):
                     self._preempt(self._wide() or self._youngest())
         return queued, small_prompt_waits
@@ -158,7 +162,7 @@ class Scheduler(Generic[G]):
 
     def _preempt(self, group: G) -> None:
         for sequence in group.running[::-1] if group.lockstep else group.running[-1:]:
-            self.residency.release(group, sequence)
+            self.cache_manager.release(group, sequence)
             group.waiting.appendleft(sequence)
             self.preemptions += 1
         if not group.running:
@@ -167,18 +171,18 @@ class Scheduler(Generic[G]):
     def _drop_stem(self, group: G) -> None:
         if group.stem is not None:
             self._resident.remove(group)
-            self.residency.release_stem(group)
+            self.cache_manager.release_stem(group)
 
-    def _admit(self, queued: list[G], writer: StepWriter[G]) -> None:
+    def _admit(self, queued: list[G], builder: BatchBuilder[G]) -> None:
         blocked = False
         for group in queued:
             call = group.call
             if call.running >= FEW_SEQUENCES or (blocked and not call.is_small):
                 continue
             # Waiting for room in a step lets a prompt find the pages of those ahead of it.
-            has_budget = writer.budget_for(group) > 0
+            has_budget = builder.budget_for(group) > 0
             if has_budget:
-                self._start(group, writer, FEW_SEQUENCES)
+                self._start(group, builder, FEW_SEQUENCES)
             if group.waiting and call.running < FEW_SEQUENCES:
                 blocked, is_oldest = True, group is self._oldest()
                 self._lacked_room |= has_budget
@@ -187,29 +191,29 @@ class Scheduler(Generic[G]):
                 if call.is_small or (is_oldest and not group.running):
                     return
         for group in () if blocked else queued:
-            if group.waiting and (group.running or writer.budget_for(group) > 0):
-                self._start(group, writer, group.call.most_running)
+            if group.waiting and (group.running or builder.budget_for(group) > 0):
+                self._start(group, builder, group.call.most_running)
 
     def _oldest(self) -> G:
         return next(group for group in self.groups if not group.call.is_paused)
 
-    def _start(self, group: G, writer: StepWriter[G], most: int) -> None:
+    def _start(self, group: G, builder: BatchBuilder[G], most: int) -> None:
         placed = group.stem is not None
         more = partial(self._may_start, group, most)
-        admitted = self.residency.admit(group, writer.step.forward.fills, more)
+        admitted = self.cache_manager.admit(group, builder.step.forward.fills, more)
         if group.stem is not None and not placed:
             bisect.insort(self._resident, group, key=_first_page)
         # A stem advances once a step, with the first of its sequences.
         stem = group.stem
         if stem and (len(admitted) == len(group.running) or stem.computed == len(stem.tokens)):
-            writer.advance(group, admitted)
+            builder.advance(group, admitted)
 
     def _may_start(self, group: G, most: int) -> bool:
         running = group.call.running
         return running < FEW_SEQUENCES or (
-            running < most and self.residency.free_share > _SPARE_SHARE
+            running < most and self.cache_manager.free_share > _SPARE_SHARE
         )
 
 
-def _first_page(group: Group) -> list[int]:
+def _first_page(group: SequenceGroup) -> list[int]:
     return group.stem.pages[:1] if group.stem else []

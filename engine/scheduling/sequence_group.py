@@ -15,7 +15,7 @@ _SHORT_PROMPT = 1024
 class Drafter(Protocol):
     """Guesses one sequence's next tokens. A wrong guess costs time and changes nothing else."""
 
-    def propose(self, output: list[int], unseen: int, most: int) -> list[int]:
+    def propose(self, output_ids: list[int], unseen: int, most: int) -> list[int]:
         """At most `most` tokens to follow `output` and `unseen` (0 or 1) more, not yet known."""
 
     def learn(self, proposed: int, accepted: int) -> None: ...
@@ -24,7 +24,7 @@ class Drafter(Protocol):
 @dataclass(slots=True, eq=False)
 class Sequence:
     index: int
-    output: list[int] = field(default_factory=list)
+    output_ids: list[int] = field(default_factory=list)
     # Outputs planned so far. The host runs ahead of the device, so this may exceed len(output).
     drawn: int = 0
     finished: bool = False
@@ -73,7 +73,7 @@ class Call:
         self.is_paused = False
 
 
-class Group:
+class SequenceGroup:
     """The sequences that grow from one prompt. `short_context` is LongRoPE's, or 0."""
 
     def __init__(
@@ -122,13 +122,13 @@ class Group:
 
     def common_tokens(self) -> list[int]:
         if self.size == 1 and not self.lockstep:
-            return self.prompt + self.waiting[0].output
+            return self.prompt + self.waiting[0].output_ids
         return self.prompt
 
     def tokens(self, sequence: Sequence, start: int, end: int) -> list[int]:
         prompt_length = len(self.prompt)
         known = self.prompt[start:end]
-        known += sequence.output[max(start - prompt_length, 0) : max(end - prompt_length, 0)]
+        known += sequence.output_ids[max(start - prompt_length, 0) : max(end - prompt_length, 0)]
         return known + [STILL_ON_DEVICE] * (end - start - len(known))
 
     def pages_needed(self, sequence: Sequence, stem_length: int) -> int:

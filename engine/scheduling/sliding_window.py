@@ -1,9 +1,9 @@
 """Pages for the sliding-window layers, which are given up as they leave the window."""
 
 from prong.engine.plan import PAGE_SIZE, ForwardPlan
-from prong.engine.scheduling.cache_group import SideCache
+from prong.engine.scheduling.cache_group import CacheGroup
 from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.sequence_group import Group, Sequence, Stem
+from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
 
 _GONE = -1
 # What a row may compute in one step, however small the pool.
@@ -23,7 +23,7 @@ def least_pages(window: int, prefill_tokens: int, context: int) -> int:
     return min(pages_for(window) + rings, pages_for(context)) + 1
 
 
-class WindowPages(SideCache):
+class SlidingWindowCache(CacheGroup):
     """A holder's `side` lists a page for each of its `pages`. A long run of tokens that are still
     to be computed goes round a ring of pages, each held once for every time that it is listed."""
 
@@ -68,15 +68,15 @@ class WindowPages(SideCache):
                 usable = count
         return usable
 
-    def _cached(self, group: Group, stem: Stem) -> list[int]:
+    def _cached(self, group: SequenceGroup, stem: Stem) -> list[int]:
         first, end = self._first_needed(stem.computed), stem.computed // PAGE_SIZE
         return self.pool.find(group.digests[first:end])
 
-    def stem_cost(self, group: Group, stem: Stem) -> int:
+    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
         fresh = pages_for(len(stem.tokens) - stem.computed)
         return min(fresh, self._stem_ring) + self.pool.count_unheld(self._cached(group, stem))
 
-    def sequence_cost(self, group: Group, pages: int) -> int:
+    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
         return min(pages, self._own_ring + 1)
 
     def most_own_pages(self, stem_length: int, beams: int) -> int:
@@ -87,20 +87,20 @@ class WindowPages(SideCache):
     def has_room(self, cost: int, headroom: int) -> bool:
         return cost + headroom <= self.pool.free
 
-    def place_stem(self, group: Group, stem: Stem, matched: int) -> None:
+    def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         cached = self._cached(group, stem)
         self.pool.hold(cached)
         stem.side = [_GONE] * self._first_needed(stem.computed) + cached
         stem.side += self._take_ring(len(stem.pages) - len(stem.side), self._stem_ring)
 
-    def start(self, group: Group, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
+    def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         # The first page stays out of the ring: the stem's last tokens may be in it.
         sequence.side = stem.side[-1:] if takes_tail else [self.pool.take()]
         if takes_tail:
             self.pool.hold(sequence.side)
         sequence.side += self._take_ring(len(sequence.pages) - 1, self._own_ring)
 
-    def make_way(self, group: Group, stem: Stem, sequence: Sequence) -> bool:
+    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         needed_from = self._first_needed(sequence.computed)
         self._trim(sequence.side, needed_from - stem.first_own_page)
         # Where there are other sequences, one may have to start again from the stem's end.
@@ -115,7 +115,7 @@ class WindowPages(SideCache):
         return min(end, stem.computed + self._longest_span(self._stem_ring))
 
     def add_span(
-        self, plan: ForwardPlan, group: Group, stem: Stem, own: Sequence | None, span: range
+        self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
     ) -> None:
         first, end = span.start // PAGE_SIZE, pages_for(span.stop)
         if own is not None:

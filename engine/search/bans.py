@@ -20,10 +20,10 @@ class BadWords:
         self._starts = sorted(self._last_tokens)
         self.has_longer = bool(self._starts)
 
-    def ends_after(self, output: list[int]) -> list[int]:
+    def ends_after(self, output_ids: list[int]) -> list[int]:
         banned: list[int] = []
         latest, low, high = "", 0, len(self._starts)
-        for token in reversed(output):
+        for token in reversed(output_ids):
             latest += chr(token)
             low, high = prefix_range(self._starts, latest, low, high)
             if low == high:

@@ -6,8 +6,8 @@ Beams at the same point get the same array, which is then uploaded once.
 from collections.abc import Iterator
 
 from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.search.prepared_request import Request
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.search.prepared_request import PreparedRequest
+from prong.engine.search.sequence_output import SequenceOutput
 from prong.engine.token_mask import TokenMask, mask_of
 
 _Masks = list[TokenMask | None]
@@ -17,7 +17,7 @@ class BeamMasks:
     """For each living beam: the tokens that it may draw, those that would finish it, and with
     `force_words` those that would bring it nearer its phrases."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PreparedRequest) -> None:
         params = request.params
         self._params, self._filter = params, request.filter
         # One option, ended by each of several ids, must not crowd the others out.
@@ -27,7 +27,7 @@ class BeamMasks:
         self.endings: _Masks = []
         self.wanted: _Masks | None = None
 
-    def prepare(self, beams: list[tuple[Transcript, PhraseProgress | None]]) -> Iterator[None]:
+    def prepare(self, beams: list[tuple[SequenceOutput, PhraseProgress | None]]) -> Iterator[None]:
         """Yields between beams."""
         token_filter, params = self._filter, self._params
         by_id = token_filter.finishing if token_filter.finishing_ids else None
@@ -38,13 +38,13 @@ class BeamMasks:
         # By the id of a stop's mask, which is kept beside it so that the id stays its own.
         with_ids: dict[int, tuple[TokenMask, TokenMask]] = {}
         advancing: dict[tuple[PhraseProgress, int], TokenMask | None] = {}
-        for at, (transcript, phrases) in enumerate(beams):
+        for at, (output, phrases) in enumerate(beams):
             yield
-            tokens, may_end = transcript.tokens, phrases is None or phrases.complete
+            tokens, may_end = output.tokens, phrases is None or phrases.complete
             if not (may_end and token_filter.is_open):
-                self.allowed[at] = token_filter.allowed(tokens, transcript.constraint, may_end)
+                self.allowed[at] = token_filter.allowed(tokens, output.constraint, may_end)
             may_stop = len(tokens) >= params.min_tokens
-            if may_stop and (by_text := transcript.decoder.stopping_tokens()) is not None:
+            if may_stop and (by_text := output.detokenizer.stopping_tokens()) is not None:
                 if id(by_text) not in with_ids:
                     with_ids[id(by_text)] = by_text, by_text | token_filter.finishing
                 self.endings[at] = with_ids[id(by_text)][1]

@@ -3,25 +3,25 @@
 import bisect
 from typing import NamedTuple
 
-from prong.engine.search.prepared_request import Request
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.search.prepared_request import PreparedRequest
+from prong.engine.search.sequence_output import SequenceOutput
 
 
 class Finished(NamedTuple):
     score: float
     text: str
-    transcript: Transcript
+    output: SequenceOutput
 
 
 class BeamResults:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PreparedRequest) -> None:
         self._request = request
         # Best first, and no two with the same text.
         self.ranked: list[Finished] = []
         self._by_text: dict[str, Finished] = {}
 
-    def offer(self, transcript: Transcript, total: float) -> None:
-        finished = Finished(transcript.score(total), transcript.text, transcript)
+    def offer(self, output: SequenceOutput, total: float) -> None:
+        finished = Finished(output.score(total), output.text, output)
         if (rival := self._by_text.get(finished.text)) is not None:
             if rival.score >= finished.score:
                 return

@@ -23,14 +23,14 @@ from prong.engine.scheduling.sequence_group import Call, Sequence
 from prong.engine.search.beam_banks import select_by_bank
 from prong.engine.search.beam_masks import BeamMasks
 from prong.engine.search.beam_results import BeamResults
-from prong.engine.search.generation import NOTHING_SURVIVES, Search
-from prong.engine.search.prepared_request import Request
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.search.generation import NOTHING_SURVIVES, Generation
+from prong.engine.search.prepared_request import PreparedRequest
+from prong.engine.search.sequence_output import SequenceOutput
 from prong.engine.stats import Totals
 
 
 class _Beam(NamedTuple):
-    transcript: Transcript
+    output: SequenceOutput
     # The sum of its processed log-probabilities.
     total: float
     phrases: PhraseProgress | None
@@ -38,12 +38,12 @@ class _Beam(NamedTuple):
     seat: int
 
 
-class BeamSearch(Search):
-    def __init__(self, call: Call, request: Request, stream: bool) -> None:
+class BeamSearch(Generation):
+    def __init__(self, call: Call, request: PreparedRequest, stream: bool) -> None:
         self._sequences = [Sequence(index) for index in range(request.width)]
         super().__init__(call, request, stream, self._sequences, lockstep=True)
         self.selects_on_host = request.phrases is not None
-        self._beams = [_Beam(Transcript.start(request, []), 0.0, request.phrases, 0)]
+        self._beams = [_Beam(SequenceOutput.start(request, []), 0.0, request.phrases, 0)]
         self._results = BeamResults(request)
         # Living beams' first: a candidate names its parent by its place among them.
         self._seats = list(range(request.width))
@@ -58,8 +58,8 @@ class BeamSearch(Search):
         start = len(self.prompt) - 1
         return BeamRows([self._sequences[seat].row for seat in seats], start, start + length)
 
-    def unsent(self) -> list[tuple[Transcript, int]]:
-        return [(each.transcript, 1) for each in self._beams]
+    def unsent(self) -> list[tuple[SequenceOutput, int]]:
+        return [(each.output, 1) for each in self._beams]
 
     def take_move(self) -> BeamMove | None:
         move, self._move = self._move, None
@@ -71,18 +71,22 @@ class BeamSearch(Search):
     def prepare_draws(self) -> Iterator[None]:
         if self.request.make_hook and self._hook is None:
             self._hook = self.request.make_hook()
-        return self._masks.prepare([(beam.transcript, beam.phrases) for beam in self._beams])
+        return self._masks.prepare([(beam.output, beam.phrases) for beam in self._beams])
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        rule, masks, first_draw = self.request.rule, self._masks, len(plan.rules)
+        sampler_config, masks, first_draw = (
+            self.request.sampler_config,
+            self._masks,
+            len(plan.configs),
+        )
         length = len(self.prompt) + self._length
-        for (transcript, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
+        for (output, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
             sequence, token, _ = ready[seat]
             if mask is not None:
-                plan.masks[len(plan.rules)] = mask
+                plan.masks[len(plan.configs)] = mask
             if self._hook is not None:
-                plan.hooks[len(plan.rules)] = (self._hook, self.prompt + transcript.tokens)
-            plan.add_draw(rule, token, sequence.row, length)
+                plan.hooks[len(plan.configs)] = (self._hook, self.prompt + output.tokens)
+            plan.add_draw(sampler_config, token, sequence.row, length)
 
         place, totals = self._place(self._seats, self._length + 1), [b.total for b in self._beams]
         stages = [len(list(run)) for _, run in groupby(each.stage for each in self._progress())]
@@ -113,28 +117,28 @@ class BeamSearch(Search):
         finishing = [candidate for candidate in finishing if candidate in leading]
         children = Counter(candidate.beam for candidate in finishing + unfinished)
 
-        def grow(candidate: Candidate) -> Transcript:
+        def grow(candidate: Candidate) -> SequenceOutput:
             _, token, logprob, parent = candidate
-            transcript = self._beams[parent].transcript
+            output = self._beams[parent].output
             # A beam's last child takes its transcript over.
             children[parent] -= 1
             if children[parent]:
-                transcript = transcript.fork()
-            transcript.append(token, logprob, result.top_logprobs.get(first_draw + parent, b""))
-            return transcript
+                output = output.fork()
+            output.append(token, logprob, result.top_logprobs.get(first_draw + parent, b""))
+            return output
 
         for candidate in finishing:
             self._offer(grow(candidate), candidate.score)
             yield
         beams = []
         for seat, candidate in zip(self._seats, unfinished, strict=False):
-            transcript = grow(candidate)
-            if transcript.finish_reason is None:
+            output = grow(candidate)
+            if output.finish_reason is None:
                 phrases = self._beams[candidate.beam].phrases
                 phrases = phrases and phrases.after(candidate.token)
-                beams.append(_Beam(transcript, candidate.score, phrases, seat))
+                beams.append(_Beam(output, candidate.score, phrases, seat))
             elif not leading or candidate in leading:
-                self._offer(transcript, candidate.score)
+                self._offer(output, candidate.score)
             yield
         if self.selects_on_host and beams:
             self._move = self._seats, [candidate.beam for candidate in unfinished]
@@ -150,26 +154,26 @@ class BeamSearch(Search):
                 self._send_what_is_certain()
             yield from self.prepare_draws()
 
-    def _offer(self, transcript: Transcript, total: float) -> None:
+    def _offer(self, output: SequenceOutput, total: float) -> None:
         # A stop string may cut a required phrase off again.
         phrases = self.request.phrases
-        if phrases is None or phrases.is_met_by(transcript.text):
-            self._results.offer(transcript, total)
+        if phrases is None or phrases.is_met_by(output.text):
+            self._results.offer(output, total)
 
     def _reseat(self) -> None:
         """Tells the scheduler each row's tokens. An empty seat idles on a living beam's."""
         self._seats = [beam.seat for beam in self._beams]
         for beam in self._beams:
-            self._sequences[beam.seat].output = beam.transcript.tokens
+            self._sequences[beam.seat].output_ids = beam.output.tokens
         if len(self._beams) < self.size:
             for seat in sorted(set(range(self.size)).difference(self._seats)):
-                self._sequences[seat].output = self._beams[0].transcript.tokens
+                self._sequences[seat].output_ids = self._beams[0].output.tokens
                 self._seats.append(seat)
 
     def _send_what_is_certain(self) -> None:
         """The winner will be the best result so far, or will grow from a running beam."""
-        contenders = [beam.transcript for beam in self._beams]
-        contenders += [finished.transcript for finished in self._results.ranked[:1]]
+        contenders = [beam.output for beam in self._beams]
+        contenders += [finished.output for finished in self._results.ranked[:1]]
         texts = [each.text for each in contenders]
         text = texts[0][: _common_length(texts)]
         tokens = _common_length([each.tokens for each in contenders])
@@ -190,10 +194,8 @@ class BeamSearch(Search):
                 "the search found no text with every phrase: raise max_tokens or the beam width",
             )
         self.done = True
-        for index, (score, _, transcript) in enumerate(
-            self._results.ranked[: self.request.params.n]
-        ):
-            delta = transcript.delta(index, 0 if index else self._tokens_sent, score)
+        for index, (score, _, output) in enumerate(self._results.ranked[: self.request.params.n]):
+            delta = output.delta(index, 0 if index else self._tokens_sent, score)
             if not index:
                 delta.text = delta.text[self._text_sent :]
                 delta.logprobs = delta.logprobs and delta.logprobs[self._tokens_sent :]

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from prong.engine.errors import RequestError
-from prong.engine.output_stream import Reply
+from prong.engine.output_stream import OutputStream
 from prong.engine.request import ChoiceDelta, OutputLimit
 from prong.engine.scheduling.sequence_group import Call
-from prong.engine.search.generation import Search
+from prong.engine.search.generation import Generation
 from prong.engine.search.host_work import HostWork
-from prong.engine.search.prepared_request import Request
+from prong.engine.search.prepared_request import PreparedRequest
 
 # A call's prompts join the queue a few at a time, so that later calls do not wait for them all.
 _MOST_QUEUED_SEQUENCES = 256
@@ -20,18 +20,18 @@ _MOST_PROCESSED_SEQUENCES = 32
 class RunningCall(Call):
     def __init__(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[PreparedRequest],
         stream: bool,
-        reply: Reply,
+        outputs: OutputStream,
         limits: Sequence[OutputLimit] = (),
     ) -> None:
         first = requests[0]
         super().__init__(len(requests) * first.width, sum(len(each.prompt) for each in requests))
         if first.make_hook:
             self.most_running = _MOST_PROCESSED_SEQUENCES
-        self.stream, self.reply, self.limits = stream, reply, limits
+        self.stream, self.outputs, self.limits = stream, outputs, limits
         self.unstarted = deque(requests)
-        self.searches: dict[Search, None] = {}
+        self.generations: dict[Generation, None] = {}
         self.host_cost, self.work = first.host_cost, HostWork()
         # Its work has once outlasted its turn. From then on, that is done before a step is planned.
         self.is_slow = False
@@ -39,11 +39,11 @@ class RunningCall(Call):
         self.answers: list[ChoiceDelta] = []
         self._answered_tokens = self._answered_chars = 0
 
-    def next_requests(self, step_tokens: int) -> Iterator[Request]:
+    def next_requests(self, step_tokens: int) -> Iterator[PreparedRequest]:
         """As many as keep one step's worth of its prompts waiting."""
-        queued = [search for search in self.searches if search.waiting]
-        tokens = sum(len(search.prompt) for search in queued)
-        sequences = sum(len(search.waiting) for search in queued)
+        queued = [generation for generation in self.generations if generation.waiting]
+        tokens = sum(len(generation.prompt) for generation in queued)
+        sequences = sum(len(generation.waiting) for generation in queued)
         while self.unstarted and tokens < step_tokens and sequences < _MOST_QUEUED_SEQUENCES:
             request = self.unstarted.popleft()
             tokens, sequences = tokens + len(request.prompt), sequences + request.width
@@ -58,10 +58,10 @@ class RunningCall(Call):
     def check_size(self) -> None:
         """Raises RequestError if the output that it holds back has passed a limit."""
         tokens, chars = self._answered_tokens, self._answered_chars
-        for search in self.searches:
-            for transcript, copies in search.unsent():
-                tokens += copies * len(transcript.tokens)
-                chars += copies * len(transcript.text)
+        for generation in self.generations:
+            for output, copies in generation.unsent():
+                tokens += copies * len(output.tokens)
+                chars += copies * len(output.text)
         for most_bytes, token_bytes, problem in self.limits:
             if tokens * token_bytes + chars > most_bytes:
                 raise RequestError("output", problem)

@@ -17,14 +17,14 @@ class SuffixDrafter:
         self._pause, self._next_pause = 0, 1
         self._boost = 0
 
-    def propose(self, output: list[int], unseen: int, most: int) -> list[int]:
+    def propose(self, output_ids: list[int], unseen: int, most: int) -> list[int]:
         if self._pause:
             self._pause -= 1
             return []
         history = self._history
         if not history:
             history += array("i", self._prompt)
-        history += array("i", output[len(history) // _WIDTH - len(self._prompt) :])
+        history += array("i", output_ids[len(history) // _WIDTH - len(self._prompt) :])
 
         matched, follows = 0, 0
         for length in reversed(_MATCH_LENGTHS):

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from prong.engine.logprobs import Logprobs
-from prong.engine.plan import BeamMove, DrawPlan, DrawResult, Rule
+from prong.engine.plan import BeamMove, DrawPlan, DrawResult, SamplerConfig
 from prong.engine.request import ChoiceDelta
 from prong.engine.scheduling.batch_builder import Ready
-from prong.engine.scheduling.sequence_group import Call, Group, Sequence
-from prong.engine.search.prepared_request import Request
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.scheduling.sequence_group import Call, Sequence, SequenceGroup
+from prong.engine.search.prepared_request import PreparedRequest
+from prong.engine.search.sequence_output import SequenceOutput
 from prong.engine.stats import Totals
 
 NOTHING_SURVIVES = (
@@ -19,14 +19,19 @@ NOTHING_SURVIVES = (
 )
 
 
-class Search(Group, ABC):
+class Generation(SequenceGroup, ABC):
     """One prompt's generation. Its methods raise RequestError to fail the call.
 
     Those that return an iterator do their work as it is read, and yield between sequences.
     """
 
     def __init__(
-        self, call: Call, request: Request, stream: bool, sequences: list[Sequence], lockstep: bool
+        self,
+        call: Call,
+        request: PreparedRequest,
+        stream: bool,
+        sequences: list[Sequence],
+        lockstep: bool,
     ) -> None:
         super().__init__(
             call, request.prompt, request.max_tokens, sequences, lockstep, request.salt,
@@ -36,7 +41,7 @@ class Search(Group, ABC):
         self.stream = stream
         self.done = False
         # What the engine's loop takes after each `record`.
-        self.news: list[ChoiceDelta] = []
+        self.deltas: list[ChoiceDelta] = []
         self.ended: list[Sequence] = []
         # Whether the next step cannot be planned until this one has been read.
         self.selects_on_host = False
@@ -45,12 +50,12 @@ class Search(Group, ABC):
         self._introduced: set[int] = set()
         if (top := request.params.prompt_logprobs) is not None:
             self._prompt_logprobs = Logprobs.of_prompt(top)
-            self._scoring_rule = Rule(top_logprobs=top)
+            self._scoring_config = SamplerConfig(top_logprobs=top)
             self.unscored = range(len(self.prompt) - 1)
 
     def plan_scoring(self, positions: range, first_token: int, plan: DrawPlan) -> None:
         for token, position in enumerate(positions, first_token):
-            plan.add_draw(self._scoring_rule, token, 0, position + 1, self.prompt[position + 1])
+            plan.add_draw(self._scoring_config, token, 0, position + 1, self.prompt[position + 1])
 
     def record_scoring(self, positions: range, first_draw: int, result: DrawResult) -> None:
         assert self._prompt_logprobs is not None
@@ -63,7 +68,7 @@ class Search(Group, ABC):
 
     def forget_unread_draws(self) -> None:
         for sequence in self.waiting:
-            sequence.drawn = len(sequence.output)
+            sequence.drawn = len(sequence.output_ids)
 
     def forget_unread_scores(self) -> None:
         if self._prompt_logprobs is not None:
@@ -81,14 +86,14 @@ class Search(Group, ABC):
             self._introduced.add(delta.index)
             delta.prompt_logprobs = self._prompt_logprobs
         delta.index += self.request.first_index
-        self.news.append(delta)
+        self.deltas.append(delta)
 
     def take_move(self) -> BeamMove | None:
         """What the device must do to its rows, after a `record` that selected on the host."""
         return None
 
     @abstractmethod
-    def unsent(self) -> list[tuple[Transcript, int]]:
+    def unsent(self) -> list[tuple[SequenceOutput, int]]:
         """The output that it holds back, and how many choices each part stands for."""
 
     @abstractmethod

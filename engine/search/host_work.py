@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import thread_time
 
-from prong.engine.search.generation import Search
+from prong.engine.search.generation import Generation
 
 # What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine
 # slows no job further.
@@ -21,8 +21,8 @@ class HostWork:
     """
 
     def __init__(self) -> None:
-        self._tasks: deque[tuple[Search, Iterator[None]]] = deque()
-        self._finished: deque[Search] = deque()
+        self._tasks: deque[tuple[Generation, Iterator[None]]] = deque()
+        self._finished: deque[Generation] = deque()
         self._elsewhere: Future[None] | None = None
         self._error: Exception | None = None
         self._is_cancelled = False
@@ -35,20 +35,20 @@ class HostWork:
     def is_elsewhere(self) -> bool:
         return self._elsewhere is not None and not self._elsewhere.done()
 
-    def add(self, search: Search, task: Iterator[None]) -> None:
-        search.is_held = True
-        self._tasks.append((search, task))
+    def add(self, generation: Generation, task: Iterator[None]) -> None:
+        generation.is_held = True
+        self._tasks.append((generation, task))
 
     def run(self, seconds: float) -> None:
         """Works for that long, and then to the next yield."""
         deadline = thread_time() + seconds
         try:
             while self._tasks:
-                search, task = self._tasks[0]
+                generation, task = self._tasks[0]
                 for _ in task:
                     if self._is_cancelled or thread_time() > deadline:
                         return
-                self._finished.append(search)
+                self._finished.append(generation)
                 self._tasks.popleft()
                 if self._is_cancelled or (self._tasks and thread_time() > deadline):
                     return
@@ -63,16 +63,16 @@ class HostWork:
         self._elsewhere.add_done_callback(lambda _: on_end())
         return self._elsewhere
 
-    def finished(self) -> Iterator[Search]:
+    def finished(self) -> Iterator[Generation]:
         """Raises what a task did."""
         if not self.is_elsewhere:
             self._elsewhere = None
         if self._error is not None:
             raise self._error
         while self._finished:
-            search = self._finished.popleft()
-            search.is_held = False
-            yield search
+            generation = self._finished.popleft()
+            generation.is_held = False
+            yield generation
 
     def cancel(self) -> None:
         self._is_cancelled = True

@@ -8,9 +8,9 @@ from prong.engine.errors import RequestError
 from prong.engine.plan import FREE, DrawPlan, DrawResult, Hook
 from prong.engine.scheduling.batch_builder import Ready
 from prong.engine.scheduling.sequence_group import Call, Drafter, Sequence
-from prong.engine.search.generation import NOTHING_SURVIVES, Search
-from prong.engine.search.prepared_request import HostCost, Request
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.search.generation import NOTHING_SURVIVES, Generation
+from prong.engine.search.prepared_request import HostCost, PreparedRequest
+from prong.engine.search.sequence_output import SequenceOutput
 from prong.engine.stats import Totals
 from prong.engine.token_mask import TokenMask
 
@@ -22,7 +22,7 @@ def noise_key(seed: int, index: int) -> int:
 
 @dataclass(slots=True)
 class _Choice:
-    transcript: Transcript
+    output: SequenceOutput
     key: int
     hook: Hook | None
     tokens_sent: int = 0
@@ -30,11 +30,11 @@ class _Choice:
     mask: TokenMask | None = None
 
 
-class Sampling(Search):
+class ParallelSampling(Generation):
     def __init__(
         self,
         call: Call,
-        request: Request,
+        request: PreparedRequest,
         stream: bool,
         make_drafter: Callable[[list[int]], Drafter] | None,
     ) -> None:
@@ -42,7 +42,9 @@ class Sampling(Search):
         self._ranked = params.best_of is not None or params.use_beam_search
         # Where all choices must be equal, one sequence stands for them. Beams come here only
         # when they have no room to grow, and equal beams count once.
-        alike = not request.max_tokens or not (request.rule.temperature or request.make_hook)
+        alike = not request.max_tokens or not (
+            request.sampler_config.temperature or request.make_hook
+        )
         self._copies = params.n if alike and not params.use_beam_search else 1
         sequences = [Sequence(index) for index in range(1 if alike else request.width)]
         # The best of one is known from the start, and clients send that as a default.
@@ -58,7 +60,7 @@ class Sampling(Search):
     def _begin(self, sequence: Sequence) -> _Choice:
         request = self.request
         choice = self._choices[sequence.index] = _Choice(
-            Transcript.start(request, sequence.output),
+            SequenceOutput.start(request, sequence.output_ids),
             noise_key(request.seed, sequence.index),
             request.make_hook() if request.make_hook else None,
         )
@@ -66,9 +68,9 @@ class Sampling(Search):
             sequence.drafter = self._make_drafter(self.prompt)
         return choice
 
-    def unsent(self) -> list[tuple[Transcript, int]]:
+    def unsent(self) -> list[tuple[SequenceOutput, int]]:
         choices = () if self.stream else list(self._choices.values())
-        return [(choice.transcript, self._copies) for choice in choices]
+        return [(choice.output, self._copies) for choice in choices]
 
     def prepare_draws(self) -> Iterator[None]:
         self.settle()
@@ -78,28 +80,32 @@ class Sampling(Search):
                 yield
             choice = self._choices.get(sequence.index) or self._begin(sequence)
             # Every choice starts with the same mask.
-            if sequence.output or not at:
-                mask = self.request.filter.allowed(sequence.output, choice.transcript.constraint)
+            if sequence.output_ids or not at:
+                mask = self.request.filter.allowed(sequence.output_ids, choice.output.constraint)
             choice.mask = mask
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        rule, token_filter, drawing = self.request.rule, self.request.filter, []
+        sampler_config, token_filter, drawing = self.request.sampler_config, self.request.filter, []
         for entry in ready:
             sequence, token, draft = entry
             if sequence.finished:
                 continue
             drawing.append(entry)
             choice = self._choices.get(sequence.index) or self._begin(sequence)
-            output, mask = sequence.output, choice.mask
-            length = len(self.prompt) + len(output)
+            output_ids, mask = sequence.output_ids, choice.mask
+            length = len(self.prompt) + len(output_ids)
             for ahead in range(len(draft) + 1):
                 if not token_filter.is_open and (ahead or not self._masks_ahead):
-                    mask = token_filter.allowed(output + draft[:ahead] if ahead else output, None)
+                    mask = token_filter.allowed(
+                        output_ids + draft[:ahead] if ahead else output_ids, None
+                    )
                 if mask is not None:
-                    plan.masks[len(plan.rules)] = mask
+                    plan.masks[len(plan.configs)] = mask
                 if choice.hook is not None:
-                    plan.hooks[len(plan.rules)] = (choice.hook, self.prompt + output)
-                plan.add_draw(rule, token + ahead, sequence.row, length + ahead, FREE, choice.key)
+                    plan.hooks[len(plan.configs)] = (choice.hook, self.prompt + output_ids)
+                plan.add_draw(
+                    sampler_config, token + ahead, sequence.row, length + ahead, FREE, choice.key
+                )
         return drawing
 
     def record(
@@ -109,14 +115,14 @@ class Sampling(Search):
             if at:
                 yield
             choice = self._choices[sequence.index]
-            transcript, accepted = choice.transcript, 0
+            output, accepted = choice.output, 0
             while True:
                 draw = first_draw + accepted
                 if (token := result.tokens[draw]) < 0:
                     raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
-                transcript.append(token, result.logprobs[draw], result.top_logprobs.get(draw, b""))
+                output.append(token, result.logprobs[draw], result.top_logprobs.get(draw, b""))
                 # The next draw saw the draft, and stands only if that was the token drawn here.
-                if transcript.finish_reason or accepted == len(draft) or token != draft[accepted]:
+                if output.finish_reason or accepted == len(draft) or token != draft[accepted]:
                     break
                 accepted += 1
             first_draw += len(draft) + 1
@@ -127,8 +133,8 @@ class Sampling(Search):
                 totals.accepted_tokens += accepted
             totals.generated_tokens += accepted + 1
             if self.stream:
-                self._send_news(sequence.index, choice)
-            if transcript.finish_reason:
+                self._send_deltas(sequence.index, choice)
+            if output.finish_reason:
                 self._finish(sequence, choice)
             elif self._masks_ahead:
                 self._unprepared.append(sequence)
@@ -140,23 +146,23 @@ class Sampling(Search):
     def _finish(self, sequence: Sequence, choice: _Choice) -> None:
         self.ended.append(sequence)
         self._unfinished -= 1
-        choice.mask = choice.hook = choice.transcript.constraint = None
+        choice.mask = choice.hook = choice.output.constraint = None
         if self.stream:
             del self._choices[sequence.index]
 
-    def _send_news(self, index: int, choice: _Choice) -> None:
-        transcript = choice.transcript
-        score = transcript.score(transcript.cumulative_logprob) if self._ranked else None
+    def _send_deltas(self, index: int, choice: _Choice) -> None:
+        output = choice.output
+        score = output.score(output.cumulative_logprob) if self._ranked else None
         for copy in range(index, index + self._copies):
-            self.announce(transcript.delta(copy, choice.tokens_sent, score))
-        choice.tokens_sent, transcript.text = len(transcript.tokens), ""
-        if transcript.logprobs is not None:
-            transcript.logprobs.packed.clear()
+            self.announce(output.delta(copy, choice.tokens_sent, score))
+        choice.tokens_sent, output.text = len(output.tokens), ""
+        if output.logprobs is not None:
+            output.logprobs.packed.clear()
 
     def settle(self) -> None:
         if not self.max_tokens and self.is_scored:
             (sequence,) = (*self.running, *self.waiting)
-            self._begin(sequence).transcript.finish_reason = "length"
+            self._begin(sequence).output.finish_reason = "length"
             self.stream = False
             self._conclude()
 
@@ -164,12 +170,12 @@ class Sampling(Search):
         self.done = True
         if self.stream:
             return
-        transcripts = [self._choices[index].transcript for index in range(self.size)] * self._copies
+        outputs = [self._choices[index].output for index in range(self.size)] * self._copies
         if self._ranked:
-            scored = [(each.score(each.cumulative_logprob), each) for each in transcripts]
+            scored = [(each.score(each.cumulative_logprob), each) for each in outputs]
             scored.sort(key=lambda pair: -pair[0])
-            for index, (score, transcript) in enumerate(scored[: self.request.params.n]):
-                self.announce(transcript.delta(index, score=score))
+            for index, (score, output) in enumerate(scored[: self.request.params.n]):
+                self.announce(output.delta(index, score=score))
         else:
-            for index, transcript in enumerate(transcripts):
-                self.announce(transcript.delta(index))
+            for index, output in enumerate(outputs):
+                self.announce(output.delta(index))

@@ -7,10 +7,10 @@ from enum import Enum, auto
 from prong.engine.constraints.answer_check import AnswerCheck
 from prong.engine.constraints.constraint import Constraint
 from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.plan import Hook, Rule
+from prong.engine.plan import Hook, SamplerConfig
 from prong.engine.request import SamplingParams
 from prong.engine.search.token_filter import TokenFilter
-from prong.engine.text.detokenizer import ChoiceText
+from prong.engine.text.detokenizer import Detokenizer
 
 
 class HostCost(Enum):
@@ -25,7 +25,7 @@ class HostCost(Enum):
 
 
 @dataclass(frozen=True, repr=False)
-class Request:
+class PreparedRequest:
     """One prompt of a call. What does not depend on the prompt is shared with the others."""
 
     prompt: list[int]
@@ -36,10 +36,10 @@ class Request:
     max_tokens: int
     # How many sequences are sampled, or the width of the beam search.
     width: int
-    rule: Rule
+    sampler_config: SamplerConfig
     filter: TokenFilter
     # Each choice forks its own from these.
-    text: ChoiceText
+    text: Detokenizer
     constraint: Constraint | None
     phrases: PhraseProgress | None
     make_hook: Callable[[], Hook] | None

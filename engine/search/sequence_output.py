@@ -5,36 +5,40 @@ from dataclasses import dataclass
 from prong.engine.constraints.constraint import Constraint
 from prong.engine.logprobs import Logprobs
 from prong.engine.request import ChoiceDelta, FinishReason
-from prong.engine.search.prepared_request import Request
-from prong.engine.text.detokenizer import ChoiceText
+from prong.engine.search.prepared_request import PreparedRequest
+from prong.engine.text.detokenizer import Detokenizer
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Transcript:
-    request: Request
+class SequenceOutput:
+    request: PreparedRequest
     tokens: list[int]
     # A stream of sampled choices empties these two as it sends them.
     text: str
     logprobs: Logprobs | None
-    decoder: ChoiceText
+    detokenizer: Detokenizer
     constraint: Constraint | None
     cumulative_logprob: float = 0.0
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
 
     @classmethod
-    def start(cls, request: Request, tokens: list[int]) -> "Transcript":
-        logprobs = None if request.params.logprobs is None else Logprobs(request.rule.top_logprobs)
+    def start(cls, request: PreparedRequest, tokens: list[int]) -> "SequenceOutput":
+        logprobs = (
+            None
+            if request.params.logprobs is None
+            else Logprobs(request.sampler_config.top_logprobs)
+        )
         constraint = request.constraint and request.constraint.fork()
         return cls(request, tokens, "", logprobs, request.text.fork(), constraint)
 
-    def fork(self) -> "Transcript":
-        return Transcript(
+    def fork(self) -> "SequenceOutput":
+        return SequenceOutput(
             self.request,
             self.tokens.copy(),
             self.text,
             None if self.logprobs is None else self.logprobs[:],
-            self.decoder.fork(),
+            self.detokenizer.fork(),
             self.constraint and self.constraint.fork(),
             self.cumulative_logprob,
         )
@@ -48,9 +52,9 @@ class Transcript:
         if token in request.filter.finishing_ids:
             self._end_on(token)
             return
-        self.text += self.decoder.push(token, len(tokens) > request.params.min_tokens)
-        if self.decoder.stop_reason is not None:
-            self.finish_reason, self.stop_reason = "stop", self.decoder.stop_reason
+        self.text += self.detokenizer.push(token, len(tokens) > request.params.min_tokens)
+        if self.detokenizer.stop_reason is not None:
+            self.finish_reason, self.stop_reason = "stop", self.detokenizer.stop_reason
         elif self.constraint is not None and self._exhausts(self.constraint, token):
             self.end("stop")
         elif len(tokens) >= request.max_tokens:
@@ -68,12 +72,12 @@ class Transcript:
         if token in ids.stop_ids and (params.ignore_eos or token not in ids.eos_ids):
             self.stop_reason = token
         if params.include_stop_str_in_output:
-            self.text += self.decoder.push(token, False)
+            self.text += self.detokenizer.push(token, False)
         self.end("stop")
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.text += self.decoder.flush()
+        self.text += self.detokenizer.flush()
 
     def delta(self, index: int, tokens_sent: int = 0, score: float | None = None) -> ChoiceDelta:
         """Its text and logprobs, and its tokens past `tokens_sent`. A ranked choice has a score."""

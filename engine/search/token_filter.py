@@ -63,15 +63,15 @@ class TokenFilter:
         return shared(~mask_of(list(banned), self.vocab_size)) if banned else None
 
     def allowed(
-        self, output: list[int], constraint: Constraint | None, may_end: bool = True
+        self, output_ids: list[int], constraint: Constraint | None, may_end: bool = True
     ) -> TokenMask | None:
         """None when every token is. Without `may_end`, end ids are ruled out as in min_tokens."""
-        early = len(output) < self._min_tokens
+        early = len(output_ids) < self._min_tokens
         mask = self._early if early else self._late
         masks = [] if mask is None else [mask]
         if not may_end:
             masks.append(self._not_finishing)
-        if banned := self._banned_after(output):
+        if banned := self._banned_after(output_ids):
             masks.append(~mask_of(banned, self.vocab_size))
         if constraint is not None:
             grammar = constraint.allowed()
@@ -82,9 +82,9 @@ class TokenFilter:
             masks.append(grammar)
         return functools.reduce(np.bitwise_and, masks) if masks else None
 
-    def _banned_after(self, output: list[int]) -> list[int]:
-        banned = self._bad_words.ends_after(output) if self._bad_words.has_longer else []
-        if self._ngram and len(self._prompt) + len(output) >= self._ngram:
-            history = np.concatenate([self._prompt, np.array(output, np.int32)])
+    def _banned_after(self, output_ids: list[int]) -> list[int]:
+        banned = self._bad_words.ends_after(output_ids) if self._bad_words.has_longer else []
+        if self._ngram and len(self._prompt) + len(output_ids) >= self._ngram:
+            history = np.concatenate([self._prompt, np.array(output_ids, np.int32)])
             banned += ngram_ends(history, self._ngram)
         return banned

@@ -17,7 +17,7 @@ _MAX_UNFINISHED_BYTES = 3
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class ChoiceText:
+class Detokenizer:
     _vocabulary: Vocabulary
     _skipped_ids: frozenset[int]
     _stops: Stops | None
@@ -41,7 +41,7 @@ class ChoiceText:
         skip_special_tokens: bool,
         include_stop: bool,
         content_stops: ContentStops | None = None,
-    ) -> "ChoiceText":
+    ) -> "Detokenizer":
         """With no prompt before it."""
         vocabulary = tokenizer.vocabulary
         skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
@@ -57,7 +57,7 @@ class ChoiceText:
             ContentWatch.start(content_stops) if content_stops else None,
         )
 
-    def after(self, prompt_ids: Sequence[int], afresh: bool = False) -> "ChoiceText":
+    def after(self, prompt_ids: Sequence[int], afresh: bool = False) -> "Detokenizer":
         """A fork that follows a prompt. `afresh`: it will not finish a character left open."""
         tail = b""
         for token_id in reversed(prompt_ids):
@@ -71,8 +71,8 @@ class ChoiceText:
         text._strip_space &= not tail
         return text
 
-    def fork(self) -> "ChoiceText":
-        return ChoiceText(
+    def fork(self) -> "Detokenizer":
+        return Detokenizer(
             self._vocabulary,
             self._skipped_ids,
             self._stops,

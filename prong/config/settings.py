@@ -23,7 +23,7 @@ from prong.config import vllm_settings
 from prong.engine.config import DtypeName, EngineConfig
 from prong.engine.errors import StartupError
 from prong.jobs import limits
-from prong.jobs.validation import describe
+from prong.jobs.validation import first_problem
 from prong.serving import OutputFormat, Serving
 
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -151,7 +151,7 @@ class EngineOptions(BaseModel):
         try:
             return cls(**options)
         except ValidationError as error:
-            raise StartupError(": ".join(describe(error))) from None
+            raise StartupError(": ".join(first_problem(error))) from None
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)

@@ -58,7 +58,7 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise RequestError(*describe(error)) from None
+            raise RequestError(*first_problem(error)) from None
 
 
 def find_unknown(given: Mapping[Any, Any], known: Collection[str]) -> RequestError | None:
@@ -70,7 +70,7 @@ def find_unknown(given: Mapping[Any, Any], known: Collection[str]) -> RequestErr
     return None
 
 
-def describe(error: ValidationError) -> tuple[str, str]:
+def first_problem(error: ValidationError) -> tuple[str, str]:
     """The first field at fault and its problem. Neither repeats the value that was given."""
     first = error.errors(include_url=False, include_input=False)[0]
     context = first.get("ctx", {})

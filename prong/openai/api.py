@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from prong.chat_formats import detect_format
-from prong.jobs.api_call import RoutedCall
+from prong.jobs.api_call import ApiCall
 from prong.openai.chat import translate_chat
 from prong.openai.chat_fields import ChatFields
 from prong.openai.completions import CompletionFields, translate_completion
@@ -19,7 +19,7 @@ from prong.openai.fields import CallFields
 from prong.openai.replies import Replier
 from prong.service.off_loop import parsed
 from prong.service.submission import Preparing
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from prong.serving import Serving
 
 if TYPE_CHECKING:
@@ -34,11 +34,15 @@ ApiReply = bytes | AsyncGenerator[bytes, None]
 
 class Api:
     def __init__(
-        self, engine: Engine, serving: Serving, link: Link, preparing: Preparing = nullcontext
+        self,
+        engine: Engine,
+        serving: Serving,
+        transport: Transport,
+        preparing: Preparing = nullcontext,
     ) -> None:
         """Raises StartupError for a parser that Prong lacks."""
         self._engine = engine
-        self.link = link
+        self.transport = transport
         self._preparing = preparing
         self._format = detect_format(
             engine.tokenizer, serving.tool_parser, serving.reasoning_parser
@@ -47,7 +51,7 @@ class Api:
         self._known_names = {name.casefold() for name in serving.model_names}
         self._created = int(time.time())
 
-    async def reply(self, call: RoutedCall) -> ApiReply:
+    async def reply(self, call: ApiCall) -> ApiReply:
         """Raises RequestError, as a stream may too."""
         route, model = find_route(call.route)
         if route is None:
@@ -71,7 +75,7 @@ class Api:
                 fields, native = await parsed(CompletionFields.split, call.body)
                 self._check_model(fields.model)
                 translation = await translate_completion(self._engine, fields, native)
-        replier = Replier(self._engine, translation, self._name, self.link)
+        replier = Replier(self._engine, translation, self._name, self.transport)
         return replier.events(fields.stream_options) if fields.stream else await replier.whole()
 
     def _check_model(self, name: str | None) -> None:

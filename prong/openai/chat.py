@@ -30,7 +30,7 @@ from prong.service.submission import chat_ids, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
     from prong.engine.text.tokenizer import Tokenizer
 
 # Enough of the prompt's end to show whether the template has opened a reasoning block.
@@ -97,7 +97,7 @@ class _ChatCompletion(Translation):
         self,
         tokenizer: Tokenizer,
         job: Job,
-        requests: list[Request],
+        requests: list[PreparedRequest],
         fields: ChatFields,
         chat_format: ChatFormat,
         new_reader: Callable[[], ReplyReader],

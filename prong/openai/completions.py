@@ -24,7 +24,7 @@ from prong.service.submission import prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
     from prong.engine.text.tokenizer import Tokenizer
 
 _OPENAI_MAX_TOKENS = 16
@@ -65,7 +65,7 @@ async def translate_completion(
     job = replace(job, prompts=prompts)
     requests = await prepare_async(engine, job)
 
-    def echo(prompt: str | list[int], request: Request) -> str:
+    def echo(prompt: str | list[int], request: PreparedRequest) -> str:
         is_whole = isinstance(prompt, str) and params.truncate_prompt_tokens is None
         return str(prompt) if is_whole else engine.tokenizer.decode(request.prompt)
 
@@ -81,7 +81,7 @@ class _Completion(Translation):
         self,
         tokenizer: Tokenizer,
         job: Job,
-        requests: list[Request],
+        requests: list[PreparedRequest],
         echoes: list[str] | None,
         wants_prompt_logprobs: bool,
     ) -> None:

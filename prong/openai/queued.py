@@ -6,30 +6,30 @@ from typing import Any
 
 import orjson
 
-from prong.jobs.api_call import RoutedCall
+from prong.jobs.api_call import ApiCall
 from prong.openai.api import Api
 from prong.openai.errors import error_reply
 from prong.service import payload
 
 
-async def queued_chunks(api: Api, call: RoutedCall) -> AsyncGenerator[Any, None]:
+async def queued_chunks(api: Api, call: ApiCall) -> AsyncGenerator[Any, None]:
     """Raises RequestError."""
     reply = await api.reply(call)
     if isinstance(reply, bytes):
-        if api.link.limited:
+        if api.transport.limited:
             payload.check_result(len(reply) + len(","))
         # The queue would only write it again.
-        yield orjson.Fragment(reply) if api.link.limited else orjson.loads(reply)
+        yield orjson.Fragment(reply) if api.transport.limited else orjson.loads(reply)
         return
     async with aclosing(reply) as stream:
         async for events in stream:
             text = events.decode()
-            if api.link.limited:
+            if api.transport.limited:
                 payload.check_chunk(payload.posted_bytes(text))
             yield text
 
 
-def queued_failure(call: RoutedCall, error: Exception) -> list[Any]:
+def queued_failure(call: ApiCall, error: Exception) -> list[Any]:
     """The job's error is the JSON text of OpenAI's error body."""
     failure = error_reply(error)
     # A client that is reading a stream sees only its events.

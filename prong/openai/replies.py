@@ -16,8 +16,8 @@ from prong.openai.fields import StreamOptions
 from prong.openai.translation import Translation
 from prong.service import payload
 from prong.service.choices import QUICK_BYTES, Choice, ChoiceWriter
-from prong.service.run_job import answer
-from prong.service.transport import Link
+from prong.service.run_job import run_job
+from prong.service.transport import Transport
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -32,11 +32,11 @@ _DONE = b"data: [DONE]\n\n"
 class Replier:
     """Runs a call, and writes its reply as JSON text."""
 
-    def __init__(self, engine: Engine, call: Translation, model: str, link: Link) -> None:
+    def __init__(self, engine: Engine, call: Translation, model: str, transport: Transport) -> None:
         self._call = call
-        self._limited = link.limited
+        self._limited = transport.limited
         self._writer = ChoiceWriter(engine, call.job, call.requests)
-        self._news = answer(engine, call.job, call.requests, link, call.wording)
+        self._outputs = run_job(engine, call.job, call.requests, transport, call.wording)
         self._head = {
             "id": f"{call.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": call.CHUNK_OBJECT if call.job.stream else call.OBJECT,
@@ -47,8 +47,8 @@ class Replier:
         self._output_tokens: dict[int, int] = {}
 
     async def whole(self) -> bytes:
-        async with aclosing(self._news) as news:
-            deltas = [delta async for each in news for delta in each]
+        async with aclosing(self._outputs) as outputs:
+            deltas = [delta async for each in outputs for delta in each]
         if sum(delta.size for delta in deltas) + self._call.wording.added_chars <= QUICK_BYTES:
             return self._object(deltas)
         return await asyncio.to_thread(self._object, deltas)
@@ -77,8 +77,8 @@ class Replier:
             return b"".join(parts)
 
         events = b""
-        async with aclosing(self._news) as news:
-            async for deltas in news:
+        async with aclosing(self._outputs) as outputs:
+            async for deltas in outputs:
                 for at, piece in enumerate(payload.pieces(map(call.complete, deltas), _PIECE_ROOM)):
                     if at:
                         await asyncio.sleep(0)

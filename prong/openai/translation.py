@@ -15,7 +15,7 @@ from prong.service.answer_limits import Wording
 from prong.service.choices import Choice, native_rows
 
 if TYPE_CHECKING:
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
     from prong.engine.text.tokenizer import Tokenizer
 
 _ITEMS_AT_ONCE = 128
@@ -33,7 +33,7 @@ class Translation(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, requests: list[Request]) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: Job, requests: list[PreparedRequest]) -> None:
         self._tokenizer, self.job, self.requests = tokenizer, job, requests
         self.wording = Wording()
 

@@ -14,12 +14,12 @@ from aiohttp import web
 
 from prong.engine.errors import RequestError
 from prong.jobs import limits
-from prong.jobs.api_call import RoutedCall
+from prong.jobs.api_call import ApiCall
 from prong.jobs.json_reading import read_json_async
 from prong.openai.api import Api, find_route
 from prong.openai.errors import StatusError, error_reply
 from prong.server import metrics
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from prong.serving import Serving
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 _CLIENT_LEFT = 499
 
 
-class Routes:
+class HttpRoutes:
     """Answers from the moment that the port is open; `ready` brings the model."""
 
     def __init__(self, api_key: str | None) -> None:
@@ -49,7 +49,7 @@ class Routes:
 
     async def ready(self, engine: Engine, serving: Serving) -> None:
         # Making it renders chats, to find the model's format.
-        self._api = await asyncio.to_thread(Api, engine, serving, Link.http())
+        self._api = await asyncio.to_thread(Api, engine, serving, Transport.http())
         self._metrics.watch(engine)
 
     def health_app(self) -> web.Application:
@@ -89,7 +89,7 @@ class Routes:
             data = await _read_body(request)
             with self._open_call():
                 body = await read_json_async(data, "body") if data else None
-                reply = await self._api.reply(RoutedCall(request.path, body, request.method))
+                reply = await self._api.reply(ApiCall(request.path, body, request.method))
                 if isinstance(reply, bytes):
                     response = web.Response(body=reply, content_type=_JSON)
                     status = response.status

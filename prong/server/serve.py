@@ -10,7 +10,7 @@ from aiohttp import web
 
 from prong.config.settings import Settings
 from prong.engine.errors import StartupError
-from prong.server.routes import Routes
+from prong.server.routes import HttpRoutes
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon, exit_now
 
@@ -49,7 +49,7 @@ def _is_loopback(host: str) -> bool:
 
 async def _serve(settings: Settings, on_platform: bool) -> None:
     config = settings.engine_config(on_platform=on_platform)
-    routes = Routes(settings.api_key)
+    routes = HttpRoutes(settings.api_key)
     runner = await _listen(routes.app(), settings.host, settings.port, "PORT")
     if settings.port_health not in (None, settings.port):
         await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")

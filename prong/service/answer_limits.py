@@ -10,10 +10,10 @@ from prong.engine.request import ChoiceDelta, OutputLimit
 from prong.jobs import limits
 from prong.jobs.job import Job
 from prong.service import payload
-from prong.service.transport import Link
+from prong.service.transport import Transport
 
 if TYPE_CHECKING:
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
 
 _LEAST_ID_BYTES = len("0,")
 _LEAST_LOGPROB_BYTES = len('{"token_id":0,"token":"","logprob":0.0},')
@@ -42,7 +42,9 @@ class _Measure(NamedTuple):
 class AnswerLimits:
     """Raises RequestError, as it is made, for a job whose answer must pass a limit."""
 
-    def __init__(self, job: Job, requests: Sequence[Request], link: Link, wording: Wording) -> None:
+    def __init__(
+        self, job: Job, requests: Sequence[PreparedRequest], transport: Transport, wording: Wording
+    ) -> None:
         params = self._params = job.params
         self._added_chars = wording.added_chars
         held = _Measure(
@@ -57,7 +59,9 @@ class AnswerLimits:
             wording.logprob_share * _LEAST_LOGPROB_BYTES,
             payload.result_problem(),
         )
-        self._measures = [] if job.stream else [posted] * link.limited + [held] * link.is_shared
+        self._measures = (
+            [] if job.stream else [posted] * transport.limited + [held] * transport.is_shared
+        )
 
         choices = 1 if params.use_beam_search else params.n
         prompt_rows = choices * sum(len(request.prompt) - 1 for request in requests)
@@ -65,7 +69,7 @@ class AnswerLimits:
         self._check(tokens, prompt_rows, 0)
         # With candidates, the engine cannot tell which tokens the answer will have.
         if params.use_beam_search or (params.best_of or 1) > 1:
-            running = [held._replace(logprob_bytes=_CANDIDATE_LOGPROB_BYTES)] * link.is_shared
+            running = [held._replace(logprob_bytes=_CANDIDATE_LOGPROB_BYTES)] * transport.is_shared
         else:
             running = self._measures
         self.while_running = [

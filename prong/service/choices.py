@@ -13,7 +13,7 @@ from prong.engine.request import ChoiceDelta
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
     from prong.jobs.job import Job
 
 Choice = dict[str, Any]
@@ -27,7 +27,7 @@ QUICK_BYTES = 300_000
 class ChoiceWriter:
     """Words one job's deltas."""
 
-    def __init__(self, engine: Engine, job: Job, requests: Sequence[Request]) -> None:
+    def __init__(self, engine: Engine, job: Job, requests: Sequence[PreparedRequest]) -> None:
         self._requests, self._n = requests, job.params.n
         self._return_token_ids = job.return_token_ids
         self._token_text = engine.tokenizer.token_text

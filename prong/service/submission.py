@@ -18,9 +18,9 @@ from prong.service.off_loop import off_loop
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
-    from prong.engine.output_stream import Reply
+    from prong.engine.output_stream import OutputStream
     from prong.engine.request import ChoiceDelta
-    from prong.engine.search.prepared_request import Request
+    from prong.engine.search.prepared_request import PreparedRequest
 
 # Entered around all that a job waits for before it reaches the engine.
 Preparing = Callable[[], AbstractContextManager[None]]
@@ -33,13 +33,13 @@ _SHORTEN = "shorten it, or set truncate_prompt_tokens"
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
 
 
-def prepare(engine: Engine, job: Job, checkpoint: Checkpoint = go_on) -> list[Request]:
+def prepare(engine: Engine, job: Job, checkpoint: Checkpoint = go_on) -> list[PreparedRequest]:
     """A request for each of the job's prompts. Can block. Raises RequestError."""
     ids = (_prompt_ids(engine, job, prompt, checkpoint) for prompt in job.prompts)
     return engine.prepare(ids, job.params, checkpoint)
 
 
-async def prepare_async(engine: Engine, job: Job) -> list[Request]:
+async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
     if isinstance(chat := job.prompts[0], Chat):
         job = replace(job, prompts=[await chat_ids(engine, job, lambda: chat)])
     return prepare(engine, job) if _is_quick(job) else await off_loop(partial(prepare, engine, job))
@@ -54,28 +54,28 @@ async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> l
 
 
 @contextmanager
-def submitted(reply: Reply) -> Iterator[Reply]:
+def submitted(outputs: OutputStream) -> Iterator[OutputStream]:
     """Aborts the call on the way out."""
     try:
-        yield reply
+        yield outputs
     finally:
-        reply.abort()
+        outputs.abort()
 
 
-def verified(request: Request, reply: Reply) -> Iterator[list[ChoiceDelta]]:
+def verified(request: PreparedRequest, outputs: OutputStream) -> Iterator[list[ChoiceDelta]]:
     """The reply's deltas, with a choice's last held back until its answer has passed."""
     if (check := request.check) is None:
-        yield from reply
+        yield from outputs
         return
     collector = check.start()
-    for deltas in reply:
+    for deltas in outputs:
         for answer in collector.finished(deltas):
             check.verify(answer)
         yield deltas
 
 
 @asynccontextmanager
-async def submitted_async(reply: Reply) -> AsyncIterator[Reply]:
+async def submitted_async(outputs: OutputStream) -> AsyncIterator[OutputStream]:
     """Also aborts when the current task is cancelled or fails.
 
     A generator whose consumer is cancelled between two chunks is closed only by the garbage
@@ -83,16 +83,16 @@ async def submitted_async(reply: Reply) -> AsyncIterator[Reply]:
     """
     task = asyncio.current_task()
     assert task is not None
-    with submitted(reply):
+    with submitted(outputs):
 
         def abort_if_interrupted(ended: asyncio.Task[Any]) -> None:
             # A task that ends well may have handed the generator on to another.
             if ended.cancelled() or ended.exception():
-                reply.abort()
+                outputs.abort()
 
         task.add_done_callback(abort_if_interrupted)
         try:
-            yield reply
+            yield outputs
         finally:
             task.remove_done_callback(abort_if_interrupted)
 

@@ -84,8 +84,8 @@ def test_a_worker_launches_what_was_built_and_mends_what_is_damaged(tiny, tmp_pa
     answers, work = zip(*map(start, (tiny, hybrid, other)), strict=True)
     assert work == ([[], 0],) * 3
 
-    for pattern in ("_pick.cubin", "_embed.json", "__triton_launcher*.so"):
+    for pattern in ("_gumbel_sample.cubin", "_embed.json", "__triton_launcher*.so"):
         for path in moved.glob(f"*/{pattern}"):
             os.truncate(path, path.stat().st_size // 2)
     answer, (compiled, launchers) = start(tiny)
-    assert (answer, compiled) == (answers[0], ["_embed", "_pick"]) and launchers
+    assert (answer, compiled) == (answers[0], ["_embed", "_gumbel_sample"]) and launchers

@@ -7,9 +7,9 @@ import pytest
 
 from prong import LLM
 from prong.engine.errors import StartupError
-from prong.jobs.api_call import RoutedCall
+from prong.jobs.api_call import ApiCall
 from prong.openai.api import CHAT, Api
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from prong.serving import Serving
 from tests.chat_formats.families import record, tool
 
@@ -25,11 +25,11 @@ def chat():
         if "download" not in str(error):
             raise
         pytest.skip(f"{MODEL} cannot be downloaded")
-    api = Api(llm.engine, Serving(), Link())
+    api = Api(llm.engine, Serving(), Transport())
 
     def create(messages, **fields):
         body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 32} | fields
-        [choice] = asyncio.run(api.reply(RoutedCall(CHAT, body)))["choices"]
+        [choice] = asyncio.run(api.reply(ApiCall(CHAT, body)))["choices"]
         return choice
 
     with llm:

@@ -49,14 +49,14 @@ def test_arithmetic_that_depends_on_the_batch_fails_it(folder, monkeypatch, caps
 
 
 def test_noise_that_depends_on_n_fails_it(folder, monkeypatch, capsys):
-    begin = sampling.Sampling._begin
+    begin = sampling.ParallelSampling._begin
 
     def skewed(search, sequence):
         choice = begin(search, sequence)
         choice.key ^= search.request.width
         return choice
 
-    monkeypatch.setattr(sampling.Sampling, "_begin", skewed)
+    monkeypatch.setattr(sampling.ParallelSampling, "_begin", skewed)
     assert run_check(EngineConfig(str(folder), device="cpu")) == 1
     assert "DOES NOT HOLD (a larger n)" in capsys.readouterr().out
 

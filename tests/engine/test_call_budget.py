@@ -37,7 +37,7 @@ def test_a_list_of_prompts_does_not_hold_up_a_small_call(tiny, search):
     for _ in range(6):
         for _ in range(5):
             rig.step()
-        most_running = max(most_running, rig.residency.running)
+        most_running = max(most_running, rig.cache_manager.running)
         assert steps_until_answered(rig, [9] * 10, **SMALL) <= 8
     assert most_running > 32
 
@@ -66,7 +66,7 @@ def test_a_reader_that_falls_behind_pauses_its_own_call(tmp_path, monkeypatch, f
         rig.step()
     assert reply.is_behind and rig.stepper.totals.generated_tokens - made < 60
     # It holds every row, until another call wants one.
-    assert not rig.residency.free_rows and steps_until_answered(rig, [9] * 10, **SMALL) <= 9
+    assert not rig.cache_manager.free_rows and steps_until_answered(rig, [9] * 10, **SMALL) <= 9
     for deltas in reply:
         for delta in deltas:
             if (earlier := joined.setdefault(delta.index, delta)) is not delta:
@@ -87,7 +87,7 @@ def test_masks_past_a_calls_turn_wait_for_later_steps(tiny, monkeypatch, search)
     for step in range(400):
         masks.clear()
         rig.step()
-        assert len(masks) <= 2 and len(sequence.output) >= step - 2
+        assert len(masks) <= 2 and len(sequence.output_ids) >= step - 2
         if reply not in rig.stepper.calls:
             break
     neighbour.abort()
@@ -115,7 +115,9 @@ def test_nothing_of_a_call_outlives_it(tiny):
     rig = Rig(tiny)
     rig.submit([5], logit_bias={7: 1.0}, stop_token_ids=(8, 9), min_tokens=2, max_tokens=3)
     [request] = [search.request for search in rig.scheduler.groups]
-    held = [weakref.ref(each) for each in (request, request.rule.bias, request.filter._early)]
+    held = [
+        weakref.ref(each) for each in (request, request.sampler_config.bias, request.filter._early)
+    ]
     del request
     rig.drain()
     gc.collect()
@@ -128,15 +130,18 @@ def test_prompts_share_what_does_not_depend_on_them(tiny):
     rig.submit_call([[5], [6, 7]], **params)
     first, second = (search.request for search in rig.scheduler.groups)
     assert first.filter is second.filter and first.constraint is second.constraint
-    assert first.rule.bias is second.rule.bias and first.text._stops is second.text._stops
+    assert (
+        first.sampler_config.bias is second.sampler_config.bias
+        and first.text._stops is second.text._stops
+    )
 
 
 def test_only_equal_salts_share_a_prefix(tiny):
     rig, found = Rig(tiny), []
     for salt in (None, "a", "b", "a", None):
-        before = rig.residency.cached_tokens
+        before = rig.cache_manager.cached_tokens
         rig.run([5] * 40, cache_salt=salt, **SMALL)
-        found.append(rig.residency.cached_tokens - before)
+        found.append(rig.cache_manager.cached_tokens - before)
     assert found == [0, 0, 0, 32, 32]
 
 

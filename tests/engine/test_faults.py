@@ -8,7 +8,7 @@ import torch
 from prong.engine.models import decoder
 from prong.engine.models.layers import attention, experts, stream
 from prong.engine.sampling import sampler
-from prong.engine.search.sequence_output import Transcript
+from prong.engine.search.sequence_output import SequenceOutput
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 
@@ -69,14 +69,14 @@ def test_a_job_that_always_runs_out_of_memory_is_given_up(tiny, monkeypatch):
 
 
 def test_a_fault_in_one_jobs_bookkeeping_fails_that_job_alone(tiny, monkeypatch, caplog):
-    expected, append = Rig(tiny).run_together(JOBS[1:]), Transcript.append
+    expected, append = Rig(tiny).run_together(JOBS[1:]), SequenceOutput.append
 
-    def faulty(transcript, *token):
-        if transcript.request.params.seed == 1 and len(transcript.tokens) == 3:
+    def faulty(output, *token):
+        if output.request.params.seed == 1 and len(output.tokens) == 3:
             raise ValueError("a private " + "prompt")
-        append(transcript, *token)
+        append(output, *token)
 
-    monkeypatch.setattr(Transcript, "append", faulty)
+    monkeypatch.setattr(SequenceOutput, "append", faulty)
     with caplog.at_level(logging.ERROR):
         failed, *others = Rig(tiny).run_together(JOBS)
     assert failed.startswith("worker: an internal error (ValueError)")

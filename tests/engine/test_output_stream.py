@@ -1,12 +1,12 @@
 import asyncio
 
-from prong.engine.output_stream import Reply, wake
+from prong.engine.output_stream import OutputStream, wake
 from prong.engine.request import ChoiceDelta
 
 
 def test_a_rest_gathers_news_and_ends_with_the_job():
     async def scenario():
-        reply = Reply(lambda _: None)
+        reply = OutputStream(lambda _: None)
         resting = asyncio.ensure_future(reply.rest(3600))
         await asyncio.sleep(0)
         assert reply.post([ChoiceDelta(0, "a", [1], 1)], ended=False) is None
@@ -20,7 +20,7 @@ def test_a_rest_gathers_news_and_ends_with_the_job():
 
 def test_news_wakes_a_reader_whose_rest_ran_out():
     async def scenario():
-        reply = Reply(lambda _: None)
+        reply = OutputStream(lambda _: None)
         await reply.rest(0)
         reading = asyncio.ensure_future(anext(aiter(reply)))
         await asyncio.sleep(0)

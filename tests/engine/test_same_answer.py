@@ -156,7 +156,7 @@ def test_on_a_cache_hit(setup):
     rig = setup.rig()
     rig.run([*setup.prompt[:-20], 9, 9, 9], max_tokens=3)
     setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
-    assert rig.residency.cached_tokens > 3 * len(setup.prompt)
+    assert rig.cache_manager.cached_tokens > 3 * len(setup.prompt)
 
 
 @pytest.mark.parametrize("chunk", [large(1), slow(7), large(64), 65, large(500)])
@@ -168,7 +168,7 @@ def test_in_any_prefill_chunking(setup, chunk):
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_after_preemption(setup, prefix_caching):
     rig, answers = setup.rig(prefix_caching=prefix_caching), []
-    pool = rig.residency.pool
+    pool = rig.cache_manager.pool
     for prompt, params in setup.jobs:
         # An older job needs a page after the probe's fifth step, when only the probe has any.
         older = rig.submit([5] * 11, max_tokens=8, ignore_eos=True)
@@ -180,7 +180,7 @@ def test_after_preemption(setup, prefix_caching):
         taken = [pool.take() for _ in range(pool.free)]
         while rig.stepper.busy and not probe.waiting:
             rig.stepper.step()
-        assert probe.waiting and probe.waiting[0].output
+        assert probe.waiting and probe.waiting[0].output_ids
         older.abort()
         pool.release(taken)
         rig.drain()

@@ -14,8 +14,8 @@ from prong.engine.errors import RequestError
 from prong.engine.models.config.description import read_description
 from prong.engine.request import Structure
 from prong.engine.sampling import sampler
-from prong.engine.scheduling import kv_cache_manager as residency
-from prong.engine.scheduling.batch_builder import StepWriter
+from prong.engine.scheduling import kv_cache_manager as cache_manager
+from prong.engine.scheduling.batch_builder import BatchBuilder
 from prong.engine.scheduling.pages import PagePool
 from prong.engine.scheduling.sliding_window import least_pages
 from tests.support.models import FAMILIES, write_tiny_model
@@ -138,14 +138,14 @@ def release_all_but_one(pool, pages, release=PagePool.release):
     release(pool, pages[:-1] if len(pages) == 3 else pages)
 
 
-def share_one_more(writer, stem, shared=StepWriter._shared_with_last):
-    return (count := shared(writer, stem)) and count + 1
+def share_one_more(builder, stem, shared=BatchBuilder._shared_with_last):
+    return (count := shared(builder, stem)) and count + 1
 
 
 PLANTED_FAULTS = {
-    "spans that claim to share too much": (StepWriter, "_shared_with_last", share_one_more),
+    "spans that claim to share too much": (BatchBuilder, "_shared_with_last", share_one_more),
     "a leak": (PagePool, "release", release_all_but_one),
-    "a false cache hit": (residency, "extend_digests", digests_that_forget_the_prefix),
+    "a false cache hit": (cache_manager, "extend_digests", digests_that_forget_the_prefix),
     "beams that keep their rows": (sampler, "follow_beams", lambda *_, **__: None),
 }
 

@@ -12,7 +12,7 @@ from prong.engine import logprobs as logprobs_module
 from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import to_device
 from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, Rule, pack_bias
+from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, SamplerConfig, pack_bias
 from prong.engine.sampling.sampler import Sampler
 from prong.engine.sampling.top_k_plan import beam_table
 from prong.engine.token_mask import mask_of
@@ -36,9 +36,9 @@ class Bench:
     def score(self, logits, table):
         logits[: len(self._logits)] = self._logits
 
-    def draw(self, rules, length=1, key=0, **more):
-        draws = [n for draw in range(len(rules)) for n in (0, 0, length, FREE, key + draw)]
-        return self.sampler.launch(DrawPlan(draws, rules, **more)).result()
+    def draw(self, configs, length=1, key=0, **more):
+        draws = [n for draw in range(len(configs)) for n in (0, 0, length, FREE, key + draw)]
+        return self.sampler.launch(DrawPlan(draws, configs, **more)).result()
 
 
 def logits_of(kind, vocab, rows=1, seed=0):
@@ -52,37 +52,37 @@ def logits_of(kind, vocab, rows=1, seed=0):
     return values
 
 
-def survivors(logits, rule):
+def survivors(logits, config):
     ranked, ids = logits.double().sort(descending=True, stable=True)
-    odds = ((ranked - ranked[0]) / rule.temperature).exp()
-    keep = int(((odds >= rule.min_p) & (ranked > -math.inf)).sum())
-    keep = min(keep, rule.top_k or keep)
+    odds = ((ranked - ranked[0]) / config.temperature).exp()
+    keep = int(((odds >= config.min_p) & (ranked > -math.inf)).sum())
+    keep = min(keep, config.top_k or keep)
     before = (odds[:keep].cumsum(0) - odds[:keep]) / odds[:keep].sum()
-    if rule.top_p == 1:
+    if config.top_p == 1:
         return ids, keep, keep
     # The kernel sums in float32, so the boundary may move where the mass is this close to top_p.
-    return ids, *(max(1, int((before < rule.top_p + slack).sum())) for slack in (-2e-6, 2e-6))
+    return ids, *(max(1, int((before < config.top_p + slack).sum())) for slack in (-2e-6, 2e-6))
 
 
 @pytest.mark.parametrize("kind", ["normal", "tied", "flat", "outliers"])
 def test_truncation_keeps_exactly_what_sorting_keeps(device, kind):
-    rules = [
-        Rule(temperature=1.0, top_k=1),
-        Rule(temperature=1.0, top_k=40),
-        Rule(temperature=1.0, top_k=4000),
-        Rule(temperature=0.7, top_p=0.9),
-        Rule(temperature=3.0, top_p=0.999),
-        Rule(temperature=1.0, top_p=1e-9),
-        Rule(temperature=2.0, min_p=0.07),
-        Rule(temperature=1.0, min_p=1.0),
-        Rule(temperature=5.0, min_p=0.01, top_k=300, top_p=0.61),
+    configs = [
+        SamplerConfig(temperature=1.0, top_k=1),
+        SamplerConfig(temperature=1.0, top_k=40),
+        SamplerConfig(temperature=1.0, top_k=4000),
+        SamplerConfig(temperature=0.7, top_p=0.9),
+        SamplerConfig(temperature=3.0, top_p=0.999),
+        SamplerConfig(temperature=1.0, top_p=1e-9),
+        SamplerConfig(temperature=2.0, min_p=0.07),
+        SamplerConfig(temperature=1.0, min_p=1.0),
+        SamplerConfig(temperature=5.0, min_p=0.01, top_k=300, top_p=0.61),
     ]
-    logits = logits_of(kind, 4500, len(rules))
+    logits = logits_of(kind, 4500, len(configs))
     bench = Bench(logits, device)
-    result = bench.draw(rules)
-    for draw, rule in enumerate(rules):
+    result = bench.draw(configs)
+    for draw, config in enumerate(configs):
         kept = (bench.buffers.logits[draw] > -math.inf).nonzero()[:, 0].tolist()
-        ids, least, most = survivors(logits[draw], rule)
+        ids, least, most = survivors(logits[draw], config)
         assert least <= len(kept) <= most
         assert kept == sorted(ids[: len(kept)].tolist())
         assert result.tokens[draw] in kept
@@ -92,7 +92,9 @@ def test_truncation_keeps_exactly_what_sorting_keeps(device, kind):
 def test_greedy_and_logprobs(device, kind):
     logits = logits_of(kind, 9001, 2)
     logits[1, [8500, 77, 4100]] = 50
-    result = Bench(logits, device).draw([Rule(top_logprobs=20), Rule(top_logprobs=2)])
+    result = Bench(logits, device).draw(
+        [SamplerConfig(top_logprobs=20), SamplerConfig(top_logprobs=2)]
+    )
     exact, ids = logits.double().log_softmax(1).sort(descending=True, stable=True)
     assert result.tokens == [ids[0, 0], 77]
     assert result.logprobs == pytest.approx(exact[:, 0].tolist(), abs=1e-5)
@@ -113,7 +115,7 @@ def test_masks_biases_and_penalties(device):
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7}
     bench = Bench(logits, device, history)
     result = bench.draw(
-        [Rule(100, pack_bias(bias), **penalties)], 690, masks={0: mask_of(allowed, vocab)}
+        [SamplerConfig(100, pack_bias(bias), **penalties)], 690, masks={0: mask_of(allowed, vocab)}
     )
 
     exact = logits[0].double().clone()
@@ -134,7 +136,7 @@ def test_masks_biases_and_penalties(device):
 def test_kernel_and_twin_draw_the_same_tokens(gpu):
     def tokens(device):
         bench = Bench(logits_of("normal", 5000).expand(16, -1), device)
-        return bench.draw([Rule(temperature=1.5)] * 16, length=9, key=-(2**62) - 5).tokens
+        return bench.draw([SamplerConfig(temperature=1.5)] * 16, length=9, key=-(2**62) - 5).tokens
 
     from_twin = tokens(torch.device("cpu"))
     assert tokens(gpu) == from_twin
@@ -146,7 +148,7 @@ def test_a_row_with_a_draft_is_left_its_last_draw(device):
     bench, targets = Bench(logits, device), [9, *[FREE] * 6]
     bench.cache.next_tokens.fill_(-1)
     draws = [n for row, target in zip(rows, targets, strict=True) for n in (0, row, 1, target, 0)]
-    tokens = bench.sampler.launch(DrawPlan(draws, [Rule()] * 7)).result().tokens
+    tokens = bench.sampler.launch(DrawPlan(draws, [SamplerConfig()] * 7)).result().tokens
     assert tokens == [9, *logits[1:].argmax(1)] and len(set(tokens)) == 7
     assert bench.cache.next_tokens.tolist() == [tokens[4], -1, -1, tokens[3], -1, tokens[6], -1, -1]
 
@@ -154,7 +156,7 @@ def test_a_row_with_a_draft_is_left_its_last_draw(device):
 @pytest.mark.parametrize("temperature", [1e-9, 1e-300])
 def test_a_tiny_temperature_is_greedy(device, temperature):
     logits = logits_of("normal", 500)
-    result = Bench(logits, device).draw([Rule(temperature=temperature, top_p=0.5)])
+    result = Bench(logits, device).draw([SamplerConfig(temperature=temperature, top_p=0.5)])
     assert result.tokens == [logits.argmax()]
 
 
@@ -162,9 +164,9 @@ def test_a_tiny_temperature_is_greedy(device, temperature):
 def test_bad_rows_fail_alone(device):
     logits = logits_of("normal", 5000, 5)
     logits[0, 4500], logits[1, 3], logits[2] = math.nan, math.inf, math.nan
-    rules = [Rule(temperature=1.0, top_k=1, top_p=0.9, min_p=0.1, top_logprobs=2)] * 5
+    configs = [SamplerConfig(temperature=1.0, top_k=1, top_p=0.9, min_p=0.1, top_logprobs=2)] * 5
     bench = Bench(logits, device)
-    result = bench.draw(rules, masks={3: mask_of([], 5000)})
+    result = bench.draw(configs, masks={3: mask_of([], 5000)})
     assert set(result.failures) == {0, 1, 2}
     assert max(result.tokens[:4]) < 0 and result.tokens[4] == logits[4].argmax()
     assert 0 <= bench.cache.next_tokens[0] < 5000
@@ -179,7 +181,9 @@ def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
     before = bench.cache.slot_table.clone()
     beams = BeamDraw(0, BeamRows(rows, 5, 90), totals, [mask_of(endings, vocab)] * 3, 4, None, [])
     masks = dict.fromkeys(range(3), mask_of(allowed, vocab)) if allowed else {}
-    result = bench.draw([Rule(temperature=1.0, beams=True)] * 3, beams=[beams], masks=masks)
+    result = bench.draw(
+        [SamplerConfig(temperature=1.0, beams=True)] * 3, beams=[beams], masks=masks
+    )
 
     logprobs = logits.double().log_softmax(1).numpy()
     ranked = sorted(

@@ -12,7 +12,7 @@ import pytest
 from prong import StartupError
 from prong.handler import make_handler
 from prong.jobs import limits
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from prong.serving import Serving
 from tests.support.scripted import ScriptedEngine
 from tests.support.worker import ROOT, join_stream
@@ -107,14 +107,16 @@ def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
 
 
 def test_streams_rest_only_when_many_are_open_and_the_link_is_quick():
-    link = Link.queue()
+    transport = Transport.queue()
     with ExitStack() as stack:
-        stack.enter_context(link.streaming())
-        assert link.rest_s(0) == 0
+        stack.enter_context(transport.streaming())
+        assert transport.rest_s(0) == 0
         for _ in range(499):
-            stack.enter_context(link.streaming())
-        assert (link.rest_s(0), link.rest_s(0.03), link.rest_s(1)) == pytest.approx((0.1, 0.07, 0))
-    assert link.rest_s(0) == 0
+            stack.enter_context(transport.streaming())
+        assert (transport.rest_s(0), transport.rest_s(0.03), transport.rest_s(1)) == pytest.approx(
+            (0.1, 0.07, 0)
+        )
+    assert transport.rest_s(0) == 0
 
 
 def test_a_parser_that_is_lacking_stops_the_start(native):

@@ -14,7 +14,7 @@ from prong.jobs import limits
 from prong.jobs.job import parse_job
 from prong.service.answer_limits import AnswerLimits, Wording
 from prong.service.choices import ChoiceWriter
-from prong.service.transport import Link
+from prong.service.transport import Transport
 from tests.support.scripted import ScriptedEngine
 from tests.support.worker import join_stream
 
@@ -38,7 +38,7 @@ def write(job, deltas):
 
 
 def queue_limits(job):
-    return AnswerLimits(job, requests_of(job), Link.queue(), Wording())
+    return AnswerLimits(job, requests_of(job), Transport.queue(), Wording())
 
 
 @st.composite

@@ -14,13 +14,13 @@ from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network
-from prong.engine.output_stream import Reply
+from prong.engine.output_stream import OutputStream
 from prong.engine.preparation import Preparer
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.search.call import RunningCall
-from prong.engine.stepper import Stepper, residency_for
+from prong.engine.stepper import Stepper, cache_manager_for
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.gpu import EAGER
 
@@ -65,15 +65,15 @@ class Rig:
             *(cache.recurrent or ()),
         ):
             tensor.fill_(torch.nan)
-        self.residency = residency_for(capacity, prefix_caching)
-        self.scheduler = Scheduler(self.residency, capacity.prefill_tokens, draft_tokens)
+        self.cache_manager = cache_manager_for(capacity, prefix_caching)
+        self.scheduler = Scheduler(self.cache_manager, capacity.prefill_tokens, draft_tokens)
         self.stepper = Stepper(self.scheduler, self.runner, turn_s)
         self.preparer = Preparer(
             self.model,
             self.tokenizer,
             capacity,
             Processors(processors),
-            self.residency.longest_beams,
+            self.cache_manager.longest_beams,
         )
 
     @property
@@ -87,7 +87,7 @@ class Rig:
         return self.submit_call([prompt], stream, **params)
 
     def submit_call(self, prompts, stream=False, limits=(), **params):
-        reply = Reply(self._attend_to)
+        reply = OutputStream(self._attend_to)
         requests = self.preparer.prepare(prompts, SamplingParams(**params))
         self.stepper.add(RunningCall(requests, stream, reply, limits))
         return reply
@@ -104,9 +104,9 @@ class Rig:
     def drain(self):
         while self.stepper.calls or self.stepper.busy:
             self.step()
-        assert self.residency.pool.free == self.capacity.pages
-        assert self.residency.side.pool.free == self.residency.side.pool.total
-        assert self.residency.running == 0
+        assert self.cache_manager.pool.free == self.capacity.pages
+        assert self.cache_manager.side.pool.free == self.cache_manager.side.pool.total
+        assert self.cache_manager.running == 0
 
     def run(self, prompt, **params):
         reply = self.submit(prompt, **params)
@@ -124,12 +124,16 @@ class Rig:
         running = [sequence for group in groups for sequence in group.running]
         holders = [*running, *(group.stem for group in groups if group.stem)]
         held = {page for holder in holders for page in holder.pages}
-        assert len(held) + self.residency.pool.free == self.capacity.pages
-        side = self.residency.side.pool
+        assert len(held) + self.cache_manager.pool.free == self.capacity.pages
+        side = self.cache_manager.side.pool
         if self.capacity.window_pages:
             held = {page for holder in holders for page in holder.side if page >= 0}
             assert len(held) + side.free == side.total
-        assert len({sequence.row for sequence in running}) == len(running) == self.residency.running
+        assert (
+            len({sequence.row for sequence in running})
+            == len(running)
+            == self.cache_manager.running
+        )
 
 
 def choices(reply):

@@ -164,9 +164,9 @@ def cached_tokens(folder, prompts):
     """Of each prompt in turn, whose answer must be its solo run's."""
     rig, solo, counts = Rig(folder, states=6), Rig(folder, prefix_caching=False), []
     for prompt in prompts:
-        before = rig.residency.cached_tokens
+        before = rig.cache_manager.cached_tokens
         assert_same_choices(rig.run(prompt, **GREEDY), solo.run(prompt, **GREEDY))
-        counts.append(rig.residency.cached_tokens - before)
+        counts.append(rig.cache_manager.cached_tokens - before)
     return counts
 
 

@@ -7,22 +7,22 @@ import pytest
 
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling import sliding_window as window_pages
-from prong.engine.scheduling.kv_cache_manager import Residency
+from prong.engine.scheduling.kv_cache_manager import KVCacheManager
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.scheduling.sequence_group import Call, Group, Sequence
-from prong.engine.scheduling.sliding_window import WindowPages, least_pages
+from prong.engine.scheduling.sequence_group import Call, Sequence, SequenceGroup
+from prong.engine.scheduling.sliding_window import SlidingWindowCache, least_pages
 
 
 class Guesser:
-    def propose(self, output, unseen, most):
+    def propose(self, output_ids, unseen, most):
         return [1] * most
 
 
 class Ledger:
     def __init__(self, window, side_pages, prefill_tokens, rows=8, draft_tokens=0):
-        self.window, self.side = window, WindowPages(side_pages, window, prefill_tokens)
-        self.residency = Residency(2048, rows, True, self.side)
-        self.scheduler = Scheduler(self.residency, prefill_tokens, draft_tokens)
+        self.window, self.side = window, SlidingWindowCache(side_pages, window, prefill_tokens)
+        self.cache_manager = KVCacheManager(2048, rows, True, self.side)
+        self.scheduler = Scheduler(self.cache_manager, prefill_tokens, draft_tokens)
         # The slot at each position of each row, and a hash of the text that each slot holds.
         self.slots, self.written = {}, {}
         self.rng = random.Random(0)
@@ -34,7 +34,7 @@ class Ledger:
     def add(self, prompt, max_tokens, size=1, beams=False):
         sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
         call = Call(size, len(prompt))
-        self.scheduler.add(group := Group(call, prompt, max_tokens, sequences, beams))
+        self.scheduler.add(group := SequenceGroup(call, prompt, max_tokens, sequences, beams))
         return group
 
     def step(self):
@@ -45,7 +45,7 @@ class Ledger:
                 self._follow_parents(group)
             for sequence, _, draft in ready:
                 accepted = draft[: self.rng.randint(0, len(draft))]
-                sequence.output += [*accepted, self.rng.randrange(2, 4)]
+                sequence.output_ids += [*accepted, self.rng.randrange(2, 4)]
                 sequence.computed += len(accepted)
                 sequence.drawn += len(accepted)
                 if sequence.drawn == group.max_tokens:
@@ -77,9 +77,9 @@ class Ledger:
 
     def _follow_parents(self, group):
         parents = self.rng.choices(group.running, k=group.size)
-        copies = [(dict(self.slots[each.row]), list(each.output)) for each in parents]
+        copies = [(dict(self.slots[each.row]), list(each.output_ids)) for each in parents]
         for sequence, copy in zip(group.running, copies, strict=True):
-            self.slots[sequence.row], sequence.output = copy
+            self.slots[sequence.row], sequence.output_ids = copy
 
     def drain(self):
         idle = 0
@@ -102,10 +102,10 @@ def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed)
         prompt = rng.choice(prefixes)[: rng.randrange(400)] + [3] * rng.randint(1, 50)
         if turns and rng.random() < 0.3:
             earlier, sequence = rng.choice(turns)
-            prompt = (earlier + sequence.output)[: rng.randint(1, 450)]
+            prompt = (earlier + sequence.output_ids)[: rng.randint(1, 450)]
         size, beams, length = rng.choice([1, 1, 2, 4]), rng.random() < 0.3, rng.choice([1, 20, 150])
         if beams:
-            length = min(length, ledger.residency.longest_beams(len(prompt), size))
+            length = min(length, ledger.cache_manager.longest_beams(len(prompt), size))
         if length:
             group = ledger.add(prompt, length, size, beams)
             turns.append((prompt, group.waiting[0]))
@@ -123,7 +123,7 @@ def test_a_long_sequence_holds_about_a_window():
         assert ledger.held <= (128 + 256) // PAGE_SIZE + 3
     while group.running:
         assert ledger.held <= 128 // PAGE_SIZE + 1
-        assert ledger.residency.pool.total - ledger.residency.pool.free > 3000 // PAGE_SIZE
+        assert ledger.cache_manager.pool.total - ledger.cache_manager.pool.free > 3000 // PAGE_SIZE
         ledger.step()
 
 
@@ -132,6 +132,6 @@ def test_the_next_turn_of_a_long_chat_is_cached():
     first = ledger.add(list(range(1000)), 100)
     (sequence,) = first.waiting
     ledger.drain()
-    ledger.add(first.prompt + sequence.output + [7] * 20, 1)
+    ledger.add(first.prompt + sequence.output_ids + [7] * 20, 1)
     ledger.drain()
-    assert ledger.residency.cached_tokens == 1099 // PAGE_SIZE * PAGE_SIZE
+    assert ledger.cache_manager.cached_tokens == 1099 // PAGE_SIZE * PAGE_SIZE

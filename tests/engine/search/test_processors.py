@@ -107,7 +107,7 @@ def test_nan_from_a_processor_leaves_the_prompt_cached(tiny, device, mode):
     with pytest.raises(RequestError, match="logits_processors: a processor returned NaN"):
         rig.run(PROMPT[:17], **job)
     rig.run(PROMPT[:17], max_tokens=1)
-    assert rig.residency.cached_tokens == 16
+    assert rig.cache_manager.cached_tokens == 16
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from prong.engine.text.detokenizer import ChoiceText
+from prong.engine.text.detokenizer import Detokenizer
 from tests.support.tokenizers import ids_of
 
 FRAGMENTS = ["a", "b", "ab", " ", " the", "\n", "é", "你", "🙂", "ᚠ"]
 
 
 def start(tokenizer, prompt=(), stops=(), skip=True, include=False):
-    return ChoiceText.start(
+    return Detokenizer.start(
         tokenizer, stops=tuple(stops), skip_special_tokens=skip, include_stop=include
     ).after(prompt)
 
