@@ -11,19 +11,19 @@ from typing import Self
 
 import torch
 
-from prong.engine.config import EngineConfig
-from prong.engine.device.memory import release_spare_memory
-from prong.engine.errors import EngineStoppedError
-from prong.engine.loading import Loading
-from prong.engine.output_stream import OutputStream, wake
-from prong.engine.preparation import Preparer
-from prong.engine.request import Checkpoint, OutputLimit, SamplingParams, go_on
-from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.search.call import RunningCall
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.stats import EngineStats
-from prong.engine.stepper import Stepper, cache_manager_for
+from .config import EngineConfig
+from .device.memory import release_spare_memory
+from .errors import EngineStoppedError
+from .loading import Loading
+from .output_stream import OutputStream, wake
+from .preparation import Preparer
+from .request import Checkpoint, OutputLimit, SamplingParams, go_on
+from .sampling.processors import Processors
+from .scheduling.scheduler import Scheduler
+from .search.call import RunningCall
+from .search.prepared_request import PreparedRequest
+from .stats import EngineStats
+from .stepper import Stepper, cache_manager_for
 
 log = logging.getLogger(__name__)
 

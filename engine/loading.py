@@ -12,23 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from prong.engine.checkpoint.hub import (
-    fetch_metadata,
-    fetch_tokenizer,
-    fetch_weights,
-    weights_on_disk,
-)
-from prong.engine.checkpoint.read_ahead import ReadAhead, spare_memory
-from prong.engine.config import EngineConfig
-from prong.engine.errors import UnknownFamilyError
-from prong.engine.models.config.description import ModelDescription, read_description
-from prong.engine.text.tokenizer import Tokenizer, start_transformers
+from .checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
+from .checkpoint.read_ahead import ReadAhead, spare_memory
+from .config import EngineConfig
+from .errors import UnknownFamilyError
+from .models.config.description import ModelDescription, read_description
+from .text.tokenizer import Tokenizer, start_transformers
 
 if TYPE_CHECKING:
     import torch
 
-    from prong.engine.execution.runner import Runner
-    from prong.engine.fallback.model import FallbackModel
+    from .execution.runner import Runner
+    from .fallback.model import FallbackModel
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +43,7 @@ def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | 
         return read_description(folder, config), None
     except UnknownFamilyError:
         pass
-    from prong.engine.fallback.model import inspect_model
+    from .fallback.model import inspect_model
 
     found = inspect_model(folder, config)
     return found.description, found
@@ -90,10 +85,10 @@ class Loading:
 
     def finish(self) -> Loaded:
         """Puts the model on its device, and waits for the tokenizer."""
-        from prong.engine.device.selection import choose_device, gpu_faults_end_the_start
-        from prong.engine.execution.budget import choose_dtype
-        from prong.engine.execution.runner import warm_up
-        from prong.engine.plan import PAGE_SIZE
+        from .device.selection import choose_device, gpu_faults_end_the_start
+        from .execution.budget import choose_dtype
+        from .execution.runner import warm_up
+        from .plan import PAGE_SIZE
 
         with self.phase("device"):
             device = choose_device(self._config)
@@ -130,12 +125,13 @@ class Loading:
             )
 
     def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
-        from prong.engine.checkpoint.tensors import copy_tensors
-        from prong.engine.device.graphs import capture_cuda_graph
-        from prong.engine.execution import budget
-        from prong.engine.execution.runner import DecoderRunner
-        from prong.engine.models.network import Network, weight_bytes
         from prong.kernels.compile_cache import hash_compiler, use_checked_cache
+
+        from .checkpoint.tensors import copy_tensors
+        from .device.graphs import capture_cuda_graph
+        from .execution import budget
+        from .execution.runner import DecoderRunner
+        from .models.network import Network, weight_bytes
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         with self.phase("plan"):
@@ -170,10 +166,11 @@ class Loading:
     ) -> Runner:
         # transformers imports its parts lazily, which two threads cannot safely make it do.
         self._tokenizer.result()
-        from prong.engine.execution import budget
-        from prong.engine.fallback.runner import FallbackRunner
-        from prong.engine.fallback.weights import check_model, load_model, working_bytes
         from prong.kernels.compile_cache import use_checked_cache
+
+        from .execution import budget
+        from .fallback.runner import FallbackRunner
+        from .fallback.weights import check_model, load_model, working_bytes
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         log.warning(

@@ -6,8 +6,8 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from prong.engine.errors import RequestError
-from prong.engine.request import ChoiceDelta
+from .errors import RequestError
+from .request import ChoiceDelta
 
 Waiter = asyncio.Future[None] | threading.Event
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prong.engine.errors import RequestError
-from prong.engine.token_mask import TokenMask
+from .errors import RequestError
+from .token_mask import TokenMask
 
 PAGE_SIZE = 16
 # In place of a token id: whatever the step before draws for this row.

@@ -6,16 +6,16 @@ from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from prong.engine.constraints.answer_check import AnswerCheck
-from prong.engine.constraints.catalogue import CatalogueConstraint
-from prong.engine.constraints.compiler import StructureCompiler
-from prong.engine.constraints.constraint import Constraint
-from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.errors import ContextTooLongError, EngineStoppedError, RequestError
-from prong.engine.execution.buffers import Capacity
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.plan import SamplerConfig, pack_bias
-from prong.engine.request import (
+from .constraints.answer_check import AnswerCheck
+from .constraints.catalogue import CatalogueConstraint
+from .constraints.compiler import StructureCompiler
+from .constraints.constraint import Constraint
+from .constraints.phrases import PhraseProgress
+from .errors import ContextTooLongError, EngineStoppedError, RequestError
+from .execution.buffers import Capacity
+from .models.config.description import ModelDescription
+from .plan import SamplerConfig, pack_bias
+from .request import (
     MAX_BIAS_ENTRIES,
     MAX_CALL_TOKENS,
     MAX_CHOICES,
@@ -24,15 +24,15 @@ from prong.engine.request import (
     SamplingParams,
     go_on,
 )
-from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.pages import salted
-from prong.engine.search.prepared_request import HostCost, PreparedRequest
-from prong.engine.search.token_filter import TokenFilter
-from prong.engine.text.detokenizer import Detokenizer
-from prong.engine.text.tokenizer import Tokenizer
+from .sampling.processors import Processors
+from .scheduling.pages import salted
+from .search.prepared_request import HostCost, PreparedRequest
+from .search.token_filter import TokenFilter
+from .text.detokenizer import Detokenizer
+from .text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from prong.engine.constraints.checkers import Checkers
+    from .constraints.checkers import Checkers
 
 _FALLBACKS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 # Characters or options. Past this, one mask can outlast a step's turn.
@@ -146,7 +146,7 @@ class Preparer:
             if self._is_closed:
                 raise EngineStoppedError("it was closed")
             if self._checkers is None:
-                from prong.engine.constraints.checkers import Checkers
+                from .constraints.checkers import Checkers
 
                 self._checkers = Checkers()
         for schema in schemas:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
-from prong.engine.logprobs import Logprobs
+from .logprobs import Logprobs
 
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20

@@ -6,27 +6,27 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import cast
 
-from prong.engine.device.memory import is_out_of_memory, release_spare_memory
-from prong.engine.errors import BrokenLogitsError, InternalError, RequestError, as_request_error
-from prong.engine.execution.buffers import Capacity
-from prong.engine.execution.runner import Runner
-from prong.engine.output_stream import OutputStream, Waiter, wake
-from prong.engine.plan import BeamMove, DrawPlan
-from prong.engine.sampling.sampler import PendingDraws
-from prong.engine.scheduling.batch_builder import Ready, Step
-from prong.engine.scheduling.cache_group import CacheGroup
-from prong.engine.scheduling.kv_cache_manager import KVCacheManager
-from prong.engine.scheduling.recurrent_states import RecurrentStateCache
-from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.scheduling.sliding_window import SlidingWindowCache
-from prong.engine.search.beams import BeamSearch
-from prong.engine.search.call import RunningCall
-from prong.engine.search.drafts import SuffixDrafter
-from prong.engine.search.generation import Generation
-from prong.engine.search.host_work import MAX_TURN_S
-from prong.engine.search.parallel_sampling import ParallelSampling
-from prong.engine.search.prepared_request import HostCost, PreparedRequest
-from prong.engine.stats import Totals
+from .device.memory import is_out_of_memory, release_spare_memory
+from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
+from .execution.buffers import Capacity
+from .execution.runner import Runner
+from .output_stream import OutputStream, Waiter, wake
+from .plan import BeamMove, DrawPlan
+from .sampling.sampler import PendingDraws
+from .scheduling.batch_builder import Ready, Step
+from .scheduling.cache_group import CacheGroup
+from .scheduling.kv_cache_manager import KVCacheManager
+from .scheduling.recurrent_states import RecurrentStateCache
+from .scheduling.scheduler import Scheduler
+from .scheduling.sliding_window import SlidingWindowCache
+from .search.beams import BeamSearch
+from .search.call import RunningCall
+from .search.drafts import SuffixDrafter
+from .search.generation import Generation
+from .search.host_work import MAX_TURN_S
+from .search.parallel_sampling import ParallelSampling
+from .search.prepared_request import HostCost, PreparedRequest
+from .stats import Totals
 
 log = logging.getLogger(__name__)
 

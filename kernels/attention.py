@@ -12,19 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels import fp8
-from prong.kernels.attention_twin import attend_in_torch
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.soft_cap import capped
-from prong.kernels.tables import (
-    ITEM,
-    SECOND_AT,
-    SECOND_COUNT,
-    TOKEN,
-    offsets,
-    token_record,
-    words,
-)
+from . import fp8
+from .attention_twin import attend_in_torch
+from .launch import await_inputs, launch, operation
+from .soft_cap import capped
+from .tables import ITEM, SECOND_AT, SECOND_COUNT, TOKEN, offsets, token_record, words
 
 TILE_ROWS = 64
 _MOST_PROGRAMS = 4096

@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 from numpy.typing import NDArray
 
-from prong.kernels.tables import ITEM, Records
+from .tables import ITEM, Records
 
 Integers = NDArray[np.integer]
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from prong.kernels import fp8
-from prong.kernels.tables import STAMP, TOKEN, main_records
+from . import fp8
+from .tables import STAMP, TOKEN, main_records
 
 # Bounds the mask, which has an element for each pair of a token and a key.
 _MOST_TOKENS = 512

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.recurrent_spans import (
+from .launch import await_inputs, launch, operation
+from .recurrent_spans import (
     CHECKPOINT,
     CHECKPOINT_AFTER,
     FIRST_TOKEN,

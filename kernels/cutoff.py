@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.tables import mask_bits
+from .tables import mask_bits
 
 BLOCK = tl.constexpr(2048)
 PIVOTS = tl.constexpr(8)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.tables import TOKEN, main_records, offsets, token_record
+from .launch import await_inputs, launch, operation
+from .tables import TOKEN, main_records, offsets, token_record
 
 ID, ROW, POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "id", "row", "position", "slot", "side_slot")
 

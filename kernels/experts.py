@@ -12,19 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import Activation, activate, activate_in_torch
-from prong.kernels.launch import (
-    SHARED_MEMORY,
-    await_inputs,
-    capability,
-    launch,
-    operation,
-    shared_memory,
-)
-from prong.kernels.matrix import Matrix, as_rows, tile_product
-from prong.kernels.operands import Staging, operands
-from prong.kernels.routing import Routes, expert_block
-from prong.kernels.tiles import Tile, choose_tile
+from .activation import Activation, activate, activate_in_torch
+from .launch import SHARED_MEMORY, await_inputs, capability, launch, operation, shared_memory
+from .matrix import Matrix, as_rows, tile_product
+from .operands import Staging, operands
+from .routing import Routes, expert_block
+from .tiles import Tile, choose_tile
 
 # Enough to fill a large card. One program for each possible tile would leave thousands with
 # nothing to do when a single token decodes, and each takes a turn on a multiprocessor.

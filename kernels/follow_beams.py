@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.tables import BEAMS, ENTRY, ENTRY_WORDS, HEADER, main_records, offsets, words
+from .launch import await_inputs, launch, operation
+from .tables import BEAMS, ENTRY, ENTRY_WORDS, HEADER, main_records, offsets, words
 
 ENTRIES_AT, WIDTH, ROWS_AT, START, END = offsets(
     BEAMS, "entries_at", "width", "rows_at", "start", "end"

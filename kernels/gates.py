@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.convolution import Projected
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.norm import normalised
+from .convolution import Projected
+from .launch import await_inputs, launch, operation
+from .norm import normalised
 
 _HEADS_A_PROGRAM = 8
 

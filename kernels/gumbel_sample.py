@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.cutoff import INF
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.normaliser import CHUNK, MOST_CHUNKS, log_normaliser
-from prong.kernels.tables import (
+from .cutoff import INF
+from .launch import await_inputs, launch, operation
+from .normaliser import CHUNK, MOST_CHUNKS, log_normaliser
+from .tables import (
     BROKEN_LOGITS,
     DRAW,
     NO_TOKEN,

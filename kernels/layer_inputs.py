@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import Activation, activate, activate_in_torch
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.norm import load_normalised, normalised
-from prong.kernels.tables import TOKEN, main_records, offsets, token_record
+from .activation import Activation, activate, activate_in_torch
+from .launch import await_inputs, launch, operation
+from .norm import load_normalised, normalised
+from .tables import TOKEN, main_records, offsets, token_record
 
 (SLOT,) = offsets(TOKEN, "slot")
 _HALF_POWER = tl.constexpr(math.sqrt(0.5))

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.activation import SILU, Activation, activate, activate_in_torch
-from prong.kernels.launch import await_inputs, capability, launch, operation, shared_memory
-from prong.kernels.matrix import Matrix, as_rows, tile_product
-from prong.kernels.operands import Staging, operands
-from prong.kernels.tiles import choose_tile
+from .activation import SILU, Activation, activate, activate_in_torch
+from .launch import await_inputs, capability, launch, operation, shared_memory
+from .matrix import Matrix, as_rows, tile_product
+from .operands import Staging, operands
+from .tiles import choose_tile
 
 # Neighbouring programs walk this many row tiles together, and find their operands in L2.
 BAND = tl.constexpr(8)

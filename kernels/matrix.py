@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels import fp8, mxfp4
+from . import fp8, mxfp4
 
 Kind = Literal["plain", "fp8", "int4", "mxfp4"]
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.tables import DRAW, draw_record, main_records, offsets
+from .launch import await_inputs, launch, operation
+from .tables import DRAW, draw_record, main_records, offsets
 
 (HIDDEN,) = offsets(DRAW, "hidden")
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
+from .launch import await_inputs, launch, operation
 
 CHUNK = 4096
 MOST_CHUNKS = tl.constexpr(128)

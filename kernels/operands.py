@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels import fp8
-from prong.kernels.launch import await_inputs, capability, launch
-from prong.kernels.matrix import RUN, Matrix
+from . import fp8
+from .launch import await_inputs, capability, launch
+from .matrix import RUN, Matrix
 
 _BLOCK = tl.constexpr(4096)
 

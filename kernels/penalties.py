@@ -9,17 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.normaliser import log_normaliser
-from prong.kernels.tables import (
-    DRAW,
-    draw_record,
-    load_float,
-    main_records,
-    mask_bits,
-    mask_members,
-    offsets,
-)
+from .launch import await_inputs, launch, operation
+from .normaliser import log_normaliser
+from .tables import DRAW, draw_record, load_float, main_records, mask_bits, mask_members, offsets
 
 ROW, LENGTH, PROMPT_LENGTH, SCORES_ROW, MASK_AT, BIAS_AT, BIASES, NORMALISE = offsets(
     DRAW, "row", "length", "prompt_length", "scores_row", "mask_at", "bias_at", "biases",

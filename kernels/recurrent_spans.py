@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.tables import PIECE, SPAN, TOKEN, Records, extra_at, offsets, token_record, words
+from .tables import PIECE, SPAN, TOKEN, Records, extra_at, offsets, token_record, words
 
 # The convolution takes a span this many tokens at a time.
 PIECE_TOKENS = 16

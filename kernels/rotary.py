@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels import fp8
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.norm import normalised
-from prong.kernels.tables import TOKEN, main_records, offsets, token_record
+from . import fp8
+from .launch import await_inputs, launch, operation
+from .norm import normalised
+from .tables import TOKEN, main_records, offsets, token_record
 
 POSITION, ROPE_OFFSET, SLOT, SIDE_SLOT = offsets(
     TOKEN, "position", "rope_offset", "slot", "side_slot"

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.launch import await_inputs, launch, operation
+from .launch import await_inputs, launch, operation
 
 _BLOCK = 4096
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.cutoff import BLOCK, INF, WARPS, best_indexes, find_cutoff, is_cut, read
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.tables import (
+from .cutoff import BLOCK, INF, WARPS, best_indexes, find_cutoff, is_cut, read
+from .launch import await_inputs, launch, operation
+from .tables import (
     ENTRY,
     ENTRY_WORDS,
     SECOND_AT,

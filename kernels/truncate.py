@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prong.kernels.cutoff import BLOCK, INF, WARPS, best_indexes, extent, find_cutoff, is_cut, read
-from prong.kernels.launch import await_inputs, launch, operation
-from prong.kernels.tables import DRAW, draw_record, load_float, main_records, offsets
+from .cutoff import BLOCK, INF, WARPS, best_indexes, extent, find_cutoff, is_cut, read
+from .launch import await_inputs, launch, operation
+from .tables import DRAW, draw_record, load_float, main_records, offsets
 
 SCORES_ROW, TOP_K, INVERSE_TEMPERATURE, LOG_MIN_P, TOP_P = offsets(
     DRAW, "scores_row", "top_k", "inverse_temperature", "log_min_p", "top_p"

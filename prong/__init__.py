@@ -1,6 +1,12 @@
 """Prong: a serverless LLM worker on its own engine."""
 
+import os
 from typing import TYPE_CHECKING, Any
+
+# In a checkout, engine/ and kernels/ lie beside this folder. The links to them here are for mypy
+# and import-linter: Git for Windows writes those as text files.
+if not os.path.isdir(os.path.join(__path__[0], "engine")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 from prong.engine.errors import RequestError, StartupError
 

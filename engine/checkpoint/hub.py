@@ -11,15 +11,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from prong.engine.checkpoint.hub_cache import (
-    cached_snapshots,
-    listed_sizes,
-    searched_caches,
-    truncated_files,
-)
-from prong.engine.checkpoint.json_fields import read_fields
-from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError
+from ..config import EngineConfig
+from ..errors import StartupError
+from .hub_cache import cached_snapshots, listed_sizes, searched_caches, truncated_files
+from .json_fields import read_fields
 
 logger = logging.getLogger(__name__)
 

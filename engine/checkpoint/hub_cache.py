@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from prong.engine.config import EngineConfig
+from ..config import EngineConfig
 
 _ENDS_BYTES = 64
 

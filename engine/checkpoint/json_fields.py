@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prong.engine.errors import StartupError
+from ..errors import StartupError
 
 
 @dataclass(frozen=True)

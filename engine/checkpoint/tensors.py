@@ -19,9 +19,9 @@ from threading import local
 import torch
 from torch import Tensor
 
-from prong.engine.checkpoint.read_ahead import page_in
-from prong.engine.checkpoint.text_model import plain_name
-from prong.engine.errors import StartupError
+from ..errors import StartupError
+from .read_ahead import page_in
+from .text_model import plain_name
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """Finds the text model in a checkpoint that also holds others, such as a vision tower."""
 
-from prong.engine.checkpoint.json_fields import JsonFields
+from .json_fields import JsonFields
 
 # What stands before the text model's names there, as transformers 5 and 4 wrote it.
 _NEWER, _OLDER = "model.language_model.", "language_model."

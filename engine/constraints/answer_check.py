@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from prong.engine.errors import RequestError
-from prong.engine.request import ChoiceDelta, FinishReason, SentSchema, Structure
+from ..errors import RequestError
+from ..request import ChoiceDelta, FinishReason, SentSchema, Structure
 
 if TYPE_CHECKING:
-    from prong.engine.constraints.checkers import Checkers
-    from prong.engine.constraints.violations import Violation
+    from .checkers import Checkers
+    from .violations import Violation
 
 
 class Answer(NamedTuple):

@@ -13,13 +13,9 @@ from referencing import Specification
 from referencing import jsonschema as drafts
 from referencing.exceptions import Unresolvable
 
-from prong.engine.constraints.constraint import structure_error
-from prong.engine.constraints.limits import (
-    MAX_GRAMMAR_CHARS,
-    MAX_OPTIONAL_PROPERTIES,
-    MAX_PROPERTIES,
-)
-from prong.engine.constraints.patterns import respelled
+from .constraint import structure_error
+from .limits import MAX_GRAMMAR_CHARS, MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+from .patterns import respelled
 
 if TYPE_CHECKING:
     from referencing._core import Resolver

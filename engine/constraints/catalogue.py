@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby
 
-from prong.engine.constraints.constraint import FIELD, structure_error
-from prong.engine.request import Checkpoint, go_on
-from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.token_mask import TokenMask, mask_of, mask_words
+from ..request import Checkpoint, go_on
+from ..text.tokenizer import Tokenizer
+from ..token_mask import TokenMask, mask_of, mask_words
+from .constraint import FIELD, structure_error
 
 # Work is done in parts of these sizes. Between them, other threads get the GIL.
 _ENCODED_OPTIONS, _ENCODED_CHARS, _SORTED_PATHS = 1024, 65_536, 16_384

@@ -3,14 +3,14 @@
 import queue
 import signal
 
-from prong.engine.constraints import violations
-from prong.engine.constraints.constraint import blamed_on, structure_error
-from prong.engine.constraints.limits import MAX_CHECK_BYTES, MAX_CHECK_SECONDS
-from prong.engine.constraints.schema import PreparedSchema, prepare_schema
-from prong.engine.constraints.sized_cache import SizedCache
-from prong.engine.errors import EngineStoppedError, InternalError
-from prong.engine.request import SentSchema
-from prong.engine.text.side_process import ProcessDiedError, SideProcess
+from ..errors import EngineStoppedError, InternalError
+from ..request import SentSchema
+from ..text.side_process import ProcessDiedError, SideProcess
+from . import violations
+from .constraint import blamed_on, structure_error
+from .limits import MAX_CHECK_BYTES, MAX_CHECK_SECONDS
+from .schema import PreparedSchema, prepare_schema
+from .sized_cache import SizedCache
 
 # A job uses one at a time, so this many must be slow at once for another to wait.
 PROCESSES = 4

@@ -3,14 +3,14 @@
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from prong.engine.constraints.catalogue import Catalogue
-from prong.engine.constraints.constraint import CompiledStructure, Constraint, blamed_on
-from prong.engine.constraints.sized_cache import SizedCache
-from prong.engine.request import Checkpoint, Structure, go_on
-from prong.engine.text.tokenizer import Tokenizer
+from ..request import Checkpoint, Structure, go_on
+from ..text.tokenizer import Tokenizer
+from .catalogue import Catalogue
+from .constraint import CompiledStructure, Constraint, blamed_on
+from .sized_cache import SizedCache
 
 if TYPE_CHECKING:
-    from prong.engine.constraints.grammar import GrammarCompiler
+    from .grammar import GrammarCompiler
 
 CACHE_BYTES = 256 << 20
 
@@ -41,7 +41,7 @@ class StructureCompiler:
         lark = _lark(structure.kind, structure.spec)
         with self._grammars_lock:
             if self._grammars is None:
-                from prong.engine.constraints.grammar import GrammarCompiler
+                from .grammar import GrammarCompiler
 
                 self._grammars = GrammarCompiler(self._tokenizer, self._non_text_ids, self._eos_ids)
         return self._grammars.compile(structure.kind, lark)
@@ -49,14 +49,14 @@ class StructureCompiler:
 
 def schema_rule(text: str) -> str:
     """The body of a Lark rule for a JSON schema. Like all that follows, it loads llguidance."""
-    from prong.engine.constraints.schema import prepare_schema
+    from .schema import prepare_schema
 
     return prepare_schema(text).rule
 
 
 def embeddable_rule(kind: str, spec: str) -> str:
     """A structure as the body of one rule in a larger grammar, whose faults are then its own."""
-    from prong.engine.constraints.grammar import find_fault, invalid
+    from .grammar import find_fault, invalid
 
     lark = _lark(kind, spec)
     if kind != "json" and (fault := find_fault(lark)):
@@ -65,6 +65,6 @@ def embeddable_rule(kind: str, spec: str) -> str:
 
 
 def _lark(kind: str, spec: str) -> str:
-    from prong.engine.constraints.grammar import to_lark
+    from .grammar import to_lark
 
     return f"start: {schema_rule(spec)}" if kind == "json" else to_lark(kind, spec)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from prong.engine.constraints.canonical_schema import KEYWORDS, TYPES, Schema, is_number, place_of
-from prong.engine.constraints.patterns import ANY_CHAR, literal
+from .canonical_schema import KEYWORDS, TYPES, Schema, is_number, place_of
+from .patterns import ANY_CHAR, literal
 
 # The keywords that one complement may look at. It also ends a chain of references.
 _MAX_KEYWORDS = 64

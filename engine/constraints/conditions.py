@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from prong.engine.constraints.canonical_schema import KEYWORDS, TYPES, Schema, as_list, place_of
-from prong.engine.constraints.complement import all_of, any_of, complement
-from prong.engine.constraints.patterns import ANY_CHAR, UUID_PATTERNS, regular_parts
+from .canonical_schema import KEYWORDS, TYPES, Schema, as_list, place_of
+from .complement import all_of, any_of, complement
+from .patterns import ANY_CHAR, UUID_PATTERNS, regular_parts
 
 # The ways in which conditions may split one value, and the properties of all those ways together:
 # the grammar follows them side by side.

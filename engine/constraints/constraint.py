@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
-from prong.engine.errors import RequestError
-from prong.engine.request import STRUCTURE_FIELD as FIELD
-from prong.engine.token_mask import TokenMask
+from ..errors import RequestError
+from ..request import STRUCTURE_FIELD as FIELD
+from ..token_mask import TokenMask
+from .limits import MAX_GRAMMAR_CHARS
 
 # Between two JSON tokens.
 MAX_WHITESPACE = 16

@@ -8,7 +8,7 @@ the letter itself.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from prong.engine.token_mask import TokenMask, mask_of
+from ..token_mask import TokenMask, mask_of
 
 # After a \u: the start of a control character, and a letter.
 _PROBE_ENDINGS = (b"000", b"00e9")

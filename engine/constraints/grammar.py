@@ -9,19 +9,15 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from prong.engine.constraints.constraint import FIELD, check_length, structure_error
-from prong.engine.constraints.deep_stack import call_with_stack
-from prong.engine.constraints.escapes import EscapeGuard
-from prong.engine.constraints.limits import (
-    MAX_GBNF_RULES,
-    MAX_OPTIONAL_PARTS,
-    MAX_OPTIONAL_PROPERTIES,
-)
-from prong.engine.constraints.optional_parts import most_optional_parts
-from prong.engine.constraints.time_allowance import TimeAllowance
-from prong.engine.errors import RequestError
-from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.token_mask import TokenMask, mask_of
+from ..errors import RequestError
+from ..text.tokenizer import Tokenizer
+from ..token_mask import TokenMask, mask_of
+from .constraint import FIELD, check_length, structure_error
+from .deep_stack import call_with_stack
+from .escapes import EscapeGuard
+from .limits import MAX_GBNF_RULES, MAX_OPTIONAL_PARTS, MAX_OPTIONAL_PROPERTIES
+from .optional_parts import most_optional_parts
+from .time_allowance import TimeAllowance
 
 # An optional property takes four items of a row, and a union's branches share the row.
 _LIMITS = LLParserLimits(

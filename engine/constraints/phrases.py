@@ -11,10 +11,10 @@ from itertools import accumulate
 from operator import or_
 from weakref import WeakValueDictionary
 
-from prong.engine.errors import RequestError
-from prong.engine.request import Checkpoint, go_on
-from prong.engine.text.matching import MatchState
-from prong.engine.text.tokenizer import Tokenizer
+from ..errors import RequestError
+from ..request import Checkpoint, go_on
+from ..text.matching import MatchState
+from ..text.tokenizer import Tokenizer
 
 ForceWords = tuple[tuple[str, ...], ...]
 

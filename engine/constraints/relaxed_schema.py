@@ -8,15 +8,10 @@ from collections.abc import Callable, Iterator
 from enum import Flag, auto
 from typing import Any
 
-from prong.engine.constraints.canonical_schema import (
-    Schema,
-    is_number,
-    place_of,
-    subschemas,
-)
-from prong.engine.constraints.complement import all_of, any_of
-from prong.engine.constraints.conditions import MAX_CASES, Conditions
-from prong.engine.constraints.patterns import UUID_PATTERNS, is_regular, regular_parts
+from .canonical_schema import Schema, is_number, place_of, subschemas
+from .complement import all_of, any_of
+from .conditions import MAX_CASES, Conditions
+from .patterns import UUID_PATTERNS, is_regular, regular_parts
 
 # llguidance reads every number as a float64.
 _MAX_EXACT = 2**53 - 1

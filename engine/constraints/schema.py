@@ -7,18 +7,12 @@ from typing import Any
 
 import orjson
 
-from prong.engine.constraints.canonical_schema import Schema, as_document, canonical
-from prong.engine.constraints.constraint import (
-    FIELD,
-    MAX_WHITESPACE,
-    UnsatisfiableError,
-    check_length,
-    structure_error,
-)
-from prong.engine.constraints.grammar import cause_of, check_optional_parts, find_fault, invalid
-from prong.engine.constraints.limits import MAX_GRAMMAR_CHARS
-from prong.engine.constraints.relaxed_schema import Feature, Relaxer
-from prong.engine.constraints.sized_cache import SizedCache
+from .canonical_schema import Schema, as_document, canonical
+from .constraint import FIELD, MAX_WHITESPACE, UnsatisfiableError, check_length, structure_error
+from .grammar import cause_of, check_optional_parts, find_fault, invalid
+from .limits import MAX_GRAMMAR_CHARS
+from .relaxed_schema import Feature, Relaxer
+from .sized_cache import SizedCache
 
 _OPTIONS = {
     "whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}",

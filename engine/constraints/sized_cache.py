@@ -6,8 +6,8 @@ from concurrent.futures import Future, wait
 from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
-from prong.engine.errors import PreparationInterruptedError
-from prong.engine.request import Checkpoint, go_on
+from ..errors import PreparationInterruptedError
+from ..request import Checkpoint, go_on
 
 _CHECKPOINT_S = 0.05
 

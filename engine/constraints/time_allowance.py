@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import thread_time
 from typing import TypeVar
 
-from prong.engine.errors import RequestError
+from ..errors import RequestError
 
 # In seconds of this thread's CPU time, so a busy machine fails no job.
 A_MASK = 0.01

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
-from prong.engine.constraints.limits import MAX_CHECK_BYTES
+from .limits import MAX_CHECK_BYTES
 
 if TYPE_CHECKING:
     from jsonschema_rs import JsonTextValidator, ValidationError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from prong.engine.device.memory import is_out_of_memory
+from .memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 

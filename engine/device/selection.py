@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from prong.engine.config import EngineConfig
-from prong.engine.device.memory import is_out_of_memory
-from prong.engine.errors import StartupError
+from ..config import EngineConfig
+from ..errors import StartupError
+from .memory import is_out_of_memory
 
 _DEVICE_FILES = Path("/dev")
 _DRIVER_VERSION = Path("/sys/module/nvidia/version")

@@ -7,13 +7,13 @@ from dataclasses import replace
 import psutil
 import torch
 
-from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError
-from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.plan import PAGE_SIZE
-from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.sliding_window import least_pages
+from ..config import EngineConfig
+from ..errors import StartupError
+from ..models.config.description import ModelDescription
+from ..plan import PAGE_SIZE
+from ..scheduling.pages import pages_for
+from ..scheduling.sliding_window import least_pages
+from .buffers import Capacity, allocate_buffers, total_bytes
 
 _GIB = 2**30
 # For what no formula covers: loaded kernels, graphs, and the scratch memory of repacking.

@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prong.engine.execution import step_table
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.layers.memory import Cache, RecurrentStates, Scratch
-from prong.engine.models.network import needs_of
-from prong.engine.plan import PAGE_SIZE
-from prong.engine.sampling import draw_table
-from prong.engine.sampling.sampler import SamplingBuffers
-from prong.engine.sampling.top_k_plan import most_entries
 from prong.kernels.attention import Partials
 from prong.kernels.convolution import TAPS
 from prong.kernels.normaliser import CHUNK
 from prong.kernels.operands import Staging
 from prong.kernels.routing import Routes
 from prong.kernels.tables import ENTRY, OUTCOME, words
+
+from ..models.config.description import ModelDescription
+from ..models.layers.memory import Cache, RecurrentStates, Scratch
+from ..models.network import needs_of
+from ..plan import PAGE_SIZE
+from ..sampling import draw_table
+from ..sampling.sampler import SamplingBuffers
+from ..sampling.top_k_plan import most_entries
+from . import step_table
 
 
 @dataclass(frozen=True)

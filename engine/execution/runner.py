@@ -6,16 +6,17 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from prong.engine.device.graphs import Capture, Graphs, bucket, buckets
-from prong.engine.device.transfer import to_device, upload
-from prong.engine.execution.buffers import Buffers, Capacity, allocate_buffers
-from prong.engine.execution.step_table import tile_sizes, write_step_table
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.decoder import Decoder
-from prong.engine.models.network import Network
-from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig
-from prong.engine.sampling.sampler import Sampler
 from prong.kernels.tables import HEADER_WORDS
+
+from ..device.graphs import Capture, Graphs, bucket, buckets
+from ..device.transfer import to_device, upload
+from ..models.config.description import ModelDescription
+from ..models.decoder import Decoder
+from ..models.network import Network
+from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig
+from ..sampling.sampler import Sampler
+from .buffers import Buffers, Capacity, allocate_buffers
+from .step_table import tile_sizes, write_step_table
 
 
 class Runner(Protocol):

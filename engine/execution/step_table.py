@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from prong.engine.errors import StartupError
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
 from prong.kernels.attention import tile_rows
 from prong.kernels.attention_items import plan_items, window_section
 from prong.kernels.recurrent_spans import most_span_words, span_section
 from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
+
+from ..errors import StartupError
+from ..models.config.description import ModelDescription
+from ..plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
 
 
 def most_words(tokens: int, partials: int) -> int:

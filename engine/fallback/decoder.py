@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from prong.engine.execution.buffers import Buffers, Capacity
-from prong.engine.fallback.interface import UNMASKED, handled_by, head_logits, use_attention
-from prong.engine.fallback.probe import AttentionCall, AttentionLayout
 from prong.kernels.attention import attend
 from prong.kernels.embed import embed
 from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import DRAW, HEADER_WORDS, TOKEN, extra_at, words
+
+from ..execution.buffers import Buffers, Capacity
+from .interface import UNMASKED, handled_by, head_logits, use_attention
+from .probe import AttentionCall, AttentionLayout
 
 
 def _column(table: Tensor, layout: np.dtype, name: str, count: int) -> Tensor:

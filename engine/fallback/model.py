@@ -10,14 +10,15 @@ import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
-from prong.engine.checkpoint.json_fields import JsonFields, read_fields
-from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError
-from prong.engine.fallback.probe import AttentionLayout, UnsuitableError, probe
-from prong.engine.models.config.attention import MAX_HEAD_DIM
-from prong.engine.models.config.description import ModelDescription, parse_description
-from prong.engine.models.config.quantisation import read_quantisation
 from prong.kernels.attention import tile_rows
+
+from ..checkpoint.json_fields import JsonFields, read_fields
+from ..config import EngineConfig
+from ..errors import StartupError
+from ..models.config.attention import MAX_HEAD_DIM
+from ..models.config.description import ModelDescription, parse_description
+from ..models.config.quantisation import read_quantisation
+from .probe import AttentionLayout, UnsuitableError, probe
 
 # With these, a config.json could choose kernels from the Hub, or weights in another file.
 _IGNORED_FIELDS = ("attn_implementation", "experts_implementation", "transformers_weights")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
-from prong.engine.fallback.interface import MASKED, handled_by, head_logits, use_attention
+from .interface import MASKED, handled_by, head_logits, use_attention
 
 aten = torch.ops.aten
 

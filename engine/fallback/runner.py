@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from prong.engine.device.graphs import Graphs
-from prong.engine.execution.buffers import Capacity, allocate_buffers
-from prong.engine.execution.runner import PlanUploader
-from prong.engine.fallback.decoder import PackedDecoder
-from prong.engine.fallback.probe import AttentionLayout
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.plan import ForwardPlan
-from prong.engine.sampling.sampler import Sampler
+from ..device.graphs import Graphs
+from ..execution.buffers import Capacity, allocate_buffers
+from ..execution.runner import PlanUploader
+from ..models.config.description import ModelDescription
+from ..plan import ForwardPlan
+from ..sampling.sampler import Sampler
+from .decoder import PackedDecoder
+from .probe import AttentionLayout
 
 
 class FallbackRunner:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from prong.engine.device.transfer import to_device
-from prong.engine.execution.buffers import Capacity
-from prong.engine.fallback.interface import use_attention
-from prong.engine.fallback.model import FallbackModel
-from prong.engine.fallback.runner import FallbackRunner
-from prong.engine.plan import PAGE_SIZE, ForwardPlan
 from prong.kernels.tables import DRAW, pack
+
+from ..device.transfer import to_device
+from ..execution.buffers import Capacity
+from ..plan import PAGE_SIZE, ForwardPlan
+from .interface import use_attention
+from .model import FallbackModel
+from .runner import FallbackRunner
 
 _ROWS = 3
 # Where steps begin and end, all within one page. Short spans put most tokens beside another row's,

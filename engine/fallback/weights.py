@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from prong.engine.errors import StartupError
-from prong.engine.execution.buffers import Capacity
-from prong.engine.fallback.model import FallbackModel, failure, refusal
-from prong.engine.fallback.self_check import TOLERANCES, disagreement
+from ..errors import StartupError
+from ..execution.buffers import Capacity
+from .model import FallbackModel, failure, refusal
+from .self_check import TOLERANCES, disagreement
 
 # transformers allocates as it goes: about this many float32 copies of a result exist at once.
 _COPIES = 3

@@ -5,16 +5,17 @@ from typing import Protocol
 
 from torch import Tensor
 
-from prong.engine.models.layers.layer import Layer
-from prong.engine.models.layers.memory import Cache, Scratch
-from prong.engine.models.layers.rope import rope_table
-from prong.engine.models.layers.stream import ResidualStream
-from prong.engine.models.network import Network
 from prong.kernels.embed import embed
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.norm import rms_norm
 from prong.kernels.soft_cap import soft_cap
+
+from .layers.layer import Layer
+from .layers.memory import Cache, Scratch
+from .layers.rope import rope_table
+from .layers.stream import ResidualStream
+from .network import Network
 
 
 class Scorer(Protocol):

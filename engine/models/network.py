@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from prong.engine.checkpoint.tensors import Checkpoint, Fill, same_contents
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.layers.layer import Layer
-from prong.engine.models.layers.layer_inputs import LayerEmbeddings
-from prong.engine.models.layers.part import Builder
+from ..checkpoint.tensors import Checkpoint, Fill, same_contents
+from .config.description import ModelDescription
+from .layers.layer import Layer
+from .layers.layer_inputs import LayerEmbeddings
+from .layers.part import Builder
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

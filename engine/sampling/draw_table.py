@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from prong.engine.plan import DrawPlan, SamplerConfig
-from prong.engine.request import MAX_BIAS_ENTRIES
-from prong.engine.token_mask import TokenMask, mask_words
 from prong.kernels.tables import DRAW, HEADER_WORDS, TOP_K_REQUEST, Records, extra_at, pack, words
+
+from ..plan import DrawPlan, SamplerConfig
+from ..request import MAX_BIAS_ENTRIES
+from ..token_mask import TokenMask, mask_words
 
 # Beyond these a temperature's product with a logit would overflow, or with -inf be NaN.
 _SHARPEST, _BLUNTEST = 1e20, 1e-20

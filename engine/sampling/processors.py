@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prong.engine.errors import RequestError, StartupError
-from prong.engine.plan import Hook
-from prong.engine.request import ProcessorCall
+from ..errors import RequestError, StartupError
+from ..plan import Hook
+from ..request import ProcessorCall
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from prong.engine.device.graphs import Graphs, bucket, buckets
-from prong.engine.device.transfer import Fence, download, to_device, upload
-from prong.engine.errors import BrokenLogitsError, RequestError
-from prong.engine.models.decoder import Scorer
-from prong.engine.plan import BeamMove, BeamRows, DrawPlan, DrawResult
-from prong.engine.sampling.draw_table import MOST_TOP_K_REQUESTS, write_draw_table
-from prong.engine.sampling.processors import RETURNED_NAN
-from prong.engine.sampling.top_k_plan import TopKPlan, beam_table
 from prong.kernels.follow_beams import follow_beams
 from prong.kernels.gumbel_sample import gumbel_sample
 from prong.kernels.normaliser import sum_chunks
@@ -20,6 +12,15 @@ from prong.kernels.penalties import apply_penalties
 from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
+
+from ..device.graphs import Graphs, bucket, buckets
+from ..device.transfer import Fence, download, to_device, upload
+from ..errors import BrokenLogitsError, RequestError
+from ..models.decoder import Scorer
+from ..plan import BeamMove, BeamRows, DrawPlan, DrawResult
+from .draw_table import MOST_TOP_K_REQUESTS, write_draw_table
+from .processors import RETURNED_NAN
+from .top_k_plan import TopKPlan, beam_table
 
 
 @dataclass(frozen=True)

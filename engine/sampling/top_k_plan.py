@@ -10,12 +10,13 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from prong.engine.logprobs import ABSENT
-from prong.engine.plan import BeamDraw, BeamRows, Candidate, Candidates, DrawPlan
-from prong.engine.request import MAX_CHOICES, MAX_TOP_LOGPROBS
-from prong.engine.sampling.draw_table import TopKRequest
-from prong.engine.token_mask import TokenMask
 from prong.kernels.tables import BEAMS, TOP_K_REQUEST, Records, extra_at, pack
+
+from ..logprobs import ABSENT
+from ..plan import BeamDraw, BeamRows, Candidate, Candidates, DrawPlan
+from ..request import MAX_CHOICES, MAX_TOP_LOGPROBS
+from ..token_mask import TokenMask
+from .draw_table import TopKRequest
 
 # How many of the tokens that are wanted of a beam are listed: the likeliest.
 MOST_WANTED = 8

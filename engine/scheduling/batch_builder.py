@@ -8,10 +8,10 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
-from prong.engine.scheduling.kv_cache_manager import KVCacheManager
-from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
+from ..plan import PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
+from .kv_cache_manager import KVCacheManager
+from .pages import pages_for
+from .sequence_group import Sequence, SequenceGroup, Stem
 
 G = TypeVar("G", bound=SequenceGroup)
 

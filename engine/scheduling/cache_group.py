@@ -1,8 +1,8 @@
 """A second kind of cache, for a model whose layers do not all keep every position's keys."""
 
-from prong.engine.plan import ForwardPlan
-from prong.engine.scheduling.pages import PagePool
-from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
+from ..plan import ForwardPlan
+from .pages import PagePool
+from .sequence_group import Sequence, SequenceGroup, Stem
 
 
 class CacheGroup:

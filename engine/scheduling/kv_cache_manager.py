@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from prong.engine.plan import PAGE_SIZE, RowFill
-from prong.engine.scheduling.cache_group import CacheGroup
-from prong.engine.scheduling.pages import PagePool, extend_digests, pages_for
-from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
+from ..plan import PAGE_SIZE, RowFill
+from .cache_group import CacheGroup
+from .pages import PagePool, extend_digests, pages_for
+from .sequence_group import Sequence, SequenceGroup, Stem
 
 
 class KVCacheManager:

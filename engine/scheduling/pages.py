@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from prong.engine.plan import PAGE_SIZE
+from ..plan import PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from prong.engine.plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
-from prong.engine.scheduling.cache_group import CacheGroup
-from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
+from ..plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
+from .cache_group import CacheGroup
+from .sequence_group import Sequence, SequenceGroup, Stem
 
 # Templates end a prompt with a few tokens, such as an empty thought, that the next turn leaves out.
 _UNSETTLED_TOKENS = 4

@@ -10,10 +10,10 @@ import itertools
 from functools import partial
 from typing import Generic
 
-from prong.engine.plan import PAGE_SIZE
-from prong.engine.scheduling.batch_builder import BatchBuilder, G, Step
-from prong.engine.scheduling.kv_cache_manager import KVCacheManager
-from prong.engine.scheduling.sequence_group import FEW_SEQUENCES, Sequence, SequenceGroup
+from ..plan import PAGE_SIZE
+from .batch_builder import BatchBuilder, G, Step
+from .kv_cache_manager import KVCacheManager
+from .sequence_group import FEW_SEQUENCES, Sequence, SequenceGroup
 
 # The share of rows and pages that a large call leaves for others.
 _SPARE_SHARE = 0.2

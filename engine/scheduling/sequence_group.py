@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from prong.engine.plan import PAGE_SIZE, STILL_ON_DEVICE
-from prong.engine.scheduling.pages import salted
+from ..plan import PAGE_SIZE, STILL_ON_DEVICE
+from .pages import salted
 
 # A call within both of these is small: it may pass a large one.
 FEW_SEQUENCES = 16

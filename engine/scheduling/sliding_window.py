@@ -1,9 +1,9 @@
 """Pages for the sliding-window layers, which are given up as they leave the window."""
 
-from prong.engine.plan import PAGE_SIZE, ForwardPlan
-from prong.engine.scheduling.cache_group import CacheGroup
-from prong.engine.scheduling.pages import pages_for
-from prong.engine.scheduling.sequence_group import Sequence, SequenceGroup, Stem
+from ..plan import PAGE_SIZE, ForwardPlan
+from .cache_group import CacheGroup
+from .pages import pages_for
+from .sequence_group import Sequence, SequenceGroup, Stem
 
 _GONE = -1
 # What a row may compute in one step, however small the pool.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from prong.engine.text.token_search import prefix_range
+from ..text.token_search import prefix_range
 
 
 class BadWords:

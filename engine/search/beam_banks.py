@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Generator
 
-from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.plan import Candidate, Candidates
+from ..constraints.phrases import PhraseProgress
+from ..plan import Candidate, Candidates
 
 
 def select_by_bank(

@@ -5,10 +5,10 @@ Beams at the same point get the same array, which is then uploaded once.
 
 from collections.abc import Iterator
 
-from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.search.sequence_output import SequenceOutput
-from prong.engine.token_mask import TokenMask, mask_of
+from ..constraints.phrases import PhraseProgress
+from ..token_mask import TokenMask, mask_of
+from .prepared_request import PreparedRequest
+from .sequence_output import SequenceOutput
 
 _Masks = list[TokenMask | None]
 

@@ -3,8 +3,8 @@
 import bisect
 from typing import NamedTuple
 
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.search.sequence_output import SequenceOutput
+from .prepared_request import PreparedRequest
+from .sequence_output import SequenceOutput
 
 
 class Finished(NamedTuple):

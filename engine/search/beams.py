@@ -6,27 +6,19 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.errors import RequestError
-from prong.engine.plan import (
-    BeamDraw,
-    BeamMove,
-    BeamRows,
-    Candidate,
-    DrawPlan,
-    DrawResult,
-    Hook,
-)
-from prong.engine.request import ChoiceDelta
-from prong.engine.scheduling.batch_builder import Ready
-from prong.engine.scheduling.sequence_group import Call, Sequence
-from prong.engine.search.beam_banks import select_by_bank
-from prong.engine.search.beam_masks import BeamMasks
-from prong.engine.search.beam_results import BeamResults
-from prong.engine.search.generation import NOTHING_SURVIVES, Generation
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.search.sequence_output import SequenceOutput
-from prong.engine.stats import Totals
+from ..constraints.phrases import PhraseProgress
+from ..errors import RequestError
+from ..plan import BeamDraw, BeamMove, BeamRows, Candidate, DrawPlan, DrawResult, Hook
+from ..request import ChoiceDelta
+from ..scheduling.batch_builder import Ready
+from ..scheduling.sequence_group import Call, Sequence
+from ..stats import Totals
+from .beam_banks import select_by_bank
+from .beam_masks import BeamMasks
+from .beam_results import BeamResults
+from .generation import NOTHING_SURVIVES, Generation
+from .prepared_request import PreparedRequest
+from .sequence_output import SequenceOutput
 
 
 class _Beam(NamedTuple):

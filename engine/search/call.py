@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from prong.engine.errors import RequestError
-from prong.engine.output_stream import OutputStream
-from prong.engine.request import ChoiceDelta, OutputLimit
-from prong.engine.scheduling.sequence_group import Call
-from prong.engine.search.generation import Generation
-from prong.engine.search.host_work import HostWork
-from prong.engine.search.prepared_request import PreparedRequest
+from ..errors import RequestError
+from ..output_stream import OutputStream
+from ..request import ChoiceDelta, OutputLimit
+from ..scheduling.sequence_group import Call
+from .generation import Generation
+from .host_work import HostWork
+from .prepared_request import PreparedRequest
 
 # A call's prompts join the queue a few at a time, so that later calls do not wait for them all.
 _MOST_QUEUED_SEQUENCES = 256

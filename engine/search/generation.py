@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from prong.engine.logprobs import Logprobs
-from prong.engine.plan import BeamMove, DrawPlan, DrawResult, SamplerConfig
-from prong.engine.request import ChoiceDelta
-from prong.engine.scheduling.batch_builder import Ready
-from prong.engine.scheduling.sequence_group import Call, Sequence, SequenceGroup
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.search.sequence_output import SequenceOutput
-from prong.engine.stats import Totals
+from ..logprobs import Logprobs
+from ..plan import BeamMove, DrawPlan, DrawResult, SamplerConfig
+from ..request import ChoiceDelta
+from ..scheduling.batch_builder import Ready
+from ..scheduling.sequence_group import Call, Sequence, SequenceGroup
+from ..stats import Totals
+from .prepared_request import PreparedRequest
+from .sequence_output import SequenceOutput
 
 NOTHING_SURVIVES = (
     "sampling_params",

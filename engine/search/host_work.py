@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import thread_time
 
-from prong.engine.search.generation import Generation
+from .generation import Generation
 
 # What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine
 # slows no job further.

@@ -4,15 +4,15 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from prong.engine.errors import RequestError
-from prong.engine.plan import FREE, DrawPlan, DrawResult, Hook
-from prong.engine.scheduling.batch_builder import Ready
-from prong.engine.scheduling.sequence_group import Call, Drafter, Sequence
-from prong.engine.search.generation import NOTHING_SURVIVES, Generation
-from prong.engine.search.prepared_request import HostCost, PreparedRequest
-from prong.engine.search.sequence_output import SequenceOutput
-from prong.engine.stats import Totals
-from prong.engine.token_mask import TokenMask
+from ..errors import RequestError
+from ..plan import FREE, DrawPlan, DrawResult, Hook
+from ..scheduling.batch_builder import Ready
+from ..scheduling.sequence_group import Call, Drafter, Sequence
+from ..stats import Totals
+from ..token_mask import TokenMask
+from .generation import NOTHING_SURVIVES, Generation
+from .prepared_request import HostCost, PreparedRequest
+from .sequence_output import SequenceOutput
 
 
 def noise_key(seed: int, index: int) -> int:

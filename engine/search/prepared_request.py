@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from prong.engine.constraints.answer_check import AnswerCheck
-from prong.engine.constraints.constraint import Constraint
-from prong.engine.constraints.phrases import PhraseProgress
-from prong.engine.plan import Hook, SamplerConfig
-from prong.engine.request import SamplingParams
-from prong.engine.search.token_filter import TokenFilter
-from prong.engine.text.detokenizer import Detokenizer
+from ..constraints.answer_check import AnswerCheck
+from ..constraints.constraint import Constraint
+from ..constraints.phrases import PhraseProgress
+from ..plan import Hook, SamplerConfig
+from ..request import SamplingParams
+from ..text.detokenizer import Detokenizer
+from .token_filter import TokenFilter
 
 
 class HostCost(Enum):

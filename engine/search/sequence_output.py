@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from prong.engine.constraints.constraint import Constraint
-from prong.engine.logprobs import Logprobs
-from prong.engine.request import ChoiceDelta, FinishReason
-from prong.engine.search.prepared_request import PreparedRequest
-from prong.engine.text.detokenizer import Detokenizer
+from ..constraints.constraint import Constraint
+from ..logprobs import Logprobs
+from ..request import ChoiceDelta, FinishReason
+from ..text.detokenizer import Detokenizer
+from .prepared_request import PreparedRequest
 
 
 @dataclass(slots=True, eq=False, repr=False)

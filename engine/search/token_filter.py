@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from prong.engine.constraints.constraint import Constraint
-from prong.engine.request import SamplingParams
-from prong.engine.search.bans import BadWords, ngram_ends
-from prong.engine.token_mask import TokenMask, mask_of, shared
+from ..constraints.constraint import Constraint
+from ..request import SamplingParams
+from ..token_mask import TokenMask, mask_of, shared
+from .bans import BadWords, ngram_ends
 
 
 class TokenFilter:

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from prong.engine.errors import RequestError, StartupError
-from prong.engine.text.chat_fitting import QUESTION, ChatFitter
-from prong.engine.text.chat_repairs import Messages
+from ..errors import RequestError, StartupError
+from .chat_fitting import QUESTION, ChatFitter
+from .chat_repairs import Messages
 
 
 class ChatTemplate:

@@ -10,16 +10,9 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
-from prong.engine.errors import RequestError
-from prong.engine.text.chat_repairs import (
-    REPAIRS,
-    Message,
-    Messages,
-    Repair,
-    text_of,
-    with_arguments,
-)
-from prong.engine.text.tool_fitting import NO_PARAMETERS, fitted_tools
+from ..errors import RequestError
+from .chat_repairs import REPAIRS, Message, Messages, Repair, text_of, with_arguments
+from .tool_fitting import NO_PARAMETERS, fitted_tools
 
 # Digits pass through every filter and escape that a template may apply.
 _MARK = "739{:07}937"

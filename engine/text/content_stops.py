@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from prong.engine.request import ContentReader, ContentStops
-from prong.engine.text.matching import MatchState
+from ..request import ContentReader, ContentStops
+from .matching import MatchState
 
 # How long after a stop string a reader may need to tell that it was content.
 _UNDECIDED_CHARS = 64

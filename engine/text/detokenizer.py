@@ -4,14 +4,14 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prong.engine.request import ContentStops
-from prong.engine.text.content_stops import ContentWatch
-from prong.engine.text.matching import MatchState
-from prong.engine.text.stops import Stops
-from prong.engine.text.token_search import NOT_TEXT
-from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.text.vocabulary import Vocabulary
-from prong.engine.token_mask import TokenMask
+from ..request import ContentStops
+from ..token_mask import TokenMask
+from .content_stops import ContentWatch
+from .matching import MatchState
+from .stops import Stops
+from .token_search import NOT_TEXT
+from .tokenizer import Tokenizer
+from .vocabulary import Vocabulary
 
 _MAX_UNFINISHED_BYTES = 3
 

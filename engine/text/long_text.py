@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from prong.engine.errors import RequestError
+from ..errors import RequestError
 
 WINDOW_CHARS = 65_536
 MAX_UNBROKEN_CHARS = 8 * WINDOW_CHARS

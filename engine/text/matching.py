@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from prong.engine.text.token_search import prefix_range
+from .token_search import prefix_range
 
 
 class MatchState(dict[str, "MatchState"]):

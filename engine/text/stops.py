@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from prong.engine.text.matching import MatchState
-from prong.engine.text.token_search import NOT_TEXT
-from prong.engine.text.tokenizer import Tokenizer
-from prong.engine.token_mask import TokenMask, mask_of
+from ..token_mask import TokenMask, mask_of
+from .matching import MatchState
+from .token_search import NOT_TEXT
+from .tokenizer import Tokenizer
 
 _MOST_MASKS = 1024
 

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import orjson
 import tokenizers
 
-from prong.engine.errors import InternalError, RequestError, StartupError
-from prong.engine.text import long_text
-from prong.engine.text.chat import ChatTemplate
-from prong.engine.text.chat_repairs import Messages
-from prong.engine.text.side_process import OverdueError, ProcessDiedError, SideProcess
-from prong.engine.text.verbatim import verbatim_encoder
-from prong.engine.text.vocabulary import Vocabulary
+from ..errors import InternalError, RequestError, StartupError
+from . import long_text
+from .chat import ChatTemplate
+from .chat_repairs import Messages
+from .side_process import OverdueError, ProcessDiedError, SideProcess
+from .verbatim import verbatim_encoder
+from .vocabulary import Vocabulary
 
 # A template is a program, and may never end. A new process's start counts towards this.
 MAX_RENDER_S = 20

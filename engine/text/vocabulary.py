@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from prong.engine.errors import StartupError
-from prong.engine.text.token_search import TokenSearch
+from ..errors import StartupError
+from .token_search import TokenSearch
 
 _SENTENCEPIECE_SPACE = "▁"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -7,15 +7,7 @@ from prong.chat_formats import StopCutter
 from prong.engine.request import ContentStops
 from prong.engine.text.content_stops import ContentWatch
 from prong.engine.text.matching import MatchState
-from tests.chat_formats.families import (
-    FAMILIES,
-    assistant,
-    format_of,
-    joined,
-    read,
-    tool,
-    written,
-)
+from tests.chat_formats.families import FAMILIES, assistant, format_of, joined, read, tool, written
 
 TOOLS = [tool("f")]
 TEXT = st.text("Q:a \n", max_size=12)

@@ -22,7 +22,11 @@ def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
         shutil.copytree(ROOT / name, source / name, symlinks=True)
-    for name in ("pyproject.toml", "README.md"):
+    # As Git for Windows checks the links out.
+    for name in ("engine", "kernels"):
+        (source / "prong" / name).unlink()
+        (source / "prong" / name).write_text(f"../{name}")
+    for name in ("pyproject.toml", "README.md", "handler.py"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True)
     [built] = source.glob("dist/*.whl")
@@ -40,6 +44,16 @@ def test_it_holds_every_source_module_and_nothing_beside_prong(wheel):
     assert {"prong/engine/engine.py", "prong/kernels/launch.py"} <= sources
     assert {name for name in names if name.endswith(".py")} == sources
     assert {name.partition("/")[0] for name in names} == {"prong"}
+
+
+def test_a_checkout_without_links_runs_a_job(wheel, tiny):
+    source, job = wheel.parents[1], json.dumps({"input": {"prompt": "Hi", "max_tokens": 2}})
+    settings = environment(PYTHONPATH=source, MODEL_NAME=tiny, DEVICE="cpu", KV_CACHE_TOKENS=1024)
+    command = [sys.executable, "-v", "handler.py", "--test_input", job]
+    done = subprocess.run(command, cwd=source, env=settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    assert f"{source}/kernels/" in done.stderr
+    assert not [name for name in PACKAGES if f"{ROOT / name}/" in done.stderr]
 
 
 def test_installed_outside_the_checkout_its_command_runs_a_job(wheel, tmp_path):

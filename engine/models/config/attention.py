@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prong.engine.checkpoint.json_fields import JsonFields
-from prong.engine.errors import StartupError
-from prong.engine.models.config.family import Traits
-from prong.engine.models.config.recurrent import LAYER_TYPE
-from prong.engine.models.config.rope import Rope, for_layer_type, parse_rope, rotary_dim
+from ...checkpoint.json_fields import JsonFields
+from ...errors import StartupError
+from .family import Traits
+from .recurrent import LAYER_TYPE
+from .rope import Rope, for_layer_type, parse_rope, rotary_dim
 
 MAX_HEAD_DIM = 512
 _FULL, _SLIDING = "full_attention", "sliding_attention"

@@ -4,22 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prong.engine.checkpoint.json_fields import JsonFields, read_fields
-from prong.engine.checkpoint.text_model import text_fields
-from prong.engine.config import EngineConfig
-from prong.engine.errors import StartupError, UnknownFamilyError
-from prong.engine.models.config.attention import (
-    HeadShape,
-    parse_head_shape,
-    parse_windows,
-    shared_cache_layers,
-)
-from prong.engine.models.config.experts import ExpertConfig, parse_experts
-from prong.engine.models.config.families import CONTAINERS, FAMILIES
-from prong.engine.models.config.family import Family, Traits
-from prong.engine.models.config.quantisation import Quantisation, read_quantisation
-from prong.engine.models.config.recurrent import RecurrentConfig, parse_recurrent
-from prong.engine.models.config.rope import scaled_context
+from ...checkpoint.json_fields import JsonFields, read_fields
+from ...checkpoint.text_model import text_fields
+from ...config import EngineConfig
+from ...errors import StartupError, UnknownFamilyError
+from .attention import HeadShape, parse_head_shape, parse_windows, shared_cache_layers
+from .experts import ExpertConfig, parse_experts
+from .families import CONTAINERS, FAMILIES
+from .family import Family, Traits
+from .quantisation import Quantisation, read_quantisation
+from .recurrent import RecurrentConfig, parse_recurrent
+from .rope import scaled_context
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

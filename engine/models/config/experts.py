@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from prong.engine.checkpoint.json_fields import JsonFields
-from prong.engine.models.config.family import ExpertTraits
+from ...checkpoint.json_fields import JsonFields
+from .family import ExpertTraits
 
 MOST_EXPERTS = 1024
 

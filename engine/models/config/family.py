@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prong.engine.checkpoint.json_fields import JsonFields
+from ...checkpoint.json_fields import JsonFields
 
 _COMMON_DEFAULTS = {
     "hidden_size": 4096,

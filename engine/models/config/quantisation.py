@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from prong.engine.checkpoint.json_fields import JsonFields, read_fields
-from prong.engine.checkpoint.text_model import spellings
-from prong.engine.errors import StartupError
+from ...checkpoint.json_fields import JsonFields, read_fields
+from ...checkpoint.text_model import spellings
+from ...errors import StartupError
 
 Layout = Literal["fp8", "fp8_at_load", "awq", "gptq", "gptq_v2", "pack-quantized", "mxfp4"]
 

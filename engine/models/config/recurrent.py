@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from prong.engine.checkpoint.json_fields import JsonFields
-from prong.engine.models.config.family import Traits
+from ...checkpoint.json_fields import JsonFields
+from .family import Traits
 
 LAYER_TYPE = "linear_attention"
 _HEAD_DIMS = (16, 32, 64, 128)

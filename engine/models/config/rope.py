@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prong.engine.checkpoint.json_fields import JsonFields
-from prong.engine.errors import StartupError
-from prong.engine.models.config.family import Traits
+from ...checkpoint.json_fields import JsonFields
+from ...errors import StartupError
+from .family import Traits
 
 ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 

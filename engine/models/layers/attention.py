@@ -1,10 +1,11 @@
 """A layer's attention."""
 
-from prong.engine.models.layers.part import Builder
-from prong.engine.models.layers.stream import ResidualStream
 from prong.kernels.attention import attend
 from prong.kernels.gates import gate_attended
 from prong.kernels.rotary import Rotation, rotate_and_cache
+
+from .part import Builder
+from .stream import ResidualStream
 
 
 class Attention:

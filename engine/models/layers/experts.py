@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from prong.engine.models.config.experts import ExpertConfig
-from prong.engine.models.config.family import MlpNames
-from prong.engine.models.layers.mlp import Mlp
-from prong.engine.models.layers.part import Builder
-from prong.engine.models.layers.stream import ResidualStream
-from prong.engine.models.weights.experts import expert_projection
 from prong.kernels.experts import Gate, expert_linear
 from prong.kernels.gates import gate_by_input
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.routing import combine, route
+
+from ..config.experts import ExpertConfig
+from ..config.family import MlpNames
+from ..weights.experts import expert_projection
+from .mlp import Mlp
+from .part import Builder
+from .stream import ResidualStream
 
 
 class _Routed:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from prong.engine.models.layers.attention import Attention
-from prong.engine.models.layers.experts import Experts, ExpertsBesideMlp, ExpertsWithShared
-from prong.engine.models.layers.layer_inputs import LayerEmbeddings, LayerInput
-from prong.engine.models.layers.mlp import Mlp
-from prong.engine.models.layers.part import Builder, Part
-from prong.engine.models.layers.recurrent import GatedDeltaNet
+from .attention import Attention
+from .experts import Experts, ExpertsBesideMlp, ExpertsWithShared
+from .layer_inputs import LayerEmbeddings, LayerInput
+from .mlp import Mlp
+from .part import Builder, Part
+from .recurrent import GatedDeltaNet
 
 
 class Layer:

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from prong.engine.models.layers.part import Builder
-from prong.engine.models.layers.stream import ResidualStream
 from prong.kernels.layer_inputs import gate_layer_input
+
+from .part import Builder
+from .stream import ResidualStream
 
 
 class LayerEmbeddings:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from prong.engine.models.config.family import MlpNames
-from prong.engine.models.layers.part import Builder
-from prong.engine.models.layers.stream import ResidualStream
+from ..config.family import MlpNames
+from .part import Builder
+from .stream import ResidualStream
 
 
 class Mlp:

@@ -8,9 +8,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from prong.engine.models.layers.memory import Buffer
-from prong.engine.models.layers.stream import ResidualStream
-from prong.engine.models.weights.allocator import WeightAllocator
+from ..weights.allocator import WeightAllocator
+from .memory import Buffer
+from .stream import ResidualStream
 
 CacheKind = Literal["full", "window", "recurrent"]
 

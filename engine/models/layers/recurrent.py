@@ -5,15 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prong.engine.models.config.recurrent import RecurrentConfig
-from prong.engine.models.layers.part import Builder
-from prong.engine.models.layers.stream import ResidualStream
-from prong.engine.models.weights.matrices import unquantised_fills
 from prong.kernels.convolution import TAPS, Filters, Projected, convolve
 from prong.kernels.delta_rule import delta_rule
 from prong.kernels.gates import gated_norm
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
+
+from ..config.recurrent import RecurrentConfig
+from ..weights.matrices import unquantised_fills
+from .part import Builder
+from .stream import ResidualStream
 
 
 class GatedDeltaNet:

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prong.engine.models.config.attention import HeadShape
-from prong.engine.models.config.rope import Rope
+from ..config.attention import HeadShape
+from ..config.rope import Rope
 
 
 def rope_table(shape: HeadShape, length: int) -> Tensor:

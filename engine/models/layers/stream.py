@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.layers.memory import Buffer, Cache, Scratch
-from prong.engine.models.weights.projection import Projection
 from prong.kernels.activation import GELU, SILU
 from prong.kernels.linear import linear
 from prong.kernels.norm import add_normed, rms_norm
+
+from ..config.description import ModelDescription
+from ..weights.projection import Projection
+from .memory import Buffer, Cache, Scratch
 
 
 @dataclass

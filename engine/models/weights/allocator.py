@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from prong.engine.checkpoint.tensors import Checkpoint, Fill
-from prong.engine.models.config.description import ModelDescription
-from prong.engine.models.weights.matrices import Modules, allocate_matrix, matrix_fills, scheme_of
-from prong.engine.models.weights.projection import Projection
+from ...checkpoint.tensors import Checkpoint, Fill
+from ..config.description import ModelDescription
+from .matrices import Modules, allocate_matrix, matrix_fills, scheme_of
+from .projection import Projection
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ from functools import partial
 
 import torch
 
-from prong.engine.checkpoint.tensors import Checkpoint, Fill, Repack
-from prong.engine.errors import StartupError
-from prong.engine.models.config.experts import ExpertConfig
-from prong.engine.models.config.quantisation import Scheme
-from prong.engine.models.weights import repacking
-from prong.engine.models.weights.allocator import WeightAllocator
-from prong.engine.models.weights.matrices import Modules, allocate_matrix, matrix_fills, scheme_of
-from prong.engine.models.weights.projection import Projection
 from prong.kernels import mxfp4
+
+from ...checkpoint.tensors import Checkpoint, Fill, Repack
+from ...errors import StartupError
+from ..config.experts import ExpertConfig
+from ..config.quantisation import Scheme
+from . import repacking
+from .allocator import WeightAllocator
+from .matrices import Modules, allocate_matrix, matrix_fills, scheme_of
+from .projection import Projection
 
 
 def expert_projection(

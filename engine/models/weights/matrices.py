@@ -8,12 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prong.engine.checkpoint.tensors import Checkpoint, Fill, Read, Repack, same_contents
-from prong.engine.errors import StartupError
-from prong.engine.models.config.quantisation import Quantisation, Scheme
-from prong.engine.models.weights import repacking
 from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
+
+from ...checkpoint.tensors import Checkpoint, Fill, Read, Repack, same_contents
+from ...errors import StartupError
+from ..config.quantisation import Quantisation, Scheme
+from . import repacking
 
 # The checkpoint's modules whose rows one matrix stacks, and how many rows each has.
 Modules = Mapping[str, int]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from prong.engine.models.weights.matrices import Modules
 from prong.kernels.matrix import Matrix
+
+from .matrices import Modules
 
 
 @dataclass(frozen=True)

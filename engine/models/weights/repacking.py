@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prong.engine.checkpoint.tensors import Read, StoredTensor
-from prong.engine.errors import StartupError
-from prong.engine.models.config.quantisation import Scheme
 from prong.kernels import fp8
 from prong.kernels.matrix import RUN, Matrix, pack_int4, unpack_int4
+
+from ...checkpoint.tensors import Read, StoredTensor
+from ...errors import StartupError
+from ..config.quantisation import Scheme
 
 # Each scratch stream holds a few bytes for each of this many weights.
 WEIGHTS_AT_ONCE = 1 << 22

@@ -1,16 +1,6 @@
 """The table of families that run on Prong's kernels. Each has a file, or shares its kin's."""
 
-from prong.engine.models.config.families import (
-    gemma,
-    gemma2,
-    gpt_oss,
-    granite,
-    llama,
-    mistral,
-    phi,
-    qwen,
-    qwen3_5,
-)
+from . import gemma, gemma2, gpt_oss, granite, llama, mistral, phi, qwen, qwen3_5
 
 _FILES = (llama, mistral, qwen, qwen3_5, phi, gemma2, gemma, gpt_oss, granite)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from prong.engine.models.config.family import ExpertTraits, Family, MlpNames, Traits
+from ..family import ExpertTraits, Family, MlpNames, Traits
 
 DEFAULTS = {
     "hidden_size": 2304,

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from prong.engine.models.config.families import gemma
-from prong.engine.models.config.family import Family
+from ..family import Family
+from . import gemma
 
 _DEFAULTS = gemma.DEFAULTS | {
     "vocab_size": 256_000,

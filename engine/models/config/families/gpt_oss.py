@@ -1,6 +1,6 @@
 """gpt-oss."""
 
-from prong.engine.models.config.family import ExpertTraits, Family, Traits
+from ..family import ExpertTraits, Family, Traits
 
 _DEFAULTS = {
     "vocab_size": 201_088,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from prong.engine.checkpoint.json_fields import JsonFields
-from prong.engine.errors import UnknownFamilyError
-from prong.engine.models.config.families import llama
-from prong.engine.models.config.family import Family, MlpNames, Traits
+from ....checkpoint.json_fields import JsonFields
+from ....errors import UnknownFamilyError
+from ..family import Family, MlpNames, Traits
+from . import llama
 
 _GRANITE = llama.DEFAULTS | {
     "attention_multiplier": 1.0,

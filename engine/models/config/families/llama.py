@@ -1,6 +1,6 @@
 """Llama, from which the other families' traits depart."""
 
-from prong.engine.models.config.family import Family
+from ..family import Family
 
 DEFAULTS = {
     "vocab_size": 32_000,

@@ -1,6 +1,6 @@
 """Mistral, Ministral and Mixtral."""
 
-from prong.engine.models.config.family import ExpertTraits, Family, MlpNames, Traits
+from ..family import ExpertTraits, Family, MlpNames, Traits
 
 _DEFAULTS = {
     "vocab_size": 32_000,

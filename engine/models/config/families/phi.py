@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4."""
 
-from prong.engine.models.config.family import Family, MlpNames, Traits
+from ..family import Family, MlpNames, Traits
 
 _DEFAULTS = {
     "vocab_size": 32_064,

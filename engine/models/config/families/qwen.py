@@ -1,6 +1,6 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
-from prong.engine.models.config.family import ExpertTraits, Family, Traits
+from ..family import ExpertTraits, Family, Traits
 
 _DEFAULTS = {
     "vocab_size": 151_936,

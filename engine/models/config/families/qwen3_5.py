@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from prong.engine.models.config.family import ExpertTraits, Family, Traits
+from ..family import ExpertTraits, Family, Traits
 
 _DENSE = {
     "vocab_size": 248_320,
