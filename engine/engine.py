@@ -14,16 +14,20 @@ import torch
 from .config import EngineConfig
 from .device.memory import release_spare_memory
 from .errors import EngineStoppedError
-from .loading import Loading
+from .loading import Loaded
 from .output_stream import OutputStream, wake
 from .preparation import Preparer
 from .request import Checkpoint, OutputLimit, SamplingParams, go_on
-from .sampling.processors import Processors
+from .scheduling.cache_group import CacheGroup
+from .scheduling.kv_cache_manager import KVCacheManager
+from .scheduling.recurrent_states import RecurrentStateCache
 from .scheduling.scheduler import Scheduler
+from .scheduling.sliding_window import SlidingWindowCache
 from .search.call import RunningCall
+from .search.host_work import MAX_TURN_S
 from .search.prepared_request import PreparedRequest
 from .stats import EngineStats
-from .stepper import Stepper, cache_manager_for
+from .stepper import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -31,26 +35,32 @@ log = logging.getLogger(__name__)
 _DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
 
 
+def assemble(
+    loaded: Loaded, prefix_caching: bool, draft_tokens: int, turn_s: float = MAX_TURN_S
+) -> tuple[Preparer, Stepper]:
+    """An engine's two halves, with no thread."""
+    model, tokenizer, runner, processors = loaded
+    size = runner.capacity
+    groups: list[CacheGroup] = [RecurrentStateCache(size.states)] if size.states else []
+    if size.window_pages:
+        groups.append(SlidingWindowCache(size.window_pages, size.window, size.prefill_tokens))
+    manager = KVCacheManager(size.pages, size.rows, prefix_caching, groups)
+    stepper = Stepper(Scheduler(manager, size.prefill_tokens, draft_tokens), runner, turn_s)
+    return Preparer(model, tokenizer, size, processors, manager.longest_beams), stepper
+
+
 class Engine:
-    def __init__(self, config: EngineConfig, loading: Loading | None = None) -> None:
-        """A `loading` of `config` that began before this module's import has a head start."""
-        with loading or Loading(config) as begun:
-            processors = Processors(config.logits_processors)
-            model, self.tokenizer, runner = begun.finish()
-        capacity = runner.capacity
-        self.max_model_len = capacity.context
-        self.device_type = runner.device.type
+    """A loaded model and the thread that steps it. Its methods are safe to call from any thread."""
+
+    def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
+        self.tokenizer = loaded.tokenizer
+        self.max_model_len = loaded.runner.capacity.context
+        self.device_type = loaded.runner.device.type
         # Why the engine's thread died, if it has.
         self.failure: str | None = None
 
-        cache_manager = cache_manager_for(capacity, config.enable_prefix_caching)
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
-        self._stepper = Stepper(
-            Scheduler(cache_manager, capacity.prefill_tokens, draft_tokens), runner
-        )
-        self._preparer = Preparer(
-            model, self.tokenizer, capacity, processors, cache_manager.longest_beams
-        )
+        self._preparer, self._stepper = assemble(loaded, config.enable_prefix_caching, draft_tokens)
         # A new call, or the reply of one whose state has changed. None closes the engine.
         self._inbox: queue.SimpleQueue[RunningCall | OutputStream | None] = queue.SimpleQueue()
         self._submitted = self._added = 0

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from .execution.runner import Runner
     from .fallback.model import FallbackModel
+    from .sampling.processors import Processors
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Loaded(NamedTuple):
     model: ModelDescription
     tokenizer: Tokenizer
     runner: Runner
+    processors: Processors
 
 
 def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | None]:
@@ -89,7 +91,9 @@ class Loading:
         from .execution.budget import choose_dtype
         from .execution.runner import warm_up
         from .plan import PAGE_SIZE
+        from .sampling.processors import Processors
 
+        processors = Processors(self._config.logits_processors)
         with self.phase("device"):
             device = choose_device(self._config)
             dtype = choose_dtype(self._config, self._model, device)
@@ -101,7 +105,7 @@ class Loading:
             if device.type == "cuda":
                 with self.phase("warm-up"):
                     warm_up(runner)
-        loaded = Loaded(self._model, self._tokenizer.result(), runner)
+        loaded = Loaded(self._model, self._tokenizer.result(), runner, processors)
         log.info(
             "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
             self._config.model, runner.device.type, str(dtype).removeprefix("torch."),

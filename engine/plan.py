@@ -39,10 +39,11 @@ class ForwardPlan:
     # The pages that each span writes to, span after span.
     pages: list[int] = field(default_factory=list)
     fills: list[RowFill] = field(default_factory=list)
-    # With sliding-window layers, their page for each of `pages`. With recurrent layers, four
-    # numbers a span: the state slot to start from, the one to end in, the number of tokens after
-    # which to leave a checkpoint (0: none), and its slot.
-    side: list[int] = field(default_factory=list)
+    # The sliding-window layers' page for each of `pages`.
+    window_pages: list[int] = field(default_factory=list)
+    # For recurrent layers, four numbers a span: the state slot to start from, the one to end in,
+    # the number of tokens after which to leave a checkpoint (0: none), and its slot.
+    state_slots: list[int] = field(default_factory=list)
 
     def add_span(
         self,

@@ -26,6 +26,7 @@ from .request import (
 )
 from .sampling.processors import Processors
 from .scheduling.pages import salted
+from .scheduling.sequence_group import Prompt
 from .search.prepared_request import HostCost, PreparedRequest
 from .search.token_filter import TokenFilter
 from .text.detokenizer import Detokenizer
@@ -99,7 +100,7 @@ class Preparer:
                 # The first call indexes the vocabulary, which must not hold up a step.
                 text.stopping_tokens()
             request = PreparedRequest(
-                prompt=prompt,
+                prompt=Prompt(prompt, salt, self._model.full_heads.rope.short_context),
                 first_index=position * params.n,
                 params=params,
                 seed=secrets.randbelow(2**53) if params.seed is None else params.seed,
@@ -113,8 +114,6 @@ class Preparer:
                 make_hook=make_hook,
                 check=check,
                 host_cost=host_cost,
-                salt=salt,
-                short_context=self._model.full_heads.rope.short_context,
             )
             requests.append(request)
         return requests

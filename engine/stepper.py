@@ -8,22 +8,16 @@ from typing import cast
 
 from .device.memory import is_out_of_memory, release_spare_memory
 from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
-from .execution.buffers import Capacity
 from .execution.runner import Runner
 from .output_stream import OutputStream, Waiter, wake
 from .plan import BeamMove, DrawPlan
 from .sampling.sampler import PendingDraws
 from .scheduling.batch_builder import Ready, Step
-from .scheduling.cache_group import CacheGroup
-from .scheduling.kv_cache_manager import KVCacheManager
-from .scheduling.recurrent_states import RecurrentStateCache
 from .scheduling.scheduler import Scheduler
-from .scheduling.sliding_window import SlidingWindowCache
 from .search.beams import BeamSearch
 from .search.call import RunningCall
 from .search.drafts import SuffixDrafter
 from .search.generation import Generation
-from .search.host_work import MAX_TURN_S
 from .search.parallel_sampling import ParallelSampling
 from .search.prepared_request import HostCost, PreparedRequest
 from .stats import Totals
@@ -47,20 +41,10 @@ class _InFlight:
     blocks_planning: bool = False
 
 
-def cache_manager_for(capacity: Capacity, prefix_caching: bool) -> KVCacheManager:
-    """The host's accounts of a runner's cache, with the side cache that it has."""
-    side: CacheGroup | None = RecurrentStateCache(capacity.states) if capacity.states else None
-    if capacity.window_pages:
-        side = SlidingWindowCache(capacity.window_pages, capacity.window, capacity.prefill_tokens)
-    return KVCacheManager(capacity.pages, capacity.rows, prefix_caching, side)
-
-
 class Stepper:
     """Takes calls through steps. `turn_s` is the host's time that a step gives each call."""
 
-    def __init__(
-        self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float = MAX_TURN_S
-    ) -> None:
+    def __init__(self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float) -> None:
         self.scheduler, self.runner, self._turn_s = scheduler, runner, turn_s
         self.totals = Totals()
         self.calls: dict[OutputStream, RunningCall] = {}

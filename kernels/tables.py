@@ -40,7 +40,7 @@ TOKEN = _layout(
     "position",
     "rope_offset",  # added to the position, to find its row in the table of angles
     "slot",
-    "side_slot",  # in the side cache: its keys' slot, or the state that its span ends in
+    "side_slot",  # in a cache group: its keys' slot, or the state that its span ends in
     "first_partial",
     "partials",  # 1: attention writes the output itself
     "owner",  # equal for the tokens of one job

@@ -65,7 +65,7 @@ _LEVELS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["ids", "words"], (8, 1000, CONTEXT - 100, CONTEXT + 1)),
     **dict.fromkeys(["n", "best_of", "beam_width"], (2, 64, 1024, 1025)),
     **dict.fromkeys(["logprobs", "prompt_logprobs"], (0, 5, 20, 21)),
-    **dict.fromkeys(["stop_token_ids", "allowed_token_ids"], (16, 20_000, 2**20, 2**20 + 1)),
+    **dict.fromkeys(["stop_token_ids", "allowed_token_ids"], (16, 20_000, 300_000, 300_001)),
     "prompts": (2, 64, 4096, 4097),
     "max_tokens": (1, 256, CONTEXT),
     "stop": (2, 32, 256, 257),

@@ -45,10 +45,7 @@ class PlanUploader:
             self._fill(fill)
         if plan.token_ids:
             capacity, stamp = self._capacity, next(self._stamps)
-            recurrent = self._cache.recurrent is not None
-            table = write_step_table(
-                plan, self._tiles, capacity.segment, capacity.partials, stamp, recurrent
-            )
+            table = write_step_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
             upload(table, self._table)
 
     def _fill(self, fill: RowFill) -> None:
@@ -99,8 +96,9 @@ def warm_up(runner: Runner) -> None:
     """Draws one token and waits for it, so that a faulty GPU fails the start and not a job."""
     capacity, pages = runner.capacity, [0]
     window_pages = pages if capacity.window_pages else []
-    side = [EMPTY_STATE, 0, 0, 0] if capacity.states else window_pages
-    forward = ForwardPlan(pages=pages, fills=[RowFill([0], pages, window_pages)], side=side)
+    forward = ForwardPlan(pages=pages, fills=[RowFill([0], pages, window_pages)])
+    forward.window_pages = window_pages
+    forward.state_slots = [EMPTY_STATE, 0, 0, 0] if capacity.states else []
     forward.add_span(row=0, start=0, tokens=[0])
     runner.forward(forward)
     draws = DrawPlan()

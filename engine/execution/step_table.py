@@ -33,14 +33,9 @@ def tile_sizes(model: ModelDescription) -> dict[int, int]:
 
 
 def write_step_table(
-    plan: ForwardPlan,
-    tiles: Mapping[int, int],
-    segment: int,
-    partials: int,
-    stamp: int,
-    recurrent: bool = False,
+    plan: ForwardPlan, tiles: Mapping[int, int], segment: int, partials: int, stamp: int
 ) -> Records:
-    """`tiles` is from `tile_sizes`. `recurrent`: the plan's `side` names states, and not pages."""
+    """`tiles` is from `tile_sizes`."""
     rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
     span = np.repeat(np.arange(len(sizes)), sizes)
     first_tokens = np.cumsum(sizes) - sizes
@@ -65,13 +60,13 @@ def write_step_table(
         for window, size in tiles.items()
     }
     extra = []
-    if recurrent:
-        sources, targets, *checkpoints = np.array(plan.side).reshape(-1, 4).T
+    if plan.state_slots:
+        sources, targets, *checkpoints = np.array(plan.state_slots).reshape(-1, 4).T
         tokens["side_slot"] = targets[span]
         inherits = sources == ROWS_LAST_STATE
         fields = [first_tokens, sizes, rows, starts, inherits, sources, targets, *checkpoints]
         extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
     else:
-        tokens["side_slot"] = slots(plan.side) if plan.side else tokens["slot"]
+        tokens["side_slot"] = slots(plan.window_pages) if plan.window_pages else tokens["slot"]
         extra = window_section(items[max(items)]) if max(items) else []
     return pack(tokens, items.get(0, np.empty(0, ITEM)), extra, stamp)

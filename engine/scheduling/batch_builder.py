@@ -36,10 +36,10 @@ class BatchBuilder(Generic[G]):
         """Each sequence's last token is free, and `budget` is for the others. Only small jobs
         may use the part of it that is kept back."""
         self.step: Step[G] = Step()
-        self._cache_manager, self._side = cache_manager, cache_manager.side
-        self._has_side = cache_manager.side.pool.total > 0
+        self._cache_manager, self._caches = cache_manager, cache_manager.cache_groups
+        self._is_paged = all(each.is_paged for each in self._caches)
         self._budget, self._kept_back = budget, kept_back
-        self._longest_draft = min(longest_draft, PAGE_SIZE - 1) if self._side.is_paged else 0
+        self._longest_draft = min(longest_draft, PAGE_SIZE - 1) if self._is_paged else 0
         self._last_stem: Stem | None = None
 
     def budget_for(self, group: G) -> int:
@@ -53,23 +53,23 @@ class BatchBuilder(Generic[G]):
             self._extend_stem(group, stem)
             if stem.computed < len(stem.tokens):
                 return
-        if self._has_side and not self._side.is_settled(stem):
+        if self._caches and not all(each.is_settled(stem) for each in self._caches):
             return
         last_position = len(group.prompt) - 1
         caught_up = []
         for sequence in sequences:
             if sequence.drawn < group.draw_limit:
                 behind = last_position + sequence.drawn - sequence.computed
-                if not behind or (
-                    self._catch_up(group, stem, sequence, behind) and self._side.is_paged
-                ):
+                if not behind or (self._catch_up(group, stem, sequence, behind) and self._is_paged):
                     caught_up.append(sequence)
         if caught_up and not (group.lockstep and len(caught_up) < group.size):
             self.step.ready.append((group, self._last_tokens(group, stem, caught_up)))
 
     def _extend_stem(self, group: G, stem: Stem) -> None:
         start = stem.computed
-        end = self._side.chunk_end(stem, min(start + self.budget_for(group), len(stem.tokens)))
+        end = min(start + self.budget_for(group), len(stem.tokens))
+        for each in self._caches:
+            end = each.chunk_end(stem, end)
         if end == start:
             return
         self._budget -= end - start
@@ -81,7 +81,8 @@ class BatchBuilder(Generic[G]):
         self._add_span(group, stem, group.running[0].row, start, stem.tokens[start:end], None)
 
     def _catch_up(self, group: G, stem: Stem, sequence: Sequence, behind: int) -> bool:
-        if count := min(behind, self.budget_for(group), self._side.longest_catch_up):
+        longest = (each.longest_catch_up for each in self._caches)
+        if count := min(behind, self.budget_for(group), *longest):
             self._budget -= count
             start = sequence.computed
             sequence.computed += count
@@ -97,8 +98,8 @@ class BatchBuilder(Generic[G]):
         forward.add_span(row, start, tokens, group.number, shared, group.rope_offset)
         pages, skipped = (own.pages, stem.first_own_page) if own else (stem.pages, 0)
         forward.pages += pages[start // PAGE_SIZE - skipped : pages_for(end) - skipped]
-        if self._has_side:
-            self._side.add_span(forward, group, stem, own, range(start, end))
+        for each in self._caches:
+            each.add_span(forward, group, stem, own, range(start, end))
 
     def _last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> list[Ready]:
         ready = []
@@ -124,7 +125,7 @@ class BatchBuilder(Generic[G]):
         room = (stem.first_own_page + len(sequence.pages)) * PAGE_SIZE - sequence.computed - 1
         # A draft takes another page only when no other sequence could miss it, and not where
         # that would free a window's pages, which this step may still read.
-        may_grow = self._cache_manager.free_share > 0.1 and not self._has_side
+        may_grow = self._cache_manager.free_share > 0.1 and not self._caches
         if len(draft) > room and not (may_grow and self._cache_manager.grow(group, stem, sequence)):
             draft = draft[:room]
         self._budget -= len(draft)

@@ -1,66 +1,69 @@
-"""A second kind of cache, for a model whose layers do not all keep every position's keys."""
+"""The interface of a cache for layers that do not keep every position's keys."""
+
+from abc import ABC, abstractmethod
 
 from ..plan import ForwardPlan
 from .pages import PagePool
 from .sequence_group import Sequence, SequenceGroup, Stem
 
 
-class CacheGroup:
-    """This one is empty: every layer has full attention. Holdings are in each holder's `side`."""
+class CacheGroup(ABC):
+    """The accounts of one kind of layer's own pool, which follow those of the main pages."""
 
     # Whether a draft can be taken back, and a row go on within the step that brought it up to date.
     is_paged = True
     # How many of its own tokens a sequence may compute again in one step.
     longest_catch_up = 2**31
 
-    def __init__(self, size: int = 0) -> None:
+    def __init__(self, size: int) -> None:
         self.pool = PagePool(size)
+        # What each running stem and sequence holds. A negative entry has been given up.
+        self.held: dict[Stem | Sequence, list[int]] = {}
 
+    @abstractmethod
     def begin_step(self) -> None:
-        pass
+        """Frees what only the last step needed."""
 
+    @abstractmethod
     def usable_prefix(self, digests: list[bytes]) -> int:
         """How many of these pages, whose keys are all cached, a stem can start after."""
-        return len(digests)
 
-    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
-        return 0
+    @abstractmethod
+    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
+        """Whether sequences with that many pages of their own fit, and the stem if it is new."""
 
-    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
-        """For a sequence with that many pages of its own."""
-        return 0
-
+    @abstractmethod
     def most_own_pages(self, stem_length: int, beams: int) -> int:
         """What each of that many beams could ever hold."""
-        return 2**31
 
-    def has_room(self, cost: int, headroom: int) -> bool:
-        return True
-
+    @abstractmethod
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
-        """`matched` pages of it have been seen before, though it may start after fewer."""
+        """Takes a stem's room. `matched` of its pages were seen before, though fewer may be used."""
 
+    @abstractmethod
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
-        pass
+        """Takes a sequence's room."""
+
+    @abstractmethod
+    def chunk_end(self, stem: Stem, end: int) -> int:
+        """How far towards `end` the stem may be computed in this step."""
+
+    @abstractmethod
+    def add_span(
+        self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
+    ) -> None:
+        """Tells the device where a span of the stem's, or of a sequence's own, reads and writes."""
+
+    def is_settled(self, stem: Stem) -> bool:
+        """Whether its sequences can start from it in this step."""
+        return True
 
     def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Frees what the sequence has outgrown, and says whether it can have another page."""
         return True
 
     def grow(self, sequence: Sequence) -> None:
-        pass
-
-    def chunk_end(self, stem: Stem, end: int) -> int:
-        return end
-
-    def is_settled(self, stem: Stem) -> bool:
-        """Whether its sequences can start from it in this step."""
-        return True
-
-    def add_span(
-        self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
-    ) -> None:
-        pass
+        """Follows the sequence's gain of a page."""
 
     def row_pages(self, stem: Stem) -> list[int]:
         """What a new row must be told besides the stem's pages."""
@@ -70,8 +73,8 @@ class CacheGroup:
         """Lets later prompts find the sequence's own whole pages, which have those digests."""
 
     def release(self, holder: Stem | Sequence) -> None:
-        self.pool.release([each for each in holder.side if each >= 0])
-        holder.side = []
+        self.pool.release([each for each in self.held.pop(holder) if each >= 0])
 
     def withdraw(self, stem: Stem) -> None:
-        self.pool.withdraw(stem.side)
+        """Lets no later prompt find what the stem holds."""
+        self.pool.withdraw(self.held[stem])

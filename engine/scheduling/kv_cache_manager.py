@@ -1,6 +1,6 @@
 """Gives rows and pages to groups and their sequences, and takes them back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..plan import PAGE_SIZE, RowFill
 from .cache_group import CacheGroup
@@ -9,11 +9,14 @@ from .sequence_group import Sequence, SequenceGroup, Stem
 
 
 class KVCacheManager:
+    """The host's accounts of the rows, of the main pages, and of each cache group."""
+
     def __init__(
-        self, pages: int, rows: int, prefix_caching: bool, side: CacheGroup | None = None
+        self, pages: int, rows: int, prefix_caching: bool, cache_groups: Iterable[CacheGroup] = ()
     ) -> None:
         self.pool = PagePool(pages)
-        self.side = side or CacheGroup()
+        self.cache_groups = list(cache_groups)
+        self._pools = [self.pool, *(each.pool for each in self.cache_groups)]
         self._rows = rows
         self._free_rows = list(range(rows - 1, -1, -1))
         self._prefix_caching = prefix_caching
@@ -30,8 +33,7 @@ class KVCacheManager:
     @property
     def free_share(self) -> float:
         """The share that is free, of the rows or of a pool of the cache, whichever is scarcest."""
-        pools = [pool for pool in (self.pool, self.side.pool) if pool.total]
-        return min(len(self._free_rows) / self._rows, *(pool.free / pool.total for pool in pools))
+        return min(self.free_rows / self._rows, *(pool.free / pool.total for pool in self._pools))
 
     @property
     def admissible_share(self) -> float:
@@ -42,7 +44,7 @@ class KVCacheManager:
         """The most tokens that so many beams could reach with the whole cache to themselves."""
         stem = prompt_length - 1
         pages = (self.pool.total - stem // PAGE_SIZE) // width
-        pages = min(pages, self.side.most_own_pages(stem, width))
+        pages = min([pages, *(each.most_own_pages(stem, width) for each in self.cache_groups)])
         return max(pages * PAGE_SIZE - stem % PAGE_SIZE, 0)
 
     def admit(
@@ -64,21 +66,22 @@ class KVCacheManager:
         # A row that computes a whole stem by itself notes the slots as it goes.
         if admitted and (stem := group.stem) and stem.pages and (stem.computed or group.size > 1):
             rows = [sequence.row for sequence in admitted]
-            fills.append(RowFill(rows, stem.pages, self.side.row_pages(stem)))
+            window_pages = [page for each in self.cache_groups for page in each.row_pages(stem)]
+            fills.append(RowFill(rows, stem.pages, window_pages))
         return admitted
 
     def _has_room(
         self, group: SequenceGroup, stem: Stem, sequences: list[Sequence], headroom: int
     ) -> bool:
         """A stem that is not yet the group's holds only the pages that it found."""
-        length, side = len(stem.tokens), self.side
+        length = len(stem.tokens)
         own = [group.pages_needed(sequence, length) for sequence in sequences]
         pages = sum(own) - (length % PAGE_SIZE > 0 and not stem.tail_taken)
-        side_cost = sum(side.sequence_cost(group, count) for count in own)
         if stem is not group.stem:
             pages += pages_for(length) - len(stem.pages) + self.pool.count_unheld(stem.pages)
-            side_cost += side.stem_cost(group, stem)
-        return pages + headroom <= self.pool.free and side.has_room(side_cost, headroom)
+        return pages + headroom <= self.pool.free and all(
+            each.has_room(group, stem, own, headroom) for each in self.cache_groups
+        )
 
     def _place_stem(
         self, group: SequenceGroup, sequences: list[Sequence], headroom: int
@@ -90,17 +93,24 @@ class KVCacheManager:
             # A cached position has no hidden state to score.
             unscored = group.unscored.start if group.unscored else len(tokens)
             found = self.pool.find(group.digests[: unscored // PAGE_SIZE])
-        usable = self.side.usable_prefix(group.digests[: len(found)])
+        usable = self._usable_prefix(group.digests[: len(found)])
         stem = Stem(tokens, found[:usable], usable * PAGE_SIZE, len(tokens) // PAGE_SIZE)
         if not self._has_room(group, stem, sequences, headroom):
             return None
         self.pool.hold(stem.pages)
         stem.pages += [self.pool.take() for _ in range(pages_for(len(tokens)) - usable)]
-        self.side.place_stem(group, stem, len(found))
+        for each in self.cache_groups:
+            each.place_stem(group, stem, len(found))
         if not sequences[0].drawn and not sequences[0].index:
             self.cached_tokens += stem.computed
         group.stem = stem
         return stem
+
+    def _usable_prefix(self, digests: list[bytes]) -> int:
+        """The most of these pages that every cache group can start after."""
+        counts = (each.usable_prefix(digests) for each in self.cache_groups)
+        usable = min(counts, default=len(digests))
+        return usable if usable == len(digests) else self._usable_prefix(digests[:usable])
 
     def _start(self, group: SequenceGroup, stem: Stem) -> Sequence:
         sequence = group.waiting.popleft()
@@ -114,17 +124,20 @@ class KVCacheManager:
             self.pool.hold(sequence.pages)
         missing = group.pages_needed(sequence, length) - len(sequence.pages)
         sequence.pages += [self.pool.take() for _ in range(missing)]
-        self.side.start(group, stem, sequence, takes_tail)
+        for each in self.cache_groups:
+            each.start(group, stem, sequence, takes_tail)
         group.running.append(sequence)
         group.call.running += 1
         return sequence
 
     def grow(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Gives a running sequence another page, if there is one."""
-        if not (self.side.make_way(group, stem, sequence) and self.pool.free):
+        made_way = all(each.make_way(group, stem, sequence) for each in self.cache_groups)
+        if not (made_way and self.pool.free):
             return False
         sequence.pages.append(self.pool.take())
-        self.side.grow(sequence)
+        for each in self.cache_groups:
+            each.grow(sequence)
         return True
 
     def extend_stem(self, group: SequenceGroup, stem: Stem, end: int) -> None:
@@ -145,9 +158,9 @@ class KVCacheManager:
             extend_digests(digests, tokens, whole, group.salt)
             own = digests[stem.first_own_page :]
             self.pool.publish(sequence.pages[: len(own)], own)
-            self.side.publish(sequence, own)
-        self.pool.release(sequence.pages)
-        self.side.release(sequence)
+            for each in self.cache_groups:
+                each.publish(sequence, own)
+        self._release(sequence)
         self._free_rows.append(sequence.row)
         sequence.pages, sequence.row = [], -1
         group.running.remove(sequence)
@@ -155,14 +168,27 @@ class KVCacheManager:
 
     def release_stem(self, group: SequenceGroup) -> None:
         if group.stem is not None:
-            self.pool.release(group.stem.pages)
-            self.side.release(group.stem)
+            self._release(group.stem)
             group.stem = None
+
+    def _release(self, holder: Stem | Sequence) -> None:
+        self.pool.release(holder.pages)
+        for each in self.cache_groups:
+            each.release(holder)
+
+    def begin_step(self) -> None:
+        for each in self.cache_groups:
+            each.begin_step()
+
+    def empty_prefix_cache(self) -> None:
+        for pool in self._pools:
+            pool.withdraw_all()
 
     def distrust(self, group: SequenceGroup) -> None:
         """Keeps what a failed group computed, which may hold NaN, out of the prefix cache."""
         if group.stem is not None:
             self.pool.withdraw(group.stem.pages)
-            self.side.withdraw(group.stem)
+            for each in self.cache_groups:
+                each.withdraw(group.stem)
         for sequence in group.running:
             sequence.contiguous = False

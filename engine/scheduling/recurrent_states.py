@@ -19,8 +19,8 @@ class _Progress:
 
 
 class RecurrentStateCache(CacheGroup):
-    """A stem's `side` is its own slot, then any checkpoint that it starts from. A span reads one
-    slot and writes another, so a fork copies nothing. No span reads what its own step writes."""
+    """The recurrent layers' states. A stem holds its own slot, then any checkpoint that it starts
+    from. A span reads one slot and writes another, and never what its own step writes."""
 
     is_paged = False
 
@@ -34,8 +34,9 @@ class RecurrentStateCache(CacheGroup):
     def begin_step(self) -> None:
         while self._written:
             stem = self._written.pop()
-            self.pool.release(stem.side[1:])
-            del stem.side[1:]
+            slots = self.held.get(stem, [])
+            self.pool.release(slots[1:])
+            del slots[1:]
         while self._checkpoints:
             slot, digest = self._checkpoints.pop()
             self.pool.publish([slot], [digest])
@@ -48,24 +49,24 @@ class RecurrentStateCache(CacheGroup):
     def _checkpoint(self, group: SequenceGroup, stem: Stem) -> list[int]:
         return self.pool.find(group.digests[: stem.computed // PAGE_SIZE][-1:])
 
-    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
-        return 1 + self.pool.count_unheld(self._checkpoint(group, stem))
-
-    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
+    def _own_slots(self, group: SequenceGroup) -> int:
         """A beam reads its parent's slot while the parent's row is written, so it has two.
         A lone sequence goes on in its stem's."""
         return 2 if group.lockstep else int(group.size > 1)
 
     def most_own_pages(self, stem_length: int, beams: int) -> int:
-        return super().most_own_pages(stem_length, beams) if 2 * beams + 2 <= self.pool.total else 0
+        return 2**31 if 2 * beams + 2 <= self.pool.total else 0
 
-    def has_room(self, cost: int, headroom: int) -> bool:
-        return cost <= self.pool.free
+    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
+        slots = len(own) * self._own_slots(group)
+        if stem is not group.stem:
+            slots += 1 + self.pool.count_unheld(self._checkpoint(group, stem))
+        return slots <= self.pool.free
 
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         checkpoint = self._checkpoint(group, stem)
         self.pool.hold(checkpoint)
-        stem.side = [self.pool.take(), *checkpoint]
+        self.held[stem] = [self.pool.take(), *checkpoint]
         # Later prompts are likely to part from this one where it parted from an earlier one
         # (a common system prompt), or at its end (the next turn of a chat).
         end = (len(stem.tokens) - _UNSETTLED_TOKENS) // PAGE_SIZE
@@ -74,7 +75,7 @@ class RecurrentStateCache(CacheGroup):
         self._progress[stem] = _Progress(checkpoint[0] if checkpoint else EMPTY_STATE, marks)
 
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
-        sequence.side = [self.pool.take() for _ in range(self.sequence_cost(group, 0))]
+        self.held[sequence] = [self.pool.take() for _ in range(self._own_slots(group))]
 
     def chunk_end(self, stem: Stem, end: int) -> int:
         """A span leaves at most one checkpoint."""
@@ -89,9 +90,9 @@ class RecurrentStateCache(CacheGroup):
     ) -> None:
         progress = self._progress[stem]
         if own is not None:
-            slots = own.side or stem.side[:1]
+            slots = self.held[own] or self.held[stem][:1]
             source = progress.latest if span.start == len(stem.tokens) else ROWS_LAST_STATE
-            plan.side += (source, slots[span.stop % len(slots)], 0, 0)
+            plan.state_slots += (source, slots[span.stop % len(slots)], 0, 0)
             return
         after = slot = 0
         if progress.marks and progress.marks[0] <= span.stop:
@@ -99,8 +100,8 @@ class RecurrentStateCache(CacheGroup):
             if self.pool.free:
                 after, slot = mark - span.start, self.pool.take()
                 self._checkpoints.append((slot, group.digests[mark // PAGE_SIZE - 1]))
-        plan.side += (progress.latest, stem.side[0], after, slot)
-        progress.latest = stem.side[0]
+        plan.state_slots += (progress.latest, self.held[stem][0], after, slot)
+        progress.latest = self.held[stem][0]
         self._written.append(stem)
 
     def release(self, holder: Stem | Sequence) -> None:

@@ -67,15 +67,14 @@ class Scheduler(Generic[G]):
     def start_over(self) -> None:
         """Preempts everything, empties the prefix cache, and makes steps smaller from now on."""
         self.prefill_tokens = max(self.prefill_tokens // 2, min(self.prefill_tokens, 256))
-        self.cache_manager.side.begin_step()
+        self.cache_manager.begin_step()
         while self._resident:
             self._preempt(self._resident[-1])
-        self.cache_manager.pool.withdraw_all()
-        self.cache_manager.side.pool.withdraw_all()
+        self.cache_manager.empty_prefix_cache()
 
     def plan(self) -> Step[G]:
         cache_manager, preemptions = self.cache_manager, self.preemptions
-        cache_manager.side.begin_step()
+        cache_manager.begin_step()
         self._make_way()
         for group in list(self._growing):
             self._follow_growth(group)

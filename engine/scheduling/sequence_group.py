@@ -36,8 +36,6 @@ class Sequence:
     computed: int = 0
     # Its own pages, from the one in which the stem ends.
     pages: list[int] = field(default_factory=list)
-    # What it holds in the side cache.
-    side: list[int] = field(default_factory=list)
     # No other sequence holds the start of its first page, so later prompts can use its pages.
     contiguous: bool = False
 
@@ -54,11 +52,24 @@ class Stem:
     computed: int
     # The index, in any row, of a sequence's first own page.
     first_own_page: int
-    side: list[int] = field(default_factory=list)
     # Whether a sequence has taken the room that the stem leaves in its last page.
     tail_taken: bool = False
     # The last stem that it was compared with, and how many leading positions they share.
     neighbour: tuple[list[int], int] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Prompt:
+    """A prompt's tokens, and all else that decides its keys and values or who may find them."""
+
+    token_ids: list[int]
+    # Part of every digest in the prefix cache.
+    salt: bytes = b""
+    # The longest sequence that takes LongRoPE's short factors, or 0.
+    short_context: int = 0
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
 
 
 class Call:
@@ -74,20 +85,13 @@ class Call:
 
 
 class SequenceGroup:
-    """The sequences that grow from one prompt. `short_context` is LongRoPE's, or 0."""
+    """The sequences that grow from one prompt: its choices, or its beams."""
 
     def __init__(
-        self,
-        call: Call,
-        prompt: list[int],
-        max_tokens: int,
-        sequences: list[Sequence],
-        lockstep: bool,
-        salt: bytes = b"",
-        short_context: int = 0,
+        self, call: Call, prompt: Prompt, max_tokens: int, sequences: list[Sequence], lockstep: bool
     ) -> None:
         self.call = call
-        self.prompt = prompt
+        self.prompt = prompt.token_ids
         self.max_tokens = max_tokens
         self.size = len(sequences)
         # Beams start, step and are preempted together.
@@ -97,7 +101,7 @@ class SequenceGroup:
         # The host has work to do before its next draws, so it neither starts nor advances.
         self.is_held = False
         self.stem: Stem | None = None
-        self.salt = salt
+        self.salt = prompt.salt
         self.digests: list[bytes] = []
         self.number = -1
         # The prompt positions whose hidden states are still to be scored.
@@ -107,7 +111,7 @@ class SequenceGroup:
         self.draw_limit = max_tokens
         self.outgrown: list[Sequence] = []
         self.rope_offset = 0
-        self._short_context = short_context
+        self._short_context = short_context = prompt.short_context
         if len(prompt) <= short_context:
             self.draw_limit = min(max_tokens, short_context - len(prompt) + 1)
         elif short_context:

@@ -24,8 +24,8 @@ def least_pages(window: int, prefill_tokens: int, context: int) -> int:
 
 
 class SlidingWindowCache(CacheGroup):
-    """A holder's `side` lists a page for each of its `pages`. A long run of tokens that are still
-    to be computed goes round a ring of pages, each held once for every time that it is listed."""
+    """The sliding-window layers' pages: one for each of a holder's main pages. A long run of tokens
+    still to be computed goes round a ring, whose pages are held each time that they are listed."""
 
     def __init__(self, pages: int, window: int, prefill_tokens: int) -> None:
         super().__init__(pages)
@@ -57,7 +57,7 @@ class SlidingWindowCache(CacheGroup):
     def begin_step(self) -> None:
         while self._advancing:
             stem = self._advancing.pop()
-            self._trim(stem.side, self._first_needed(stem.computed))
+            self._trim(self.held.get(stem, []), self._first_needed(stem.computed))
 
     def usable_prefix(self, digests: list[bytes]) -> int:
         usable = last_missing = 0
@@ -72,44 +72,41 @@ class SlidingWindowCache(CacheGroup):
         first, end = self._first_needed(stem.computed), stem.computed // PAGE_SIZE
         return self.pool.find(group.digests[first:end])
 
-    def stem_cost(self, group: SequenceGroup, stem: Stem) -> int:
-        fresh = pages_for(len(stem.tokens) - stem.computed)
-        return min(fresh, self._stem_ring) + self.pool.count_unheld(self._cached(group, stem))
-
-    def sequence_cost(self, group: SequenceGroup, pages: int) -> int:
-        return min(pages, self._own_ring + 1)
-
     def most_own_pages(self, stem_length: int, beams: int) -> int:
         stem_pages = min(pages_for(stem_length), pages_for(self._window) + self._stem_ring)
         each = (self.pool.total - stem_pages) // beams
-        return each if each <= self._own_ring else super().most_own_pages(stem_length, beams)
+        return each if each <= self._own_ring else 2**31
 
-    def has_room(self, cost: int, headroom: int) -> bool:
-        return cost + headroom <= self.pool.free
+    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
+        pages = sum(min(count, self._own_ring + 1) for count in own)
+        if stem is not group.stem:
+            pages += min(pages_for(len(stem.tokens) - stem.computed), self._stem_ring)
+            pages += self.pool.count_unheld(self._cached(group, stem))
+        return pages + headroom <= self.pool.free
 
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         cached = self._cached(group, stem)
         self.pool.hold(cached)
-        stem.side = [_GONE] * self._first_needed(stem.computed) + cached
-        stem.side += self._take_ring(len(stem.pages) - len(stem.side), self._stem_ring)
+        self.held[stem] = [_GONE] * self._first_needed(stem.computed) + cached
+        self.held[stem] += self._take_ring(len(stem.pages) - len(self.held[stem]), self._stem_ring)
 
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         # The first page stays out of the ring: the stem's last tokens may be in it.
-        sequence.side = stem.side[-1:] if takes_tail else [self.pool.take()]
+        self.held[sequence] = self.held[stem][-1:] if takes_tail else [self.pool.take()]
         if takes_tail:
-            self.pool.hold(sequence.side)
-        sequence.side += self._take_ring(len(sequence.pages) - 1, self._own_ring)
+            self.pool.hold(self.held[sequence])
+        self.held[sequence] += self._take_ring(len(sequence.pages) - 1, self._own_ring)
 
     def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         needed_from = self._first_needed(sequence.computed)
-        self._trim(sequence.side, needed_from - stem.first_own_page)
+        self._trim(self.held[sequence], needed_from - stem.first_own_page)
         # Where there are other sequences, one may have to start again from the stem's end.
         if group.size == 1 and stem.computed == len(stem.tokens):
-            self._trim(stem.side, needed_from)
+            self._trim(self.held[stem], needed_from)
         return self.pool.free > 0
 
     def grow(self, sequence: Sequence) -> None:
-        sequence.side.append(self.pool.take())
+        self.held[sequence].append(self.pool.take())
 
     def chunk_end(self, stem: Stem, end: int) -> int:
         return min(end, stem.computed + self._longest_span(self._stem_ring))
@@ -119,20 +116,24 @@ class SlidingWindowCache(CacheGroup):
     ) -> None:
         first, end = span.start // PAGE_SIZE, pages_for(span.stop)
         if own is not None:
-            plan.side += own.side[first - stem.first_own_page : end - stem.first_own_page]
+            plan.window_pages += self.held[own][
+                first - stem.first_own_page : end - stem.first_own_page
+            ]
             return
-        plan.side += stem.side[first:end]
+        plan.window_pages += self.held[stem][first:end]
         self._advancing.append(stem)
         if group.digests:
             # Only the ring's last turn is never written over.
-            lasting = slice(max(first, len(stem.side) - self._stem_ring), span.stop // PAGE_SIZE)
-            self.pool.publish(stem.side[lasting], group.digests[lasting])
+            lasting = slice(
+                max(first, len(self.held[stem]) - self._stem_ring), span.stop // PAGE_SIZE
+            )
+            self.pool.publish(self.held[stem][lasting], group.digests[lasting])
 
     def row_pages(self, stem: Stem) -> list[int]:
-        return [max(page, 0) for page in stem.side]
+        return [max(page, 0) for page in self.held[stem]]
 
     def publish(self, sequence: Sequence, digests: list[bytes]) -> None:
         # Pages just past the whole ones may have been written too, by a draft or a last token.
         for index in range(max(len(digests) + 2 - self._own_ring, 0), len(digests)):
-            if sequence.side[index] != _GONE:
-                self.pool.publish([sequence.side[index]], [digests[index]])
+            if self.held[sequence][index] != _GONE:
+                self.pool.publish([self.held[sequence][index]], [digests[index]])

@@ -9,12 +9,14 @@ from ..request import ChoiceDelta, OutputLimit
 from ..scheduling.sequence_group import Call
 from .generation import Generation
 from .host_work import HostWork
-from .prepared_request import PreparedRequest
+from .prepared_request import HostCost, PreparedRequest
 
 # A call's prompts join the queue a few at a time, so that later calls do not wait for them all.
 _MOST_QUEUED_SEQUENCES = 256
 # The operator's processors run between a step's kernels, where they cannot be put off.
 _MOST_PROCESSED_SEQUENCES = 32
+# Each choice's parser keeps the scratch memory of its costliest mask.
+_MOST_PARSED_SEQUENCES = 256
 
 
 class RunningCall(Call):
@@ -29,6 +31,8 @@ class RunningCall(Call):
         super().__init__(len(requests) * first.width, sum(len(each.prompt) for each in requests))
         if first.make_hook:
             self.most_running = _MOST_PROCESSED_SEQUENCES
+        elif first.host_cost is HostCost.UNBOUNDED:
+            self.most_running = _MOST_PARSED_SEQUENCES
         self.stream, self.outputs, self.limits = stream, outputs, limits
         self.unstarted = deque(requests)
         self.generations: dict[Generation, None] = {}

@@ -33,10 +33,7 @@ class Generation(SequenceGroup, ABC):
         sequences: list[Sequence],
         lockstep: bool,
     ) -> None:
-        super().__init__(
-            call, request.prompt, request.max_tokens, sequences, lockstep, request.salt,
-            request.short_context,
-        )  # fmt: skip
+        super().__init__(call, request.prompt, request.max_tokens, sequences, lockstep)
         self.request = request
         self.stream = stream
         self.done = False

@@ -9,6 +9,7 @@ from ..constraints.constraint import Constraint
 from ..constraints.phrases import PhraseProgress
 from ..plan import Hook, SamplerConfig
 from ..request import SamplingParams
+from ..scheduling.sequence_group import Prompt
 from ..text.detokenizer import Detokenizer
 from .token_filter import TokenFilter
 
@@ -28,7 +29,7 @@ class HostCost(Enum):
 class PreparedRequest:
     """One prompt of a call. What does not depend on the prompt is shared with the others."""
 
-    prompt: list[int]
+    prompt: Prompt
     # The index of its first choice in the call's reply.
     first_index: int
     params: SamplingParams
@@ -46,7 +47,3 @@ class PreparedRequest:
     # For whoever reads the reply, where the structure holds a schema.
     check: AnswerCheck | None
     host_cost: HostCost
-    # For the prefix cache.
-    salt: bytes
-    # The longest sequence that takes LongRoPE's short factors, or 0.
-    short_context: int

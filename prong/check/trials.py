@@ -13,7 +13,7 @@ from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.engine import Engine
 from prong.engine.errors import StartupError
 from prong.engine.execution.runner import DecoderRunner
-from prong.engine.loading import Loaded, Loading
+from prong.engine.loading import Loaded
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.request import ChoiceDelta, SamplingParams
 from prong.engine.stats import EngineStats
@@ -32,24 +32,11 @@ _SAMPLED = SamplingParams(
 _WORDS = "the river old town and a of was in stone bridge people came to see north market"
 
 
-class _Ready(Loading):
-    """A loading that has already finished."""
-
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def finish(self) -> Loaded:
-        return self._loaded
-
-
 class Trials:
     def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
         """Keeps the weights of `loaded` and not its cache, whose room the trials use."""
-        self._config = replace(config, logits_processors=())
-        self._model, self._tokenizer, runner = loaded
+        self._config = config
+        self._model, self._tokenizer, runner, self._processors = loaded
         if not isinstance(runner, DecoderRunner):
             raise StartupError("this model runs in transformers' code, outside the promise")
         self._network, capacity = runner.decoder.network, runner.capacity
@@ -129,7 +116,9 @@ class Trials:
         sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
         runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
         answers: list[Answer] = []
-        with Engine(config, _Ready(Loaded(self._model, self._tokenizer, runner))) as engine:
+        with Engine(
+            config, Loaded(self._model, self._tokenizer, runner, self._processors)
+        ) as engine:
             for jobs in rounds:
                 requests = [engine.prepare([prompt], params) for prompt, params in jobs]
                 replies = [engine.submit(request, False) for request in requests]

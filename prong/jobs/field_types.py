@@ -1,6 +1,7 @@
 """The kinds of value that a job's fields hold."""
 
 import math
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import orjson
@@ -19,11 +20,11 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def _screen_ids(value: Any) -> Any:
+def _screen_ids(most: int, value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return value
-    if len(value) > limits.MAX_TOKEN_IDS:
-        raise ValueError(f"should have at most {limits.MAX_TOKEN_IDS:,} entries")
+    if len(value) > most:
+        raise ValueError(f"should have at most {most:,} entries")
     # One pass in C: a validator for each id would take ten times as long.
     if bool in set(map(type, value)):
         raise ValueError("token ids should be integers, not true or false")
@@ -78,7 +79,6 @@ Many = Annotated[list[_Item], Field(fail_fast=True)]
 Text = Annotated[str, Field(min_length=0)]
 Count = Annotated[int, Field(ge=0), NOT_BOOL]
 TokenId = Annotated[int, Field(ge=0, le=MAX_INT32)]
-TokenIds = Annotated[
-    Many[TokenId], Field(max_length=limits.MAX_TOKEN_IDS), BeforeValidator(_screen_ids)
-]
+TokenIds = Annotated[Many[TokenId], BeforeValidator(partial(_screen_ids, limits.MAX_TOKEN_IDS))]
+TokenSet = Annotated[Many[TokenId], BeforeValidator(partial(_screen_ids, limits.MAX_TOKEN_SET))]
 JsonObject = Annotated[dict[Any, Any], AfterValidator(checked_json)]

@@ -13,7 +13,7 @@ from prong.jobs import limits
 # values, in some tens of milliseconds. A container costs as much as four.
 QUICK_BYTES = 200_000
 _QUICK_VALUES = 400_000
-_IDS = re.compile(r"[0-9, ]{1,1500000}+\]")
+_IDS = re.compile(r"[0-9, ]{1,2500000}+\]")
 
 
 async def read_json_async(data: bytes, source: str) -> Any:

@@ -7,8 +7,10 @@ MAX_FORCED_GROUPS = 64
 MAX_FORCED_ALTERNATIVES = 64
 MAX_PHRASE_CHARS = 1024
 MAX_PROCESSOR_CALLS = 16
-# In any one list: a prompt, the allowed ids, the stop ids. Checking so many takes 60 ms.
+# In a prompt. Checking so many takes 60 ms.
 MAX_TOKEN_IDS = 2**20
+# The allowed ids, or the stop ids: more than any vocabulary has.
+MAX_TOKEN_SET = 300_000
 # All of a text that is to be truncated is tokenised, so the context does not bound it.
 MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
 # The prompts of one OpenAI call, times n or best_of.

@@ -29,7 +29,7 @@ from prong.jobs.field_types import (
     Many,
     Text,
     TokenId,
-    TokenIds,
+    TokenSet,
 )
 from prong.jobs.structure_fields import StructureFields
 from prong.jobs.validation import Fields
@@ -39,6 +39,8 @@ def _few_biases(biases: Any) -> Any:
     # pydantic would validate every entry before it counted them.
     if isinstance(biases, dict) and len(biases) > MAX_BIAS_ENTRIES:
         raise ValueError(f"should have at most {MAX_BIAS_ENTRIES:,} entries")
+    if isinstance(biases, dict) and bool in {*map(type, biases), *map(type, biases.values())}:
+        raise ValueError("should hold numbers, not true or false")
     return biases
 
 
@@ -70,7 +72,7 @@ _Seed = Annotated[
     AfterValidator(lambda seed: None if seed == -1 else seed),
 ]
 _Biases = Annotated[
-    dict[Annotated[TokenId, NOT_BOOL], Annotated[float, Field(ge=-100, le=100), NOT_BOOL]],
+    dict[TokenId, Annotated[float, Field(ge=-100, le=100)]],
     BeforeValidator(_few_biases),
 ]
 _FROZEN = AfterValidator(tuple)
@@ -130,11 +132,11 @@ class SamplingFields(StructureFields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: _Biases | None = None
-    allowed_token_ids: Annotated[TokenIds, AfterValidator(_not_empty), _FROZEN] | None = None
+    allowed_token_ids: Annotated[TokenSet, AfterValidator(_not_empty), _FROZEN] | None = None
     bad_words: _BadWords | None = None
     no_repeat_ngram_size: Annotated[int, Field(ge=0, le=MAX_INT32), NOT_BOOL] | None = None
     stop: _Stops | None = None
-    stop_token_ids: Annotated[TokenIds, _FROZEN] | None = None
+    stop_token_ids: Annotated[TokenSet, _FROZEN] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None

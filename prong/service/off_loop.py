@@ -16,7 +16,7 @@ _SHORT_S = 0.06
 _SHORT = ThreadPoolExecutor(32, "prong-prepare")
 _LONG = ThreadPoolExecutor(3, "prong-prepare-long")
 # Below this many values and characters, reading an input takes about a millisecond.
-_LIGHT_VALUES, _LIGHT_CHARS = 4096, 100_000
+_LIGHT_VALUES, _LIGHT_CHARS = 8192, 100_000
 
 _Result = TypeVar("_Result")
 

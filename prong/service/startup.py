@@ -22,10 +22,10 @@ _SWITCH_INTERVAL_S = 0.0005
 
 def load_engine(config: EngineConfig) -> Engine:
     """Reads the model's files while torch is imported. Raises StartupError."""
-    loading = Loading(config)
-    with loading.phase("imports"):
-        from prong.engine.engine import Engine
-    return Engine(config, loading)
+    with Loading(config) as loading:
+        with loading.phase("imports"):
+            from prong.engine.engine import Engine
+        return Engine(config, loading.finish())
 
 
 def start_engine(config: EngineConfig) -> Engine:

@@ -11,8 +11,8 @@ from benchmarks.children import is_written
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
 from prong.engine.config import EngineConfig
-from prong.engine.engine import Engine
 from prong.engine.request import SamplingParams
+from prong.service.startup import load_engine
 
 CARD_BYTES = 24 * 10**9
 
@@ -37,7 +37,7 @@ def test_the_worst_batch_fits(tmp_path, share_of_the_card, caplog):
     utilization = EngineConfig.gpu_memory_utilization * min(share_of_the_card, 1.0)
     rng = random.Random(0)
     heavy = {"max_tokens": 12, "ignore_eos": True, "logprobs": 20, "repetition_penalty": 1.1}
-    with Engine(EngineConfig(str(model), gpu_memory_utilization=utilization)) as engine:
+    with load_engine(EngineConfig(str(model), gpu_memory_utilization=utilization)) as engine:
         jobs = [
             (engine.max_model_len - 12, {"prompt_logprobs": 20}),
             (1, {"use_beam_search": True, "n": 1024}),

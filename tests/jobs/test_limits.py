@@ -56,6 +56,7 @@ JOBS = {
     "PHRASE_CHARS": ("bad_words", lambda n: {"bad_words": "a" * n}),
     "PROCESSOR_CALLS": ("logits_processors", lambda n: {"logits_processors": [{"name": "A"}] * n}),
     "TOKEN_IDS": ("prompt", lambda n: {"prompt": [1] * n}),
+    "TOKEN_SET": ("stop_token_ids", lambda n: {"stop_token_ids": [1] * n}),
     "TRUNCATED_PROMPT_CHARS": (
         "prompt",
         lambda n: {"prompt": "a" * n, "truncate_prompt_tokens": 9},

@@ -9,18 +9,17 @@ from prong.engine.checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_w
 from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
+from prong.engine.engine import assemble
 from prong.engine.errors import RequestError
 from prong.engine.execution.buffers import Capacity
 from prong.engine.execution.runner import DecoderRunner
+from prong.engine.loading import Loaded
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network
 from prong.engine.output_stream import OutputStream
-from prong.engine.preparation import Preparer
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.search.call import RunningCall
-from prong.engine.stepper import Stepper, cache_manager_for
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.gpu import EAGER
 
@@ -65,16 +64,10 @@ class Rig:
             *(cache.recurrent or ()),
         ):
             tensor.fill_(torch.nan)
-        self.cache_manager = cache_manager_for(capacity, prefix_caching)
-        self.scheduler = Scheduler(self.cache_manager, capacity.prefill_tokens, draft_tokens)
-        self.stepper = Stepper(self.scheduler, self.runner, turn_s)
-        self.preparer = Preparer(
-            self.model,
-            self.tokenizer,
-            capacity,
-            Processors(processors),
-            self.cache_manager.longest_beams,
-        )
+        loaded = Loaded(self.model, self.tokenizer, self.runner, Processors(processors))
+        self.preparer, self.stepper = assemble(loaded, prefix_caching, draft_tokens, turn_s)
+        self.scheduler = self.stepper.scheduler
+        self.cache_manager = self.scheduler.cache_manager
 
     @property
     def logits(self):
@@ -105,7 +98,8 @@ class Rig:
         while self.stepper.calls or self.stepper.busy:
             self.step()
         assert self.cache_manager.pool.free == self.capacity.pages
-        assert self.cache_manager.side.pool.free == self.cache_manager.side.pool.total
+        for each in self.cache_manager.cache_groups:
+            assert each.pool.free == each.pool.total and not each.held
         assert self.cache_manager.running == 0
 
     def run(self, prompt, **params):
@@ -125,10 +119,9 @@ class Rig:
         holders = [*running, *(group.stem for group in groups if group.stem)]
         held = {page for holder in holders for page in holder.pages}
         assert len(held) + self.cache_manager.pool.free == self.capacity.pages
-        side = self.cache_manager.side.pool
-        if self.capacity.window_pages:
-            held = {page for holder in holders for page in holder.side if page >= 0}
-            assert len(held) + side.free == side.total
+        for each in self.cache_manager.cache_groups if self.capacity.window_pages else ():
+            held = {page for holder in holders for page in each.held[holder] if page >= 0}
+            assert len(held) + each.pool.free == each.pool.total
         assert (
             len({sequence.row for sequence in running})
             == len(running)

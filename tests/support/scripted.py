@@ -15,6 +15,7 @@ from prong import cli
 from prong.engine.errors import EngineStoppedError
 from prong.engine.logprobs import ENTRY, Logprobs
 from prong.engine.request import ChoiceDelta
+from prong.engine.scheduling.sequence_group import Prompt
 from prong.service import startup
 
 COMMAND = ("-m", "tests.support.scripted")
@@ -44,7 +45,7 @@ class ScriptedEngine:
 
     def prepare(self, prompts, params, checkpoint):
         shared = {"params": params, "seed": 7, "max_tokens": params.max_tokens, "check": None}
-        return [SimpleNamespace(prompt=prompt, **shared) for prompt in prompts]
+        return [SimpleNamespace(prompt=Prompt(prompt), **shared) for prompt in prompts]
 
     def submit(self, requests, stream, limits):
         self.replies.append(_Reply(self, requests[-1], stream))
@@ -74,7 +75,7 @@ class _Reply:
 
     def __init__(self, engine, request, stream):
         self._engine, self._params, self._stream = engine, request.params, stream
-        self.script = bytes(request.prompt).decode()
+        self.script = bytes(request.prompt.token_ids).decode()
         self._started = time.monotonic()
         self.aborted = False
         print(f"submitted {self.script} at {self._started}", flush=True)

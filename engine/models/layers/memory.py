@@ -30,7 +30,7 @@ class Cache:
     next_tokens: Tensor  # [rows]: the token last drawn
     scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
     window_scales: Tensor | None = None
-    side_table: Tensor | None = None  # [rows, positions]: the slot of each in the side cache
+    side_table: Tensor | None = None  # [rows, positions]: each one's slot in a cache group
     recurrent: RecurrentStates | None = None
 
     def layer(self, slides: bool, place: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:

@@ -16,13 +16,13 @@ from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.device import selection
 from prong.engine.device.selection import choose_device
-from prong.engine.engine import Engine
 from prong.engine.errors import StartupError
 from prong.engine.execution import budget
 from prong.engine.models import decoder
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network
 from prong.engine.request import SamplingParams
+from prong.service.startup import load_engine
 from tests.support.gpu import memory_left, slow
 from tests.support.models import FAMILIES, SMOL, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
@@ -94,21 +94,21 @@ def test_a_fault_in_the_first_real_step_ends_the_start(tiny, monkeypatch, caplog
 
     monkeypatch.setattr(decoder, "embed", faulty)
     with caplog.at_level(logging.INFO), pytest.raises(StartupError, match="the GPU failed"):
-        Engine(EngineConfig(str(tiny), **SMALL))
+        load_engine(EngineConfig(str(tiny), **SMALL))
     assert "is ready" not in caplog.text
 
 
 @pytest.mark.gpu
 def test_too_little_memory_ends_the_start_with_what_to_change(tiny):
     with memory_left(0), pytest.raises(StartupError, match="lower GPU_MEMORY_UTILIZATION"):
-        Engine(EngineConfig(str(tiny), max_num_seqs=16, kv_cache_tokens=2**20))
+        load_engine(EngineConfig(str(tiny), max_num_seqs=16, kv_cache_tokens=2**20))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", slow("qwen3_5_moe"), slow("gemma4_unified")])
 def test_the_warm_up_changes_no_answer(tmp_path, family):
     job = {"max_tokens": 3, "seed": 1, "logprobs": 1}
-    with Engine(
+    with load_engine(
         EngineConfig(str(write_tiny_model(tmp_path, **FAMILIES[family])), **SMALL)
     ) as engine:
         assert (engine.device_type, engine.stats().steps) == ("cuda", 0)

@@ -4,8 +4,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prong.engine.config import EngineConfig
-from prong.engine.engine import Engine
 from prong.engine.request import SamplingParams
+from prong.service.startup import load_engine
 from tests.support.rig import choices
 from tests.support.tokenizers import write_byte_level_tokenizer
 
@@ -46,7 +46,7 @@ def save_random(folder, config):
 
 def start(model, **settings):
     small = {"kv_cache_tokens": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 23}
-    return Engine(EngineConfig(str(model), **{"dtype": "float32", **small, **settings}))
+    return load_engine(EngineConfig(str(model), **{"dtype": "float32", **small, **settings}))
 
 
 def run_together(engine, jobs):

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from prong.engine.config import EngineConfig
-from prong.engine.engine import Engine
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.execution.budget import fit_capacity
 from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import weight_bytes
 from prong.engine.request import SamplingParams
+from prong.service.startup import load_engine
 from tests.engine.models.test_description import write_config
 from tests.engine.models.test_mixtures import assert_logits
 from tests.engine.models.test_quantised import logits_of, reference_logits
@@ -194,7 +194,7 @@ def test_a_large_n_runs_in_waves_and_wide_beams_are_refused(saved):
 
 
 def test_the_engine_sizes_and_uses_states(saved):
-    with Engine(EngineConfig(str(saved["qwen3_5"]), device="cpu", max_num_seqs=8)) as engine:
+    with load_engine(EngineConfig(str(saved["qwen3_5"]), device="cpu", max_num_seqs=8)) as engine:
         request = engine.prepare([text(0, 30)], SamplingParams(**GREEDY))
         (found,) = engine.submit(request, stream=False)
     assert_same_choices(found, Rig(saved["qwen3_5"]).run(text(0, 30), **GREEDY))

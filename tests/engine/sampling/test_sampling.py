@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from prong.engine.config import EngineConfig
-from prong.engine.engine import Engine
 from prong.engine.errors import BrokenLogitsError, RequestError
 from prong.engine.request import SamplingParams, Structure
+from prong.service.startup import load_engine
 from tests.support.models import reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
@@ -254,7 +254,7 @@ def test_a_structure_after_half_a_character_is_still_whole(tiny):
 
 
 def test_closing_an_engine_frees_its_cache(tiny):
-    with Engine(EngineConfig(str(tiny), kv_cache_tokens=256)) as engine:
+    with load_engine(EngineConfig(str(tiny), kv_cache_tokens=256)) as engine:
         cache = weakref.ref(engine._stepper.runner.decoder.cache)
         list(engine.submit(engine.prepare([PROMPT], SamplingParams(max_tokens=3)), False))
     assert cache() is None and engine.stats().generated_tokens > 0

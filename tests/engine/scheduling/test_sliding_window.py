@@ -9,7 +9,7 @@ from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling import sliding_window as window_pages
 from prong.engine.scheduling.kv_cache_manager import KVCacheManager
 from prong.engine.scheduling.scheduler import Scheduler
-from prong.engine.scheduling.sequence_group import Call, Sequence, SequenceGroup
+from prong.engine.scheduling.sequence_group import Call, Prompt, Sequence, SequenceGroup
 from prong.engine.scheduling.sliding_window import SlidingWindowCache, least_pages
 
 
@@ -21,7 +21,7 @@ class Guesser:
 class Ledger:
     def __init__(self, window, side_pages, prefill_tokens, rows=8, draft_tokens=0):
         self.window, self.side = window, SlidingWindowCache(side_pages, window, prefill_tokens)
-        self.cache_manager = KVCacheManager(2048, rows, True, self.side)
+        self.cache_manager = KVCacheManager(2048, rows, True, [self.side])
         self.scheduler = Scheduler(self.cache_manager, prefill_tokens, draft_tokens)
         # The slot at each position of each row, and a hash of the text that each slot holds.
         self.slots, self.written = {}, {}
@@ -34,7 +34,9 @@ class Ledger:
     def add(self, prompt, max_tokens, size=1, beams=False):
         sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
         call = Call(size, len(prompt))
-        self.scheduler.add(group := SequenceGroup(call, prompt, max_tokens, sequences, beams))
+        self.scheduler.add(
+            group := SequenceGroup(call, Prompt(prompt), max_tokens, sequences, beams)
+        )
         return group
 
     def step(self):
@@ -59,7 +61,7 @@ class Ledger:
         for rows, _, pages in plan.fills:
             for row in rows:
                 self.slots[row] = dict(enumerate((p, at) for p in pages for at in range(PAGE_SIZE)))
-        pages, ids, reads = iter(plan.side), iter(plan.token_ids), []
+        pages, ids, reads = iter(plan.window_pages), iter(plan.token_ids), []
         for row, start, count, number, *_ in plan.span_columns().T.tolist():
             (sequence,) = (each for each in groups[number].running if each.row == row)
             text = groups[number].tokens(sequence, 0, start) + [next(ids) for _ in range(count)]
