@@ -76,6 +76,9 @@ def make_handler(
                 source = _native_chunks(engine, job, requests, serving, transport)
             async with aclosing(source) as chunks:
                 async for chunk in chunks:
+                    if transport.limited:
+                        is_streamed = job.stream if isinstance(job, Job) else isinstance(chunk, str)
+                        payload.check_posted(chunk, is_streamed)
                     yield chunk
         except Exception as error:
             for chunk in failure_chunks(envelope, error):
@@ -120,17 +123,13 @@ async def _native_chunks(
     wrapper = VllmWrapper(job.params.n) if serving.output_format == "worker-vllm" else None
     room = wrapper.room if wrapper else payload.CHUNK_ROOM
     writer = ChoiceWriter(engine, job, requests)
-    check = payload.check_chunk if job.stream else payload.check_result
     async with aclosing(run_job(engine, job, requests, transport)) as outputs:
         async for deltas in outputs:
             chunks = (
                 _chunks(writer, deltas, room) if job.stream else [await writer.write_async(deltas)]
             )
             for chunk in chunks:
-                wrapped = wrapper.wrap(chunk) if wrapper else chunk
-                if transport.limited:
-                    check(payload.posted_bytes(wrapped))
-                yield wrapped
+                yield wrapper.wrap(chunk) if wrapper else chunk
 
 
 def _chunks(

@@ -13,7 +13,7 @@ from prong.service.startup import load_engine
 from prong.service.submission import prepare, prepare_async, submitted, verified
 from prong.service.transport import Transport
 
-Prompt = str | Sequence[int] | None
+_Prompt = str | Sequence[int] | None
 
 
 class LLM:
@@ -26,22 +26,22 @@ class LLM:
     def __init__(self, model: str, **engine_options: Any) -> None:
         self.engine = load_engine(checked_config(str(model), **engine_options))
 
-    def generate(self, prompt: Prompt = None, **fields: Any) -> list[Choice]:
+    def generate(self, prompt: _Prompt = None, **fields: Any) -> list[Choice]:
         """The finished choices, in index order."""
         [choices] = self._chunks(_job(prompt, fields, stream=False))
         return choices
 
-    def stream(self, prompt: Prompt = None, **fields: Any) -> Generator[list[Choice], None, None]:
+    def stream(self, prompt: _Prompt = None, **fields: Any) -> Generator[list[Choice], None, None]:
         """Lists of the choices that have news. Closing the generator ends the job."""
         return self._chunks(_job(prompt, fields, stream=True))
 
-    async def generate_async(self, prompt: Prompt = None, **fields: Any) -> list[Choice]:
+    async def generate_async(self, prompt: _Prompt = None, **fields: Any) -> list[Choice]:
         chunks = self._chunks_async(_job(prompt, fields, stream=False))
         [choices] = [chunk async for chunk in chunks]
         return choices
 
     def stream_async(
-        self, prompt: Prompt = None, **fields: Any
+        self, prompt: _Prompt = None, **fields: Any
     ) -> AsyncGenerator[list[Choice], None]:
         return self._chunks_async(_job(prompt, fields, stream=True))
 
@@ -71,7 +71,7 @@ class LLM:
                     yield choices
 
 
-def _job(prompt: Prompt, fields: dict[str, Any], *, stream: bool) -> Job:
+def _job(prompt: _Prompt, fields: dict[str, Any], *, stream: bool) -> Job:
     if "stream" in fields:
         raise RequestError("stream", "is chosen by the method: call generate or stream")
     return parse_job(fields | {"prompt": prompt, "stream": stream})

@@ -38,7 +38,7 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
-        """Takes a stem's room. `matched` of its pages were seen before, though fewer may be used."""
+        """Takes a stem's room. `matched` of its pages were seen before; fewer may be used."""
 
     @abstractmethod
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:

@@ -46,11 +46,11 @@ def _text_or_ids(prompt: Any) -> str | list[int]:
     return _TOKEN_IDS.validate_python(prompt)
 
 
-Prompt = Annotated[str | list[int], PlainValidator(_text_or_ids)]
+PromptField = Annotated[str | list[int], PlainValidator(_text_or_ids)]
 
 
 class _JobFields(SamplingFields):
-    prompt: Prompt | None = None
+    prompt: PromptField | None = None
     messages: Messages | None = None
     apply_chat_template: bool = False
     chat_template_kwargs: JsonObject | None = None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 
@@ -14,10 +14,11 @@ from prong.jobs.api_call import ApiCall
 from prong.openai.chat import translate_chat
 from prong.openai.chat_fields import ChatFields
 from prong.openai.completions import CompletionFields, translate_completion
+from prong.openai.envelope import ServedModel
 from prong.openai.errors import StatusError
 from prong.openai.fields import CallFields
-from prong.openai.replies import Replier
 from prong.service.off_loop import parsed
+from prong.service.replies import ApiReply, Translation, reply
 from prong.service.submission import Preparing
 from prong.service.transport import Transport
 from prong.serving import Serving
@@ -25,11 +26,21 @@ from prong.serving import Serving
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
 
-CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
-METHODS = {CHAT: "POST", COMPLETIONS: "POST", MODELS: "GET"}
+CHAT, MODELS = "/v1/chat/completions", "/v1/models"
 
-# The JSON text of a response, or a stream's events.
-ApiReply = bytes | AsyncGenerator[bytes, None]
+
+class _Route(NamedTuple):
+    """A route that generates: the fields of its body, and what makes a native job of them."""
+
+    fields: type[CallFields]
+    translate: Callable[[ServedModel, Any, dict[str, Any]], Awaitable[Translation]]
+
+
+_GENERATING = {
+    CHAT: _Route(ChatFields, translate_chat),
+    "/v1/completions": _Route(CompletionFields, translate_completion),
+}
+METHODS = dict.fromkeys(_GENERATING, "POST") | {MODELS: "GET"}
 
 
 class Api:
@@ -41,13 +52,9 @@ class Api:
         preparing: Preparing = nullcontext,
     ) -> None:
         """Raises StartupError for a parser that Prong lacks."""
-        self._engine = engine
-        self.transport = transport
-        self._preparing = preparing
-        self._format = detect_format(
-            engine.tokenizer, serving.tool_parser, serving.reasoning_parser
-        )
-        self._name = serving.model_names[0] if serving.model_names else "prong"
+        self.transport, self._preparing = transport, preparing
+        chat_format = detect_format(engine.tokenizer, serving.tool_parser, serving.reasoning_parser)
+        self._model = ServedModel(engine, chat_format, next(iter(serving.model_names), "prong"))
         self._known_names = {name.casefold() for name in serving.model_names}
         self._created = int(time.time())
 
@@ -65,32 +72,25 @@ class Api:
             return orjson.dumps(
                 self._card() if model else {"object": "list", "data": [self._card()]}
             )
-        fields: CallFields
         with self._preparing():
-            if route == CHAT:
-                fields, native = await parsed(ChatFields.split, call.body)
-                self._check_model(fields.model)
-                translation = await translate_chat(self._engine, self._format, fields, native)
-            else:
-                fields, native = await parsed(CompletionFields.split, call.body)
-                self._check_model(fields.model)
-                translation = await translate_completion(self._engine, fields, native)
-        replier = Replier(self._engine, translation, self._name, self.transport)
-        return replier.events(fields.stream_options) if fields.stream else await replier.whole()
+            fields, native = await parsed(_GENERATING[route].fields.split, call.body)
+            self._check_model(fields.model)
+            translation = await _GENERATING[route].translate(self._model, fields, native)
+        return await reply(self._model.engine, translation, self.transport)
 
     def _check_model(self, name: str | None) -> None:
         # RunPod's console lower-cases some model names.
         if name and self._known_names and name.casefold() not in self._known_names:
-            problem = f"is not served here; this endpoint serves {self._name}"
+            problem = f"is not served here; this endpoint serves {self._model.name}"
             raise StatusError(404, "model", problem, "model_not_found")
 
     def _card(self) -> dict[str, Any]:
         return {
-            "id": self._name,
+            "id": self._model.name,
             "object": "model",
             "created": self._created,
             "owned_by": "prong",
-            "max_model_len": self._engine.max_model_len,
+            "max_model_len": self._model.engine.max_model_len,
         }
 
 

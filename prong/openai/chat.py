@@ -1,147 +1,61 @@
 """`/v1/chat/completions`."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from prong.chat_formats import (
-    CallStart,
-    ChatFormat,
-    Content,
-    Event,
-    Reasoning,
-    ReplyReader,
-    StopCutter,
-    allowed_tools,
-)
+from prong.chat_formats import CallStart, Content, Event, Reasoning
 from prong.engine.logprobs import TokenLogprob
-from prong.engine.request import ContentStops, SamplingParams
-from prong.engine.text.matching import MatchState
-from prong.jobs.job import Chat, Job, parse_job
+from prong.jobs.job import parse_job
 from prong.openai.chat_fields import ChatFields
-from prong.openai.translation import Translation, json_list
+from prong.openai.envelope import Envelope, ServedModel
+from prong.service.chat_turn import ChatTurn, prepare_turn
 from prong.service.choices import Choice, finite
-from prong.service.off_loop import off_loop, parsed
-from prong.service.submission import chat_ids, prepare_async
+from prong.service.off_loop import parsed
+from prong.service.replies import json_list
 
-if TYPE_CHECKING:
-    from prong.engine.engine import Engine
-    from prong.engine.search.prepared_request import PreparedRequest
-    from prong.engine.text.tokenizer import Tokenizer
-
-# Enough of the prompt's end to show whether the template has opened a reasoning block.
-_TAIL_TOKENS = 32
 _EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
 
 
 async def translate_chat(
-    engine: Engine, chat_format: ChatFormat, fields: ChatFields, native: dict[str, Any]
-) -> Translation:
+    model: ServedModel, fields: ChatFields, native: dict[str, Any]
+) -> Envelope:
     job = await parsed(parse_job, native | fields.job_fields())
-    [chat] = job.prompts
-    assert isinstance(chat, Chat)
-
-    def reworded() -> Chat:
-        return replace(chat, messages=chat_format.template_messages(chat.messages, fields.tools))
-
-    prompt = await chat_ids(engine, job, reworded)
-    tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
-
-    tools, tool_choice = allowed_tools(fields.tools, fields.tool_choice)
-    callable_tools = None if tool_choice == "none" else tools
-    forced = tool_choice not in ("none", "auto")
-    new_reader = partial(chat_format.reader, tail, callable_tools, forced)
-    content_stops = chat_format.content_stops(tail, callable_tools, job.params.stop)
-    params = _with_content_stops(job.params, content_stops, new_reader)
-    asked = (tail, tools, tool_choice, fields.parallel_tool_calls, params.structure)
-    skip = params.skip_special_tokens and not chat_format.needs_special_tokens(callable_tools)
-    if fields.tools or params.structure:
-        structure = await off_loop(lambda _: chat_format.structure(*asked))
-    else:
-        structure = chat_format.structure(*asked)
-    enforced = replace(params, structure=structure, skip_special_tokens=skip)
-    job = replace(job, prompts=[prompt], params=enforced)
-    requests = await prepare_async(engine, job)
-    return _ChatCompletion(engine.tokenizer, job, requests, fields, chat_format, new_reader)
+    tools = fields.tools, fields.tool_choice, fields.parallel_tool_calls
+    turn = await prepare_turn(model.engine, model.chat_format, job, *tools)
+    return _ChatCompletion(model, fields, turn)
 
 
-def _with_content_stops(
-    params: SamplingParams, stops: tuple[str, ...], new_reader: Callable[[], ReplyReader]
-) -> SamplingParams:
-    if not stops:
-        return params
-    return replace(
-        params,
-        stop=tuple(stop for stop in params.stop if stop not in stops),
-        content_stops=ContentStops(stops, lambda: new_reader().content),
-    )
-
-
-@dataclass(slots=True)
-class _Progress:
-    reader: ReplyReader
-    cutter: StopCutter | None
-    has_calls: bool = False
-
-
-class _ChatCompletion(Translation):
+class _ChatCompletion(Envelope):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        job: Job,
-        requests: list[PreparedRequest],
-        fields: ChatFields,
-        chat_format: ChatFormat,
-        new_reader: Callable[[], ReplyReader],
-    ) -> None:
-        super().__init__(tokenizer, job, requests)
+    def __init__(self, model: ServedModel, fields: ChatFields, turn: ChatTurn) -> None:
+        super().__init__(model, fields, turn.job, turn.requests)
         self._include_reasoning = fields.include_reasoning
         self._parallel = fields.parallel_tool_calls
-        self._format, self._new_reader = chat_format, new_reader
-        self._progress: dict[int, _Progress] = {}
-        stops = job.params.content_stops
-        self._stops = MatchState.start(stops.texts) if stops else None
+        self._turn = turn
+        self._with_calls: set[int] = set()
 
     def opening(self, index: int) -> dict[str, Any]:
         # Alone, as OpenAI sends it: its client counts a first entry's logprobs twice.
         return {"index": index, "delta": _EMPTY_MESSAGE, "finish_reason": None}
 
     def streamed(self, choice: Choice) -> dict[str, Any] | None:
+        delta = self._delta(self._turn.read(choice))
         index, finish_reason = choice["index"], choice["finish_reason"]
-        if (progress := self._progress.get(index)) is None:
-            progress = self._progress[index] = self._begin()
-        events = progress.reader.feed(choice["text"])
-        if finish_reason:
-            is_cut_off = self._format.is_cut_off(finish_reason, choice.get("stop_reason"))
-            events = events + progress.reader.close(is_cut_off)
-        if cutter := progress.cutter:
-            events = cutter.cut(events, bool(finish_reason), choice.get("stop_reason"))
-            # The reader may have held the stop back until the choice's end.
-            if finish_reason and cutter.stop_reason is not None:
-                finish_reason, choice = "stop", choice | {"stop_reason": cutter.stop_reason}
-        delta = self._delta(events)
-        progress.has_calls |= "tool_calls" in delta
-        if finish_reason == "stop" and progress.has_calls:
+        if "tool_calls" in delta:
+            self._with_calls.add(index)
+        if finish_reason == "stop" and index in self._with_calls:
             finish_reason = "tool_calls"
-        entry = {"index": index, "delta": delta, "finish_reason": finish_reason}
+        entry: dict[str, Any] = {"index": index, "delta": delta, "finish_reason": finish_reason}
         extras = self._extras(choice)
         if "logprobs" in choice:
-            entry["logprobs"] = {
-                "content": json_list(map(self._row, choice["logprobs"])),
-                "refusal": None,
-            }
+            rows = json_list(map(self._row, choice["logprobs"]))
+            entry["logprobs"] = {"content": rows, "refusal": None}
         elif not (delta or finish_reason or extras):
             return None
-        entry |= extras
-        return entry
+        return entry | extras
 
     def whole(self, choice: Choice) -> dict[str, Any]:
         """A stream of one entry, so that the two cannot differ."""
@@ -153,13 +67,6 @@ class _ChatCompletion(Translation):
         if "tool_calls" in message and not message["content"]:
             message["content"] = None
         return {"index": entry["index"], "message": message, "logprobs": None} | entry
-
-    def _begin(self) -> _Progress:
-        if self._stops is None:
-            return _Progress(self._new_reader(), None)
-        params = self.job.params
-        cutter = StopCutter(self._stops, params.include_stop_str_in_output, not params.min_tokens)
-        return _Progress(self._new_reader(), cutter)
 
     def _delta(self, events: list[Event]) -> dict[str, Any]:
         delta: dict[str, Any] = {}

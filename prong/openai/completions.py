@@ -14,16 +14,16 @@ from prong.engine.logprobs import Logprobs, TokenLogprob
 from prong.engine.request import ChoiceDelta
 from prong.jobs import limits
 from prong.jobs.field_types import Many
-from prong.jobs.job import Job, Prompt, parse_job
+from prong.jobs.job import Job, PromptField, parse_job
+from prong.openai.envelope import Envelope, ServedModel
 from prong.openai.fields import CallFields, only
-from prong.openai.translation import Translation, json_list
 from prong.service.answer_limits import Wording
 from prong.service.choices import Choice, finite
 from prong.service.off_loop import off_loop, parsed
+from prong.service.replies import json_list
 from prong.service.submission import prepare_async
 
 if TYPE_CHECKING:
-    from prong.engine.engine import Engine
     from prong.engine.search.prepared_request import PreparedRequest
     from prong.engine.text.tokenizer import Tokenizer
 
@@ -40,16 +40,16 @@ def _as_batch(prompt: Any) -> Any:
 
 
 class CompletionFields(CallFields):
-    prompt: Annotated[Many[Prompt], Field(min_length=1), BeforeValidator(_as_batch)]
+    prompt: Annotated[Many[PromptField], Field(min_length=1), BeforeValidator(_as_batch)]
     echo: bool = False
     suffix: Annotated[Any, only("", advice="write the model's infill tokens in the prompt")] = None
     add_special_tokens: Annotated[bool, only(True, advice="send token ids instead")] = True
 
 
 async def translate_completion(
-    engine: Engine, fields: CompletionFields, native: dict[str, Any]
-) -> Translation:
-    prompts = fields.prompt
+    model: ServedModel, fields: CompletionFields, native: dict[str, Any]
+) -> Envelope:
+    engine, prompts = model.engine, fields.prompt
     job = await parsed(parse_job, {"max_tokens": _OPENAI_MAX_TOKENS} | native | {"prompt": ""})
     params = job.params
     if len(prompts) * (params.best_of or params.n) > limits.MAX_CALL_CHOICES:
@@ -67,25 +67,26 @@ async def translate_completion(
 
     def echo(prompt: str | list[int], request: PreparedRequest) -> str:
         is_whole = isinstance(prompt, str) and params.truncate_prompt_tokens is None
-        return str(prompt) if is_whole else engine.tokenizer.decode(request.prompt)
+        return str(prompt) if is_whole else engine.tokenizer.decode(request.prompt.token_ids)
 
     echoes = await off_loop(lambda _: [*map(echo, prompts, requests)]) if fields.echo else None
-    return _Completion(engine.tokenizer, job, requests, echoes, params.prompt_logprobs is not None)
+    return _Completion(model, fields, job, requests, echoes, params.prompt_logprobs is not None)
 
 
-class _Completion(Translation):
+class _Completion(Envelope):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        model: ServedModel,
+        fields: CompletionFields,
         job: Job,
         requests: list[PreparedRequest],
         echoes: list[str] | None,
         wants_prompt_logprobs: bool,
     ) -> None:
-        super().__init__(tokenizer, job, requests)
+        super().__init__(model, fields, job, requests)
         self.wording = Wording(_LOGPROB_SHARE, job.params.n * sum(map(len, echoes or ())))
         self._echoes = echoes
         self._wants_prompt_logprobs = wants_prompt_logprobs
@@ -117,7 +118,7 @@ class _Completion(Translation):
     def _logprobs(self, choice: Choice) -> dict[str, Any]:
         index, params = choice["index"], self.job.params
         if index not in self._columns:
-            prompt = self.requests[index // params.n].prompt if self._echoes else []
+            prompt = self.requests[index // params.n].prompt.token_ids if self._echoes else []
             self._columns[index] = _LogprobColumns(
                 self._tokenizer, prompt, len(self._echo(index)), params.skip_special_tokens
             )

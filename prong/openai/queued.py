@@ -9,24 +9,18 @@ import orjson
 from prong.jobs.api_call import ApiCall
 from prong.openai.api import Api
 from prong.openai.errors import error_reply
-from prong.service import payload
 
 
 async def queued_chunks(api: Api, call: ApiCall) -> AsyncGenerator[Any, None]:
     """Raises RequestError."""
     reply = await api.reply(call)
     if isinstance(reply, bytes):
-        if api.transport.limited:
-            payload.check_result(len(reply) + len(","))
         # The queue would only write it again.
         yield orjson.Fragment(reply) if api.transport.limited else orjson.loads(reply)
         return
     async with aclosing(reply) as stream:
         async for events in stream:
-            text = events.decode()
-            if api.transport.limited:
-                payload.check_chunk(payload.posted_bytes(text))
-            yield text
+            yield events.decode()
 
 
 def queued_failure(call: ApiCall, error: Exception) -> list[Any]:

@@ -6,7 +6,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Required, TypedDict
 
 from prong.engine.logprobs import Logprobs
 from prong.engine.request import ChoiceDelta
@@ -16,7 +16,23 @@ if TYPE_CHECKING:
     from prong.engine.search.prepared_request import PreparedRequest
     from prong.jobs.job import Job
 
-Choice = dict[str, Any]
+
+class Choice(TypedDict, total=False):
+    """A choice, or what is new in one. docs/jobs.md says when it has each key."""
+
+    index: Required[int]
+    text: Required[str]
+    finish_reason: Required[str | None]
+    usage: Required[dict[str, int]]
+    token_ids: list[int]
+    # Lists of rows; in an outline, `Logprobs`.
+    logprobs: Any
+    prompt_logprobs: Any
+    seed: int
+    stop_reason: str | int
+    cumulative_logprob: float
+    score: float
+
 
 # JSON has no -inf.
 _IMPOSSIBLE = -9999.0

@@ -23,17 +23,11 @@ def result_room() -> int:
     return limits.MAX_RESULT_BYTES - _WRAPPER_BYTES
 
 
-def check_result(size: int) -> None:
-    """For an answer that is not streamed."""
-    if size > result_room():
-        raise RequestError("output", result_problem())
-
-
-def check_chunk(size: int) -> None:
-    """For a chunk that has been cut as small as it can be."""
-    if size > CHUNK_ROOM:
+def check_posted(chunk: Any, is_streamed: bool) -> None:
+    """Raises RequestError for a whole answer, or a chunk that cannot be cut, that is too large."""
+    if posted_bytes(chunk) > (CHUNK_ROOM if is_streamed else result_room()):
         problem = too_large("one chunk would pass RunPod's limit", limits.MAX_CHUNK_BYTES)
-        raise RequestError("output", problem)
+        raise RequestError("output", problem if is_streamed else result_problem())
 
 
 def result_problem() -> str:

@@ -23,7 +23,7 @@ class VllmWrapper:
             for index in range(len(self._output_tokens))
         ]
         for choice in choices:
-            slots[choice["index"]] = choice | {"tokens": [choice["text"]]}
+            slots[choice["index"]] = {**choice, "tokens": [choice["text"]]}
             self._output_tokens[choice["index"]] = choice["usage"]["output"]
         usage = {"input": choices[0]["usage"]["input"], "output": sum(self._output_tokens)}
         return {"choices": slots, "usage": usage}

@@ -29,7 +29,7 @@ def chat():
 
     def create(messages, **fields):
         body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 32} | fields
-        [choice] = asyncio.run(api.reply(ApiCall(CHAT, body)))["choices"]
+        [choice] = json.loads(asyncio.run(api.reply(ApiCall(CHAT, body))))["choices"]
         return choice
 
     with llm:
