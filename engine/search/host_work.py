@@ -1,7 +1,7 @@
 """The host's work for one call between two draws, done so that no other call waits long for it."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import thread_time
@@ -23,6 +23,8 @@ class HostWork:
     def __init__(self) -> None:
         self._tasks: deque[tuple[Generation, Iterator[None]]] = deque()
         self._finished: deque[Generation] = deque()
+        # A step can leave a generation several: for those that ran on, and those that started.
+        self._counts: Counter[Generation] = Counter()
         self._elsewhere: Future[None] | None = None
         self._error: Exception | None = None
         self._is_cancelled = False
@@ -37,6 +39,7 @@ class HostWork:
 
     def add(self, generation: Generation, task: Iterator[None]) -> None:
         generation.is_held = True
+        self._counts[generation] += 1
         self._tasks.append((generation, task))
 
     def run(self, seconds: float) -> None:
@@ -71,8 +74,11 @@ class HostWork:
             raise self._error
         while self._finished:
             generation = self._finished.popleft()
-            generation.is_held = False
-            yield generation
+            self._counts[generation] -= 1
+            if not self._counts[generation]:
+                del self._counts[generation]
+                generation.is_held = False
+                yield generation
 
     def cancel(self) -> None:
         self._is_cancelled = True

@@ -1,6 +1,7 @@
 """One call, however large, leaves room and time for the others. Counted in steps."""
 
 import gc
+import itertools
 import random
 import threading
 import weakref
@@ -11,6 +12,7 @@ import pytest
 from prong.engine import output_stream as reply_module
 from prong.engine.constraints.grammar import GrammarConstraint
 from prong.engine.request import Structure
+from prong.engine.search import host_work
 from prong.engine.search.bans import BadWords, ngram_ends
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
@@ -165,3 +167,12 @@ def test_bans_equal_brute_force(seed):
     words = [(*history[-rng.randint(1, 9) :][: rng.randint(1, 9)], at) for at in range(30)]
     expected = {last for *start, last in words if history[-len(start) :] == start}
     assert set(BadWords(words).ends_after(history)) == expected
+
+
+@pytest.mark.parametrize("ticks", [3, 7, 20])
+def test_a_turn_may_end_anywhere_while_choices_start_in_waves(tiny, monkeypatch, ticks):
+    options = Structure("choice", ("abc def", "the dog", "xyz", "the cat"))
+    job = {"n": 70, "seed": 1, "structure": options}
+    expected = Rig(tiny).run([5] * 8, **job)
+    monkeypatch.setattr(host_work, "thread_time", itertools.count().__next__)
+    assert_same_choices(Rig(tiny, rows=30, turn_s=ticks).run([5] * 8, **job), expected)

@@ -18,8 +18,8 @@ from tests.support.gpu import ON_CARD
 SLOTS, ROWS, LENGTH = 8, 3, 40
 
 
-def table_for(plan, device, recurrent=True):
-    return torch.from_numpy(write_step_table(plan, {0: 64}, 64, 64, 0, recurrent)).to(device)
+def table_for(plan, device):
+    return torch.from_numpy(write_step_table(plan, {0: 64}, 64, 64, 0)).to(device)
 
 
 class Layer:
@@ -151,7 +151,7 @@ def test_embed_notes_side_slots(device, recurrent, side, slots):
     plan.add_span(0, 2, [1], owner=1)
     slot_table, side_table = (torch.zeros(3, 32, device=device).int() for _ in range(2))
     hidden, embedding, ids = (torch.zeros(48, 16, device=device) for _ in range(3))
-    table, ids = table_for(plan, device, recurrent), ids[:, 0].int()
+    table, ids = table_for(plan, device), ids[:, 0].int()
     embed(hidden[:3], embedding, table, slot_table, ids, ids.clone(), side_table)
     assert side_table[[2, 2, 0], [15, 16, 2]].tolist() == slots
     assert side_table.count_nonzero() == 3
