@@ -8,6 +8,8 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """The engine's arguments. Its fields are the settings, and the keywords of `LLM`."""
+
     model: str
     revision: str | None = None
     tokenizer: str | None = None

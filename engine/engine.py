@@ -61,7 +61,7 @@ class Engine:
 
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
         self._preparer, self._stepper = assemble(loaded, config.enable_prefix_caching, draft_tokens)
-        # A new call, or the reply of one whose state has changed. None closes the engine.
+        # A new call, or the stream of one whose state has changed. None closes the engine.
         self._inbox: queue.SimpleQueue[RunningCall | OutputStream | None] = queue.SimpleQueue()
         self._submitted = self._added = 0
         self._lock = threading.Lock()

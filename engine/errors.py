@@ -51,7 +51,7 @@ class UnknownFamilyError(StartupError):
 
 
 def as_request_error(error: Exception) -> RequestError:
-    """An error that is not the job's own goes to the log."""
+    """The error as a caller may see it. One that is not the job's own goes to the log."""
     if isinstance(error, RequestError):
         return error
     # Its message is left out, since it may quote the prompt.

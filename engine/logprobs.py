@@ -16,6 +16,8 @@ ABSENT = -1
 
 
 class TokenLogprob(NamedTuple):
+    """One row of `Logprobs`, unpacked: a token, its logprob and its alternatives."""
+
     token_id: int
     logprob: float
     # (token id, logprob), most likely first.
@@ -31,7 +33,7 @@ class Logprobs:
 
     @classmethod
     def of_prompt(cls, alternatives: int) -> "Logprobs":
-        """With the row of the first token, which has no logprob and reads as None."""
+        """A prompt's logprobs so far: the first token's row, which has none and reads as None."""
         return cls(alternatives, bytearray(ENTRY.pack(ABSENT, 0) * (1 + alternatives)))
 
     @property

@@ -97,7 +97,7 @@ class OutputStream:
     def post(
         self, deltas: list[ChoiceDelta], ended: bool, error: RequestError | None = None
     ) -> Waiter | None:
-        """For the engine. Returns what it must pass to `wake`."""
+        """Adds the engine's deltas. Returns what the engine must pass to `wake`."""
         with self._lock:
             self._deltas += deltas
             for delta in () if ended else deltas:
@@ -110,7 +110,7 @@ class OutputStream:
 
 
 def wake(waiters: list[Waiter | None]) -> None:
-    """One call into each event loop, however many calls have deltas."""
+    """Wakes readers, with one call into each event loop however many streams have deltas."""
     futures = defaultdict(list)
     for waiter in waiters:
         if isinstance(waiter, threading.Event):

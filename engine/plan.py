@@ -54,7 +54,7 @@ class ForwardPlan:
         shared: int = 0,
         rope_offset: int = 0,
     ) -> None:
-        """`owner` numbers the job. The first `shared` positions are those of the span before."""
+        """Adds a span of job `owner`. Its first `shared` positions are the previous span's."""
         self.spans += (row, start, len(tokens), owner, shared, rope_offset)
         self.token_ids += tokens
 
@@ -94,6 +94,8 @@ Hook = Callable[[list[int], Any], None]
 
 
 class BeamRows(NamedTuple):
+    """The rows of the slot table that hold one beam search's beams."""
+
     rows: list[int]
     # The positions at which beams can differ.
     start: int
@@ -138,8 +140,8 @@ class DrawPlan:
         target: int = FREE,
         key: int = 0,
     ) -> None:
-        """`hidden` is the index in the step of the token that is scored, and `length` the row's up
-        to it. `key` has 64 bits, for noise."""
+        """Adds a draw from the step's token number `hidden`. `length` is the row's up to that
+        token, and `key` has 64 bits, for noise."""
         self.draws += (hidden, row, length, target, key)
         self.configs.append(config)
 
@@ -156,6 +158,8 @@ class DrawPlan:
 
 
 class Candidate(NamedTuple):
+    """A beam extended by one token. `score` is the total that it would then have."""
+
     score: float
     token: int
     logprob: float
@@ -164,6 +168,8 @@ class Candidate(NamedTuple):
 
 
 class Candidates(NamedTuple):
+    """One step's candidates in a beam search: those that go on, and those that would end."""
+
     # When the device selected, the next beams, in the order of their rows.
     unfinished: list[Candidate]
     finishing: list[Candidate]
@@ -171,6 +177,8 @@ class Candidates(NamedTuple):
 
 @dataclass(slots=True)
 class DrawResult:
+    """The sampler's output for a `DrawPlan`, by the draw's index."""
+
     # Negative where there is none: every token was ruled out, or the draw is in `failures`.
     tokens: list[int]
     logprobs: list[float]

@@ -41,6 +41,8 @@ _LARGE_STRUCTURE = 10_000
 
 
 class Preparer:
+    """Makes `PreparedRequest`s on its callers' threads, as vLLM's input processor does."""
+
     def __init__(
         self,
         model: ModelDescription,
@@ -184,7 +186,7 @@ class Preparer:
         return prompt
 
     def _check(self, params: SamplingParams, width: int) -> None:
-        """What would otherwise reach past the end of a buffer."""
+        """Refuses what would otherwise reach past the end of a buffer."""
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         self._check_ids("stop_token_ids", params.stop_token_ids)
@@ -224,7 +226,7 @@ class Preparer:
         return min(max_tokens, longest)
 
     def _sampler_config(self, params: SamplingParams) -> Callable[[int], SamplerConfig]:
-        """Makes the rule for a prompt of a given length."""
+        """Makes the sampler's config for a prompt of a given length."""
         defaults: dict[str, Any] = dict(self._model.sampling_defaults)
         if params.use_beam_search:
             defaults = {name: defaults[name] for name in defaults.keys() & {"repetition_penalty"}}

@@ -71,6 +71,8 @@ class Structure:
 
 @dataclass(frozen=True)
 class ProcessorCall:
+    """One of the operator's logits processors, as a job names it, and its arguments."""
+
     name: str
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -89,7 +91,7 @@ class ContentStops:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Types and ranges are the caller's to check; the engine checks what depends on the model.
+    """How to generate. The caller checks types and ranges; the engine, what depends on the model.
 
     The fields from `temperature` to `repetition_penalty` take the model's default when None.
     """

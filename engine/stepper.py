@@ -32,7 +32,7 @@ _STEPS_A_MEASURE = 16
 
 @dataclass(slots=True)
 class _InFlight:
-    """Who each of a step's draws is for: the last number is the index of a search's first."""
+    """Who each of a step's draws is for: the last number is the index of a generation's first."""
 
     scored: list[tuple[Generation, range, int]] = field(default_factory=list)
     drawing: list[tuple[Generation, list[Ready], int]] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Stepper:
         self._wake()
 
     def attend_to(self, outputs: OutputStream) -> None:
-        """For a call that was aborted, or whose reader has caught up."""
+        """Ends a call that was aborted, or resumes one whose reader has caught up."""
         if (call := self.calls.get(outputs)) is not None:
             call.is_paused = outputs.is_behind
             if outputs.is_aborted:
@@ -77,18 +77,18 @@ class Stepper:
                 self._wake()
 
     def fail_all(self, error: RequestError) -> None:
-        """Touches nothing but the replies, since the rest may be what broke."""
+        """Fails every call. It leaves the scheduler and runner alone, which may be what broke."""
         for call in self.calls.values():
             call.work.cancel()
         wake([*self._waiters, *(outputs.post([], True, error) for outputs in self.calls)])
 
     def release_runner(self) -> None:
-        """After this, it takes no more steps."""
+        """Lets the model's memory go. After this, it takes no more steps."""
         vars(self).pop("runner", None)
 
     def step(self) -> None:
-        """The step before is read while this one's forward pass runs, so that its tokens are
-        known, to grammars and the like, by the time that this one's are drawn."""
+        """Runs one step. The one before is read during this one's forward pass, so that its tokens
+        are known, to grammars and the like, by the time that this one's are drawn."""
         for call in list(self._feeding):
             self._feed(call)
         if self._in_flight.blocks_planning:
@@ -189,7 +189,7 @@ class Stepper:
         return working
 
     def _begin(self, call: RunningCall, generation: Generation, task: Iterator[None]) -> None:
-        """Does a task of the search's at once, or leaves it to the call's turn."""
+        """Does a generation's task at once, or leaves it to the call's turn."""
         if call.host_cost is not HostCost.SLIGHT and not generation.done:
             call.work.add(generation, task)
             self._working[call] = None

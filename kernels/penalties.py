@@ -124,7 +124,7 @@ def apply_penalties(
     slot_table: Tensor,
     slot_tokens: Tensor,
 ) -> None:
-    """counts: [draws, vocab] of zeros, for scratch. logits also holds the rows for the copies."""
+    """Writes the processed copies into `logits`. counts: [draws, vocab] of zeros, for scratch."""
     launch(
         _apply_penalties, (len(counts),), counts, logits, chunk_sums, table, slot_table,
         slot_tokens, logits.shape[1], chunk_sums.shape[1], slot_table.shape[1],

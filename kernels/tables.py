@@ -22,7 +22,7 @@ SECOND_COUNT, SECOND_AT, STAMP = tl.constexpr(1), tl.constexpr(2), tl.constexpr(
 
 
 def _layout(*fields: str) -> np.dtype:
-    """A name that ends in "." is a float32."""
+    """A record's dtype: int32 fields, and a float32 for each name that ends in a dot."""
     return np.dtype([(name.rstrip("."), "f4" if "." in name else "i4") for name in fields])
 
 

@@ -36,7 +36,7 @@ def make_handler(
     through_queue: bool = False,
     preparing: Preparing = nullcontext,
 ) -> Handler:
-    """The handler never raises: the SDK would send the caller a traceback.
+    """Makes the handler. That never raises, since the SDK would send the caller a traceback.
 
     `through_queue` holds each job to the sizes that RunPod's queue carries.
     Raises StartupError for a parser that Prong lacks.

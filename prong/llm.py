@@ -32,7 +32,7 @@ class LLM:
         return choices
 
     def stream(self, prompt: _Prompt = None, **fields: Any) -> Generator[list[Choice], None, None]:
-        """Lists of the choices that have news. Closing the generator ends the job."""
+        """Lists of what is new in each choice. Closing the generator ends the job."""
         return self._chunks(_job(prompt, fields, stream=True))
 
     async def generate_async(self, prompt: _Prompt = None, **fields: Any) -> list[Choice]:

@@ -8,6 +8,8 @@ OutputFormat = Literal["native", "worker-vllm"]
 
 @dataclass(frozen=True)
 class Serving:
+    """The settings that shape replies: the model's names, the output format and the parsers."""
+
     # What an OpenAI call may give as `model`; replies give the first. With none, any will do.
     model_names: tuple[str, ...] = ()
     output_format: OutputFormat = "native"

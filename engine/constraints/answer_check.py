@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Answer(NamedTuple):
+    """A finished choice's text, without the token that ended it."""
+
     text: str
     finish_reason: FinishReason
     # Whether it ended where the grammar says that it may, and not at a stop or a length.
@@ -24,6 +26,8 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class AnswerCheck:
+    """The check of one call's answers against the schemas in its structure."""
+
     structure: Structure
     checkers: Checkers
     # What each id that ends a choice adds to its text.
@@ -33,7 +37,7 @@ class AnswerCheck:
         return AnswerCollector(self.endings)
 
     def verify(self, answer: Answer) -> None:
-        """Blocks. Raises RequestError, which quotes nothing of the answer."""
+        """Checks one answer, and blocks meanwhile. Its RequestError quotes nothing of it."""
         for schema, text in self.structure.json_values(answer.text, answer.finish_reason):
             # What was cut short is passed on as it is, and a number may have been.
             if not answer.is_whole and text[-1:].isdigit():

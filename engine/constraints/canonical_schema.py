@@ -90,7 +90,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def canonical(schema: Schema) -> list[Schema]:
-    """Raises RequestError for a schema that is invalid, or past a limit."""
+    """A schema's definitions. Raises RequestError if it is invalid, or past a limit."""
     return _Rewriter().definitions(schema)
 
 
@@ -225,7 +225,7 @@ def _address_of(schema: Schema, draft: Specification[Any]) -> str | None:
 
 
 def _in_todays_words(schema: dict[str, Any]) -> dict[str, Any]:
-    """Schemas mix the drafts' spellings, whichever they declare, and none is ambiguous."""
+    """In draft 2020-12's spellings. Schemas mix the drafts', whichever they declare."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")

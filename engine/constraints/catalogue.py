@@ -65,6 +65,8 @@ class Catalogue:
 
 @dataclass(slots=True, eq=False, repr=False)
 class CatalogueConstraint:
+    """One sequence's node in a catalogue: the range of options that its tokens still fit."""
+
     _catalogue: Catalogue
     _taken: str
     _start: int
@@ -72,7 +74,7 @@ class CatalogueConstraint:
 
     @property
     def most_tokens(self) -> int:
-        """Of the longest option."""
+        """The number of tokens in the longest option."""
         return self._catalogue.most_tokens
 
     def fork(self) -> "CatalogueConstraint":

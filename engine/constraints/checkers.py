@@ -19,7 +19,7 @@ _PAST_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)
 
 
 class Checkers:
-    """Safe to share between threads. Its methods block, and raise RequestError."""
+    """A thread-safe pool of checking processes. Its methods block, and raise RequestError."""
 
     def __init__(self) -> None:
         # The last one back is the first one out, so a light load starts only one process.
@@ -64,7 +64,7 @@ class Checkers:
                 self._idle.put(None if is_spent else process)
 
     def close(self) -> None:
-        """Waits for the checks that are running."""
+        """Ends the processes, once the checks that are running have finished."""
         self._is_closed = True
         for process in [self._idle.get() for _ in range(PROCESSES)]:
             if process is not None:

@@ -16,7 +16,7 @@ CACHE_BYTES = 256 << 20
 
 
 class StructureCompiler:
-    """Safe to call from many threads. `eos_ids` are the model's, which no mask will hold."""
+    """A thread-safe, caching compiler of structures. No mask will hold the model's `eos_ids`."""
 
     def __init__(
         self, tokenizer: Tokenizer, eos_ids: frozenset[int], cache_bytes: int = CACHE_BYTES

@@ -47,7 +47,7 @@ def _combined(keyword: str, schemas: Iterable[Schema], decisive: bool) -> Schema
 
 
 def complement(schema: Schema, definitions: list[Schema], types: Iterable[str] = TYPES) -> Schema:
-    """Only values of `types` matter to the caller."""
+    """A schema for the values that break `schema`. Only those of `types` matter to the caller."""
     return _Complement(definitions).of(schema, {*types})
 
 

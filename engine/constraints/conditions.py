@@ -22,7 +22,7 @@ _STEPS_A_COMPLEMENT = 20
 
 
 class Conditions:
-    """Those of one canonical schema."""
+    """Restates one canonical schema's conditions for llguidance, within a budget of work."""
 
     def __init__(self, definitions: list[Schema]) -> None:
         self._definitions = definitions

@@ -33,12 +33,12 @@ class Constraint(Protocol):
 
 
 class CompiledStructure(Protocol):
-    """Shared by every job that names the same structure."""
+    """A compiled grammar or list of options, shared by every job that names it."""
 
     estimated_bytes: int
 
     def start(self, field: str) -> Constraint:
-        """`field` is what the constraint's errors name."""
+        """A constraint at the start of its text, whose errors name `field`."""
 
 
 def structure_error(problem: str) -> RequestError:

@@ -11,7 +11,7 @@ _stack_size_lock = threading.Lock()
 
 
 def call_with_stack(function: Callable[[], _Result], mebibytes: int) -> _Result:
-    """Only the pages that the call touches take memory."""
+    """Calls `function` on a thread with that much stack. Only touched pages take memory."""
     with ThreadPoolExecutor(1, thread_name_prefix="prong-grammar") as executor:
         with _stack_size_lock:
             usual = threading.stack_size(mebibytes << 20)

@@ -15,7 +15,7 @@ _PROBE_ENDINGS = (b"000", b"00e9")
 
 
 class EscapeGuard:
-    """`probes` are extra tokens for the vocabulary, from the id `first_probe` on.
+    """Takes dead-end escapes out of masks, by `probes`: extra tokens from the id `first_probe` on.
 
     A mask shows through their bits which escapes could follow, at no further cost.
     """
@@ -36,7 +36,7 @@ class EscapeGuard:
         ]
 
     def narrow(self, mask: TokenMask, bits: bytes, last_token: int | None) -> TokenMask:
-        """`bits` is the mask as llguidance gave it, with the probes."""
+        """`mask` less the dead ends. `bits` is the mask as llguidance gave it, with the probes."""
         follows_backslash = last_token is not None and self._tokens[last_token].endswith(b"\\")
         for probe, needs_backslash, others in self._groups:
             is_half_open = _is_set(bits, probe) and not _is_set(bits, probe + 1)

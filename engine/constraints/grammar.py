@@ -60,6 +60,8 @@ class _TextTokens:
 
 
 class GrammarCompiler:
+    """Compiles Lark grammars with llguidance, for one vocabulary."""
+
     def __init__(
         self, tokenizer: Tokenizer, non_text_ids: frozenset[int], eos_ids: frozenset[int]
     ) -> None:
@@ -71,7 +73,7 @@ class GrammarCompiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
 
     def compile(self, kind: str, lark: str) -> "Grammar":
-        """`kind` is what the caller wrote, and `lark` was made from."""
+        """Compiles `lark`. `kind` is what the caller wrote, and `lark` was made from."""
         # A special token is allowed only where a grammar names its id, as in <[7]>.
         named = self._nameable_ids.intersection(map(int, _TOKEN_REFERENCE.findall(lark)))
         mask = self._text_mask | mask_of(list(named), self._vocab_size)
@@ -86,6 +88,8 @@ class GrammarCompiler:
 
 
 class Grammar:
+    """A compiled grammar. Each job copies `origin`, the matcher at the start of the text."""
+
     def __init__(
         self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask, escapes: EscapeGuard
     ) -> None:
@@ -118,6 +122,8 @@ class Grammar:
 
 @dataclass(slots=True, eq=False, repr=False)
 class GrammarConstraint:
+    """One sequence's place in a grammar: its own matcher, and the tokens to rebuild that from."""
+
     _grammar: Grammar
     _origin: LLMatcher
     _matcher: LLMatcher
@@ -161,7 +167,7 @@ class GrammarConstraint:
         return result
 
     def _has_failed(self) -> bool:
-        """llguidance also calls it an error when no token fits, which is just an empty mask."""
+        """Whether the matcher broke. llguidance also reports an empty mask as an error."""
         return self._matcher.is_error() and not self._matcher.get_error().startswith("NoExtension")
 
     def _replay_on_new_lexer(self) -> None:
@@ -176,7 +182,7 @@ class GrammarConstraint:
 
 
 def to_lark(kind: str, spec: str) -> str:
-    """A regex, or a grammar in either dialect."""
+    """The Lark for a regex, or for a grammar in Lark or GBNF."""
     check_length(kind, spec)
     if kind == "regex":
         return f"start: /{regex_to_lark(spec, use_ascii='')}/"

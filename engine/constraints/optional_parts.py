@@ -18,7 +18,7 @@ _NAME = re.compile(r"[\w-]+")
 
 
 def most_optional_parts(lark: str) -> int:
-    """In any one pattern, or in a terminal with those that it names written out."""
+    """The most optional parts in one pattern, or in a terminal with those it names written out."""
     most = 0
 
     def as_count(literal: re.Match[str]) -> str:

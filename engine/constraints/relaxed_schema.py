@@ -40,7 +40,7 @@ class Feature(Flag):
 
 
 class Relaxer:
-    """`compiles` says whether llguidance takes a small schema."""
+    """Relaxes a canonical schema to `features`. `compiles` tries a small schema on llguidance."""
 
     def __init__(
         self, definitions: list[Schema], features: Feature, compiles: Callable[[Schema], bool]

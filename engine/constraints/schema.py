@@ -37,6 +37,8 @@ _MAX_REWRITTEN_CHARS = 4 * MAX_GRAMMAR_CHARS
 
 @dataclass(frozen=True)
 class PreparedSchema:
+    """A JSON schema in both forms: for the check of an answer, and for the grammar."""
+
     # The JSON text of all that the schema asks.
     canonical: str
     # The body of a Lark rule, for as much of that as llguidance can enforce.
@@ -48,7 +50,7 @@ _prepared = SizedCache[PreparedSchema](64 << 20)
 
 
 def prepare_schema(text: str) -> PreparedSchema:
-    """Raises RequestError for a schema that is invalid, past a limit, or fitted by no value."""
+    """A schema's two forms. Raises RequestError if it is invalid, too large or unsatisfiable."""
     return _prepared.get(text, lambda: _prepare(text))
 
 

@@ -13,6 +13,8 @@ _CHECKPOINT_S = 0.05
 
 
 class Sized(Protocol):
+    """A value that knows about how much memory it holds."""
+
     @property
     def estimated_bytes(self) -> int: ...
 
@@ -21,7 +23,7 @@ _Value = TypeVar("_Value", bound=Sized)
 
 
 class SizedCache(Generic[_Value]):
-    """Safe to share between threads. The value that was used longest ago leaves first."""
+    """A thread-safe LRU cache, bounded by its values' `estimated_bytes`."""
 
     def __init__(self, most_bytes: int) -> None:
         self._room = most_bytes
@@ -32,7 +34,7 @@ class SizedCache(Generic[_Value]):
     def get(
         self, key: Hashable, build: Callable[[], _Value], checkpoint: Checkpoint = go_on
     ) -> _Value:
-        """Callers that ask for one key together share one `build`, and what it raises.
+        """The key's value. Callers that miss together share one `build`, and what it raises.
 
         If its own caller interrupts it, another takes over.
         """

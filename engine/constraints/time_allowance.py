@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 class TimeAllowance:
-    """Each mask earns `A_MASK`. Shared by all the choices of a job."""
+    """The CPU time that a job's choices may spend on masks. Each mask earns `A_MASK` more."""
 
     def __init__(self) -> None:
         self._left = MOST_SAVED

@@ -29,7 +29,7 @@ _WRONG_BRANCH = ("type", "const", "enum")
 
 
 class Violation(NamedTuple):
-    """Without `keywords`, the text could not be read as JSON."""
+    """Where a text breaks its schema. Without `keywords`, it could not be read as JSON."""
 
     # Outermost first.
     keywords: tuple[str, ...] = ()
@@ -51,7 +51,7 @@ def confine() -> None:
 
 
 def check(schema: str, text: str, cpu_seconds: float) -> tuple[Violation | None, bool]:
-    """Also says whether the process has grown so far that it could fail the next job's check."""
+    """Any violation, and whether the process has grown so far that it could fail the next check."""
     violation = find_violation(schema, text, cpu_seconds)
     return violation, psutil.Process().memory_info().rss > MAX_CHECK_BYTES // 4
 

@@ -35,8 +35,8 @@ def _capture_stream() -> torch.cuda.Stream:
 
 
 def capture_cuda_graph(work: Work) -> Work:
-    """Unlike torch.cuda.graph, this neither synchronises nor empties the allocator. The work only
-    launches kernels on fixed buffers, so graphs own no memory."""
+    """Captures `work`, and returns its replay. Unlike torch.cuda.graph, it neither synchronises
+    nor empties the allocator. Work only launches kernels on fixed buffers: graphs own no memory."""
     # A collection could free another graph, which CUDA forbids during a capture.
     collecting = gc.isenabled()
     gc.disable()
@@ -58,12 +58,14 @@ def capture_cuda_graph(work: Work) -> Work:
 
 
 class Graphs:
+    """A CUDA graph for each key of work. Without `capture`, all work runs eagerly."""
+
     def __init__(self, capture: Capture | None) -> None:
         self._capture = capture
         self._replays: dict[Hashable, Work | None] = {}
 
     def run(self, key: Hashable, work: Work) -> None:
-        """All work under one key must launch the same kernels with the same arguments."""
+        """Runs or replays `work`. One key must always mean the same kernels and arguments."""
         if self._capture is None or key not in self._replays:
             # The first run is eager, so that the first token waits for no capture.
             self._replays[key] = None

@@ -4,7 +4,7 @@ import torch
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """The driver's own failures, and the host allocator's, come as plain RuntimeErrors."""
+    """Whether memory ran out. The driver and the host allocator raise plain RuntimeErrors."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     phrases = ("out of memory", "can't allocate memory")

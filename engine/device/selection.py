@@ -16,7 +16,7 @@ _DRIVER_VERSION = Path("/sys/module/nvidia/version")
 
 
 def choose_device(config: EngineConfig) -> torch.device:
-    """Never the CPU on a machine with a GPU, which is paid for, unless the operator says so."""
+    """The device to run on: never the CPU beside a paid-for GPU, unless the operator says so."""
     if config.device == "cpu" or (config.device == "auto" and not _has_gpu()):
         return torch.device("cpu")
     try:
@@ -34,7 +34,7 @@ def choose_device(config: EngineConfig) -> torch.device:
 
 @contextmanager
 def gpu_faults_end_the_start(device: torch.device) -> Iterator[None]:
-    """torch and Triton report a GPU's faults as RuntimeErrors. No job has been taken yet."""
+    """Turns a GPU's faults, which torch and Triton raise as RuntimeErrors, into StartupErrors."""
     try:
         yield
     except RuntimeError as error:

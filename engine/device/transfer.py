@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
-    """torch reuses a pinned block only after its copy has run, so steps may overlap freely."""
+    """`array`, pinned for a GPU. torch reuses a block only after its copy, so steps may overlap."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -22,7 +22,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def download(source: Tensor) -> Tensor:
-    """Its contents are valid only after a later Fence has been passed."""
+    """Queues a copy to the host, which is valid only after a later Fence has been passed."""
     target = torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
     return target.copy_(source, non_blocking=True)
 

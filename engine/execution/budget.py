@@ -48,7 +48,7 @@ def choose_dtype(
 
 
 def usable_bytes(config: EngineConfig, device: torch.device) -> int:
-    """What may still be allocated."""
+    """The bytes that may still be allocated on the device."""
     if device.type == "cpu":
         return int(psutil.virtual_memory().available)
     free, total = torch.cuda.mem_get_info()

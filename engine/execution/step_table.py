@@ -35,7 +35,7 @@ def tile_sizes(model: ModelDescription) -> dict[int, int]:
 def write_step_table(
     plan: ForwardPlan, tiles: Mapping[int, int], segment: int, partials: int, stamp: int
 ) -> Records:
-    """`tiles` is from `tile_sizes`."""
+    """The int32 table that describes one forward pass. `tiles` is from `tile_sizes`."""
     rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
     span = np.repeat(np.arange(len(sizes)), sizes)
     first_tokens = np.cumsum(sizes) - sizes

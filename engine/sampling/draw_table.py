@@ -32,7 +32,7 @@ def most_words(draws: int, vocab_size: int) -> int:
 
 
 def _record(config: SamplerConfig) -> bytes:
-    """`scores_row` says here only whether the rule needs a copy of the logits."""
+    """A config's part of a draw's record. `scores_row` says only whether logits are copied."""
     record = np.zeros(1, DRAW)
     filters = config.temperature > 0
     truncates = filters and (config.top_k or config.min_p or config.top_p < 1)

@@ -27,6 +27,8 @@ _LARGEST_SCORE = 1e15
 
 
 class Processors:
+    """The logits processor classes that jobs may name, imported from their module:Class paths."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._take_device: set[str] = set()
         self._classes: dict[str, Callable[..., Any]] = {}
@@ -44,7 +46,7 @@ class Processors:
                 ) from error
 
     def hook_factory(self, calls: Sequence[ProcessorCall]) -> Callable[[], Hook]:
-        """Each hook has instances of its own, so a processor may keep state about its choice."""
+        """What makes a choice's hook. Each has its own instances, so a processor may keep state."""
         for call in calls:
             if call.name not in self._classes:
                 offered = ", ".join(self._classes) or "none: the operator sets LOGITS_PROCESSORS"

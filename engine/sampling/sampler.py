@@ -25,6 +25,8 @@ from .top_k_plan import TopKPlan, beam_table
 
 @dataclass(frozen=True)
 class SamplingBuffers:
+    """The fixed device memory of the sampling kernels."""
+
     table: Tensor
     # A run's logits, and then as many rows for processed copies of them.
     logits: Tensor
@@ -37,6 +39,8 @@ class SamplingBuffers:
 
 @dataclass(frozen=True)
 class PendingDraws:
+    """A step's draws, queued on the device. `result` waits for them and reads them."""
+
     fence: Fence
     outcomes: list[Tensor]
     entries: Tensor | None
@@ -68,6 +72,8 @@ class PendingDraws:
 
 
 class Sampler:
+    """Queues a step's draws: logits, masks and penalties, hooks, truncation and the choice."""
+
     def __init__(self, decoder: Scorer, buffers: SamplingBuffers, graphs: Graphs) -> None:
         self._decoder, self._buffers, self._graphs = decoder, buffers, graphs
         self._run_length, self._vocab_size = buffers.counts.shape

@@ -31,7 +31,7 @@ def most_entries(draws: int, rows: int) -> int:
 
 
 def beam_table(groups: list[tuple[BeamRows, int]], requests: list[tuple[float, ...]]) -> Records:
-    """Each group is its rows, and where the entries that name their parents start."""
+    """The table that selects and moves beams. A group is its rows, and where its entries start."""
     records, rows_at = [], extra_at(BEAMS, len(groups))
     for (rows, start, end), entries_at in groups:
         records.append((entries_at, len(rows), rows_at, start, end))
@@ -41,6 +41,8 @@ def beam_table(groups: list[tuple[BeamRows, int]], requests: list[tuple[float, .
 
 
 class TopKPlan:
+    """A step's top-k requests, for top logprobs and beams, and where each one's entries go."""
+
     def __init__(self, plan: DrawPlan, capacity: int, vocab_size: int, run_length: int) -> None:
         self._vocab_size, self._run_length = vocab_size, run_length
         # The top-k requests over logits, for each run of draws.

@@ -22,6 +22,8 @@ _NO_DRAFT: list[int] = []
 
 @dataclass(slots=True)
 class Step(Generic[G]):
+    """The scheduler's output: a forward plan, and who scores or draws from it."""
+
     forward: ForwardPlan = field(default_factory=ForwardPlan)
     # A group, prompt positions to score, and the index in the step of the first one's token.
     scored: list[tuple[G, range, int]] = field(default_factory=list)
@@ -30,6 +32,8 @@ class Step(Generic[G]):
 
 
 class BatchBuilder(Generic[G]):
+    """Fills one `Step` with groups' tokens and drafts, within a budget of tokens."""
+
     def __init__(
         self, cache_manager: KVCacheManager, budget: int, kept_back: int, longest_draft: int
     ) -> None:

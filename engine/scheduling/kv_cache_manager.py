@@ -141,7 +141,7 @@ class KVCacheManager:
         return True
 
     def extend_stem(self, group: SequenceGroup, stem: Stem, end: int) -> None:
-        """Its pages can be found at once: each layer writes its keys before any token reads."""
+        """Advances a stem. Its pages can be found at once: a layer writes keys before it reads."""
         if self._prefix_caching:
             whole = slice(stem.computed // PAGE_SIZE, end // PAGE_SIZE)
             self.pool.publish(stem.pages[whole], group.digests[whole])

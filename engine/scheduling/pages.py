@@ -28,6 +28,8 @@ def extend_digests(digests: list[bytes], tokens: list[int], pages: int, salt: by
 
 
 class PagePool:
+    """Reference-counted pages with an LRU prefix cache: what vLLM calls a block pool."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total

@@ -20,6 +20,8 @@ _SPARE_SHARE = 0.2
 
 
 class Scheduler(Generic[G]):
+    """Continuous batching: admits and preempts sequence groups, and plans each `Step`."""
+
     def __init__(
         self, cache_manager: KVCacheManager, prefill_tokens: int, draft_tokens: int
     ) -> None:

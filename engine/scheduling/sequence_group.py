@@ -16,16 +16,18 @@ class Drafter(Protocol):
     """Guesses one sequence's next tokens. A wrong guess costs time and changes nothing else."""
 
     def propose(self, output_ids: list[int], unseen: int, most: int) -> list[int]:
-        """At most `most` tokens to follow `output` and `unseen` (0 or 1) more, not yet known."""
+        """At most `most` tokens to follow `output_ids` and `unseen` (0 or 1) unknown ones."""
 
     def learn(self, proposed: int, accepted: int) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """One choice or beam as the scheduler sees it: its output so far, its row and its pages."""
+
     index: int
     output_ids: list[int] = field(default_factory=list)
-    # Outputs planned so far. The host runs ahead of the device, so this may exceed len(output).
+    # Outputs planned so far. The host runs ahead of the device, so it may pass `output_ids`.
     drawn: int = 0
     finished: bool = False
     drafter: Drafter | None = None
@@ -118,7 +120,7 @@ class SequenceGroup:
             self.take_long_rope()
 
     def take_long_rope(self) -> None:
-        """Changes every key, so the group must hold none."""
+        """Switches to LongRoPE's long factors. Every key changes, so the group must hold none."""
         self.draw_limit, self.rope_offset = self.max_tokens, self._short_context
         self.salt, self.digests = salted(self.salt, b"long rope"), []
         self.waiting += self.outgrown

@@ -10,7 +10,7 @@ from ..plan import Candidate, Candidates
 def select_by_bank(
     listed: Candidates, parents: list[PhraseProgress], width: int, last_step: bool
 ) -> Generator[None, None, Candidates]:
-    """Returns those that go on, the furthest stage first, and those that finish with every phrase.
+    """Selects the beams that go on, furthest stage first, and those that end with every phrase.
 
     It yields between candidates.
     """

@@ -28,7 +28,7 @@ class BeamMasks:
         self.wanted: _Masks | None = None
 
     def prepare(self, beams: list[tuple[SequenceOutput, PhraseProgress | None]]) -> Iterator[None]:
-        """Yields between beams."""
+        """Works out each beam's masks, and yields between beams."""
         token_filter, params = self._filter, self._params
         by_id = token_filter.finishing if token_filter.finishing_ids else None
         self.allowed, self.endings = [None] * len(beams), [by_id] * len(beams)

@@ -8,12 +8,16 @@ from .sequence_output import SequenceOutput
 
 
 class Finished(NamedTuple):
+    """A beam that has ended, and its score after the length penalty."""
+
     score: float
     text: str
     output: SequenceOutput
 
 
 class BeamResults:
+    """The best finished beams, up to the width: what transformers calls beam hypotheses."""
+
     def __init__(self, request: PreparedRequest) -> None:
         self._request = request
         # Best first, and no two with the same text.
@@ -32,7 +36,7 @@ class BeamResults:
             del self._by_text[self.ranked.pop().text]
 
     def is_settled(self, best_total: float, length: int) -> bool:
-        """transformers' rule, for a best running beam of that total score and length."""
+        """transformers' rule for stopping, given the best running beam's total and length."""
         params = self._request.params
         if len(self.ranked) < self._request.width:
             return False

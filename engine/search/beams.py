@@ -31,6 +31,8 @@ class _Beam(NamedTuple):
 
 
 class BeamSearch(Generation):
+    """One prompt's beam search, whose beams run in lockstep on a fixed set of sequences."""
+
     def __init__(self, call: Call, request: PreparedRequest, stream: bool) -> None:
         self._sequences = [Sequence(index) for index in range(request.width)]
         super().__init__(call, request, stream, self._sequences, lockstep=True)
@@ -112,7 +114,7 @@ class BeamSearch(Generation):
         def grow(candidate: Candidate) -> SequenceOutput:
             _, token, logprob, parent = candidate
             output = self._beams[parent].output
-            # A beam's last child takes its transcript over.
+            # A beam's last child takes its output over.
             children[parent] -= 1
             if children[parent]:
                 output = output.fork()

@@ -1,4 +1,4 @@
-"""A call inside the engine: its prompts, its reply, and the one budget that they share."""
+"""A call inside the engine: its prompts, its output stream, and the one budget that they share."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ _MOST_PARSED_SEQUENCES = 256
 
 
 class RunningCall(Call):
+    """A submitted call: its unstarted requests, its generations and its output stream."""
+
     def __init__(
         self,
         requests: Sequence[PreparedRequest],

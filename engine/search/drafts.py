@@ -9,6 +9,8 @@ _LONGEST_PAUSE = 64
 
 
 class SuffixDrafter:
+    """One sequence's n-gram drafter, over its prompt and output. It pauses while drafts fail."""
+
     def __init__(self, prompt: list[int]) -> None:
         self._prompt = prompt
         # The prompt and the output as bytes, which Python searches at the speed of C.

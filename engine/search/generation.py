@@ -99,7 +99,7 @@ class Generation(SequenceGroup, ABC):
 
     @abstractmethod
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        """Returns those that draw: some may have ended since the step was planned."""
+        """Adds its draws to `plan`. Returns those that draw: some may have ended meanwhile."""
 
     @abstractmethod
     def record(

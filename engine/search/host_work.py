@@ -17,7 +17,7 @@ _THREADS = ThreadPoolExecutor(32, "prong-masks")
 class HostWork:
     """A queue of tasks. Each is a generator that yields where it can be interrupted.
 
-    A search is held from when its task is added until `finished` gives it back.
+    A generation is held from when its task is added until `finished` gives it back.
     """
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class HostWork:
         return self._elsewhere
 
     def finished(self) -> Iterator[Generation]:
-        """Raises what a task did."""
+        """Gives back the generations whose tasks are done. Raises what a task did."""
         if not self.is_elsewhere:
             self._elsewhere = None
         if self._error is not None:

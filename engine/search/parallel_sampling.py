@@ -31,6 +31,8 @@ class _Choice:
 
 
 class ParallelSampling(Generation):
+    """One prompt's sampled or greedy choices, each an independent sequence on the shared stem."""
+
     def __init__(
         self,
         call: Call,

@@ -30,7 +30,7 @@ class PreparedRequest:
     """One prompt of a call. What does not depend on the prompt is shared with the others."""
 
     prompt: Prompt
-    # The index of its first choice in the call's reply.
+    # The index of its first choice among the call's.
     first_index: int
     params: SamplingParams
     seed: int
@@ -44,6 +44,6 @@ class PreparedRequest:
     constraint: Constraint | None
     phrases: PhraseProgress | None
     make_hook: Callable[[], Hook] | None
-    # For whoever reads the reply, where the structure holds a schema.
+    # For whoever reads the output stream, where the structure holds a schema.
     check: AnswerCheck | None
     host_cost: HostCost

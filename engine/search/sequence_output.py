@@ -11,6 +11,8 @@ from .prepared_request import PreparedRequest
 
 @dataclass(slots=True, eq=False, repr=False)
 class SequenceOutput:
+    """One choice's or beam's tokens, text and logprobs. `append` decides when it stops."""
+
     request: PreparedRequest
     tokens: list[int]
     # A stream of sampled choices empties these two as it sends them.

@@ -65,7 +65,7 @@ class TokenFilter:
     def allowed(
         self, output_ids: list[int], constraint: Constraint | None, may_end: bool = True
     ) -> TokenMask | None:
-        """None when every token is. Without `may_end`, end ids are ruled out as in min_tokens."""
+        """The next draw's mask; None allows all. Without `may_end`, end ids are ruled out."""
         early = len(output_ids) < self._min_tokens
         mask = self._early if early else self._late
         masks = [] if mask is None else [mask]

@@ -10,6 +10,8 @@ from .chat_repairs import Messages
 
 
 class ChatTemplate:
+    """Renders chats with the tokenizer's template, or with the operator's `override`."""
+
     def __init__(self, pretrained: Any, override: str | None) -> None:
         self._pretrained = pretrained
         self._fitter = ChatFitter(self._try, is_operators=override is not None)

@@ -31,7 +31,7 @@ Variables = dict[str, Any]
 
 
 class ChatFitter:
-    """For one template. `render` returns None where that refuses.
+    """Rewords chats and tools to suit one template. `render` returns None where that refuses.
 
     One that `is_operators` may mean to leave out messages that no repair gets shown.
     """

@@ -18,6 +18,8 @@ _MAX_UNFINISHED_BYTES = 3
 
 @dataclass(slots=True, eq=False, repr=False)
 class Detokenizer:
+    """One sequence's incremental detokenizer, which also matches its stop strings."""
+
     _vocabulary: Vocabulary
     _skipped_ids: frozenset[int]
     _stops: Stops | None
@@ -42,7 +44,7 @@ class Detokenizer:
         include_stop: bool,
         content_stops: ContentStops | None = None,
     ) -> "Detokenizer":
-        """With no prompt before it."""
+        """A detokenizer with no prompt before it."""
         vocabulary = tokenizer.vocabulary
         skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
         shared_stops = Stops(tokenizer, stops, skipped_ids) if stops else None

@@ -36,7 +36,7 @@ class OverdueError(Exception):
 
 
 class SideProcess:
-    """Safe to share between threads. It ends with its parent, however that ends."""
+    """A child process that any thread may call. It ends with its parent, however that ends."""
 
     def __init__(self, prepare: Callable[[], None], hidden: Sequence[str]) -> None:
         """Returns at once. The process runs `prepare` before any call."""

@@ -16,7 +16,7 @@ def prefix_range(ordered: Sequence[str], prefix: str, start: int, end: int) -> t
 
 
 class TokenSearch:
-    """A token's text here is the characters that it completes when no character is unfinished."""
+    """An index of tokens by their text: the characters that each completes by itself."""
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
         texts = [utf_8_decode(data, "replace", False)[0] for data in tokens]

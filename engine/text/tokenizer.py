@@ -42,12 +42,12 @@ _HEAVY_PACKAGES = (
 
 
 def start_transformers() -> SideProcess | None:
-    """None if this process has imported transformers anyway."""
+    """Starts transformers' side process. None if this process has imported it anyway."""
     return None if "transformers" in sys.modules else SideProcess(_warm_up, _HEAVY_PACKAGES)
 
 
 class Tokenizer:
-    """Safe to share between threads. `vocab_size` is the model's logit width.
+    """A model's thread-safe tokenizer and chat template. `vocab_size` is the logits' width.
 
     `name` is the folder's id on the Hub. Without `process`, transformers runs in this one.
     """
@@ -137,7 +137,7 @@ class Tokenizer:
         return _encode(self._verbatim_encoder, texts, field)
 
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
-        """Can block for seconds."""
+        """A chat's prompt, from the template. It can block for seconds."""
         try:
             return self._render(messages, template_kwargs)
         except RecursionError:
@@ -193,7 +193,7 @@ class _Parts(NamedTuple):
 
 
 class _Pretrained:
-    """Lives in the process that has transformers."""
+    """transformers' tokenizer and its template, in the process that has transformers."""
 
     def __init__(self, folder: Path, name: str | None, chat_template: str | None) -> None:
         self._loaded = _load(folder, name)

@@ -81,7 +81,7 @@ class Vocabulary(dict[int, bytes]):
 
     @cached_property
     def ids_by_bytes(self) -> dict[bytes, int]:
-        """Of equal tokens, the last: a SentencePiece letter rather than its fallback byte."""
+        """Bytes to id. Of equal tokens, the last: a SentencePiece letter, not its fallback byte."""
         return {data: token_id for token_id, data in enumerate(self.by_id)}
 
     def search(self, strip_space: bool) -> TokenSearch:

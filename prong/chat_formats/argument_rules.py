@@ -28,6 +28,8 @@ _POSITIONAL = re.compile(
 
 
 class ArgumentRules:
+    """Writes into `lark` the rules for the arguments of one tool, whose schema is `root`."""
+
     def __init__(self, lark: Lark, root: dict[str, Any]) -> None:
         self._lark = lark
         self._root = root
@@ -136,7 +138,7 @@ class ArgumentRules:
 
 
 def _raw_text(text: PlainText, *ends: str) -> str | None:
-    """None if an option holds one of `ends`."""
+    """A terminal for a raw string that holds none of `ends`. None if an option holds one."""
     if text.options is None:
         longest = "" if text.longest is None else text.longest
         return without(f"/(?s:.{{{text.shortest},{longest}}})/", *ends)

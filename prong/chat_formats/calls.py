@@ -21,9 +21,8 @@ _MORE_ARGUMENTS_CHARS = 64
 
 @dataclass
 class Calls:
-    """A reader starts after the opener, with the source holding. It releases what it has
-    understood, and whatever is still held when it returns is prose.
-    """
+    """What a reader of tool calls works on. It starts after the opener, with the source holding,
+    and releases what it has understood. Whatever is still held when it returns is prose."""
 
     source: Source
     writer: EventWriter

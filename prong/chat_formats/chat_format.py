@@ -21,7 +21,7 @@ from prong.engine.text.matching import MatchState
 
 
 class ChatFormat:
-    """Safe to share between threads. `special_ids` holds each special token by its text."""
+    """A model's tool and reasoning parsers, thread-safe. `special_ids` is by a token's text."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class ChatFormat:
         return self._special_reasoning or (bool(tools) and self._special_calls)
 
     def reader(self, prompt_text_tail: str, tools: Tools | None, forced: bool) -> ReplyReader:
-        """For one choice. Without `tools`, calls stay content."""
+        """A reader for one choice. Without `tools`, calls stay content."""
         reads_calls = forced or self.calls is not PLAIN_JSON
         return ReplyReader(
             self.calls,
@@ -118,7 +118,7 @@ class ChatFormat:
     def template_messages(
         self, messages: list[Message], tools: Tools | None = None
     ) -> list[Message]:
-        """`tools` is for the templates that look for them in a message, as Phi-4-mini's does."""
+        """`messages` as the template reads them. Phi-4-mini's looks for `tools` in a message."""
         return template_messages(messages, tools, self._template, self.calls, self.reasoning)
 
     def _check_can_call(self, forced: bool) -> None:

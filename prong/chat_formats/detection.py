@@ -42,7 +42,7 @@ _ROUND: list[Message] = [
 def detect_format(
     tokenizer: "Tokenizer", tool_parser: str | None = None, reasoning_parser: str | None = None
 ) -> ChatFormat:
-    """The two names are vLLM's, and overrule the template."""
+    """The format that the chat template shows. The two names are vLLM's, and overrule it."""
     template = tokenizer.chat_template or ""
     # A tokenizer may keep a second template for tools, which only a rendering shows.
     evidence = template + _render(tokenizer, _QUESTION) + _render(tokenizer, _ROUND)

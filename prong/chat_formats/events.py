@@ -12,16 +12,22 @@ SHORT_ID_CHARS = 9
 
 @dataclass(frozen=True, slots=True)
 class Content:
+    """More of the text that the reply shows its user."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """More of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
+    """The start of a tool call. `index` counts the reply's calls."""
+
     index: int
     id: str
     name: str
@@ -72,6 +78,8 @@ class Prose:
 
 
 class EventWriter:
+    """Gathers what a reader finds as events, until `drain` takes them."""
+
     def __init__(self, expects_calls: bool, short_ids: bool) -> None:
         self._short_ids = short_ids
         self._pieces: list[tuple[_MakeEvent, str]] = []

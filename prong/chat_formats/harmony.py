@@ -19,7 +19,7 @@ _MARKUP = re.compile(
 
 
 def read_messages(calls: Calls, dropped: frozenset[str]) -> Read[None]:
-    """`dropped` texts are left out of prose."""
+    """Reads a whole reply. `dropped` texts are left out of prose."""
     source, writer = calls.source, calls.writer
     markers = markers_of(START, CHANNEL, END, beside=dropped)
     prose = writer.content

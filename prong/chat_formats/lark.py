@@ -47,6 +47,8 @@ def schema_text(schema: Any) -> str:
 
 
 class Lark:
+    """A Lark grammar being written. Equal rules share one name."""
+
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         self._special_ids = special_ids
         self._lines: list[str] = []

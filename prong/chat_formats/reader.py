@@ -13,9 +13,9 @@ from prong.chat_formats.xml_calls import read_xml_call
 
 
 class ReplyReader:
-    """With no `schemas`, calls are not looked for. `dropped` texts are left out of prose.
+    """A streaming parser of one choice's text. With no `schemas`, calls are not looked for.
 
-    `is_strict`: a grammar checks the reply's calls, and it does not look inside reasoning.
+    `dropped` texts stay out of prose. `is_strict`: a grammar checks calls, but none in reasoning.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class ReplyReader:
         return "".join(event.text for event in self.feed(text) if isinstance(event, Content))
 
     def close(self, cut_off: bool) -> list[Event]:
-        """With `cut_off`, an unfinished call's arguments stay unfinished."""
+        """The last events. With `cut_off`, an unfinished call's arguments stay unfinished."""
         self._source.ended, self._source.cut_off = True, cut_off
         self._resume()
         self._writer.reasoning.finish()

@@ -21,6 +21,8 @@ _ID_MEMBER = rf'(", \"id\": \"" {_SHORT_ID} "\"")?'
 
 @dataclass
 class ReplyGrammar:
+    """Builds the grammar that holds a reply to its tools and its `response` format."""
+
     lark: Lark
     syntax: CallSyntax
     reasoning: ReasoningSyntax | None
@@ -31,7 +33,7 @@ class ReplyGrammar:
     response: Structure | None
 
     def structure(self, prompt_tail: str, new_reader: Callable[[], ReplyReader]) -> Structure:
-        """`new_reader` reads a reply, for the check of its JSON."""
+        """The grammar, for the engine. `new_reader` reads a reply, for the check of its JSON."""
         values = ReplyValues(self.schemas, self.response, new_reader)
         # Each alone at first, so that an error can say whose it is.
         for schema in values.schemas():

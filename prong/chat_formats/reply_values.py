@@ -11,7 +11,7 @@ from prong.engine.request import FinishReason, SentSchema, Structure
 
 
 class ReplyValues:
-    """`new_reader` must read as the caller's reply is read: its result is what gets checked."""
+    """Finds a reply's JSON for the check. `new_reader` must read it as the caller will get it."""
 
     def __init__(
         self, tools: Schemas, response: Structure | None, new_reader: Callable[[], ReplyReader]

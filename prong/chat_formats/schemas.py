@@ -16,6 +16,8 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment
 
 @dataclass(frozen=True)
 class PlainText:
+    """A string schema with only a range of lengths or a list of options, perhaps nullable."""
+
     options: tuple[str, ...] | None = None
     shortest: int = 0
     longest: int | None = None
@@ -31,7 +33,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def counts(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | None] | None:
-    """None unless the two keywords make a range."""
+    """The range that two keywords give, or None unless they make one."""
     low, high = schema.get(least, 0), schema.get(most)
     is_range = (
         type(low) is int and low >= 0 and (high is None or (type(high) is int and high >= low))

@@ -32,6 +32,8 @@ def markers_of(*texts: str, beside: frozenset[str] = frozenset()) -> Markers:
 
 
 class Source:
+    """A cursor over a reply's text, whose reads wait for the chunks that they need."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
@@ -81,7 +83,7 @@ class Source:
         return self.skip(len((yield from self.peek(*options))))
 
     def copy(self, run: re.Pattern[str], sink: Sink) -> Read[None]:
-        """`run` is any number of characters of one class."""
+        """Reads `run`, any number of characters of one class, into `sink`."""
         while True:
             found = run.match(self._text, self._at)
             if found and found.end() > self._at:

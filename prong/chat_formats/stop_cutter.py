@@ -5,7 +5,7 @@ from prong.engine.text.matching import MatchState
 
 
 class StopCutter:
-    """For one choice. Content that could begin a stop is held back.
+    """Cuts one choice's content at a stop string, and holds back what could begin one.
 
     With `first_wins`, the first stop ends the reply. Otherwise some may not count, as under
     `min_tokens`, and only the engine knows which one did.
@@ -17,7 +17,7 @@ class StopCutter:
         self.stop_reason: str | None = None
 
     def cut(self, events: list[Event], has_ended: bool, fired: object) -> list[Event]:
-        """`fired` is the engine's stop reason."""
+        """The events that can be sent now. `fired` is the engine's stop reason."""
         kept: list[Event] = []
         for event in events:
             if self.stop_reason is not None:

@@ -20,6 +20,8 @@ MESSAGE, END, RECIPIENT = "<|message|>", "<|end|>", "to=functions."
 
 @dataclass(frozen=True)
 class CallSyntax:
+    """How one family marks and writes its tool calls."""
+
     # What stands between the opener and the closer.
     body: Literal["object", "array", "named", "xml", "gemma", "harmony"]
     opener: str
@@ -45,6 +47,8 @@ class CallSyntax:
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """The markers around one family's reasoning. `sign` is what shows it in a template."""
+
     opener: str
     closer: str
     sign: str

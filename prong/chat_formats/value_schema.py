@@ -28,7 +28,7 @@ _UNIONS = ("anyOf", "oneOf")
 
 
 def type_name(value: Any) -> str:
-    """A whole number is an integer, however it is written."""
+    """A value's JSON type. A whole number is an integer, however it is written."""
     return "integer" if type(value) is float and value.is_integer() else _TYPE_NAMES[type(value)]
 
 

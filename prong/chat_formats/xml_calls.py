@@ -39,7 +39,7 @@ _NULLS = [
 
 
 def read_xml_call(calls: Calls, has_opener: bool = True) -> Read[None]:
-    """From after `<function=`. With no opener, only a listed tool's call with a body counts."""
+    """Reads a call after `<function=`. With no opener, only a listed tool with a body counts."""
     source = calls.source
     name = yield from source.span(NAME)
     if not name or not (yield from source.take(">")):

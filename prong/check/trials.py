@@ -33,6 +33,8 @@ _WORDS = "the river old town and a of was in stone bridge people came to see nor
 
 
 class Trials:
+    """Runs probe jobs alone and then in each way of scheduling, and pairs up their answers."""
+
     def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
         """Keeps the weights of `loaded` and not its cache, whose room the trials use."""
         self._config = config
@@ -121,8 +123,8 @@ class Trials:
         ) as engine:
             for jobs in rounds:
                 requests = [engine.prepare([prompt], params) for prompt, params in jobs]
-                replies = [engine.submit(request, False) for request in requests]
-                answers += [answer for reply in replies for answer in reply]
+                streams = [engine.submit(request, False) for request in requests]
+                answers += [answer for stream in streams for answer in stream]
             return answers, engine.stats()
 
     def _other(self) -> _Job:

@@ -164,6 +164,8 @@ def checked_config(model: str, **options: Any) -> EngineConfig:
 
 
 class Settings(EngineOptions, BaseSettings):
+    """Every environment variable: the engine's options, and those of the worker and the server."""
+
     model_config = SettingsConfigDict(
         alias_generator=lambda name: _VARIABLES.get(name, name.upper()), case_sensitive=True
     )

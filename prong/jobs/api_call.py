@@ -14,6 +14,8 @@ _MARKS = ("openai_route", "openai_input", "route")
 
 @dataclass(frozen=True)
 class ApiCall:
+    """A call to an API's route, from the queue or from the HTTP server."""
+
     route: str
     body: Any
     # None where the queue does not say.
@@ -31,7 +33,7 @@ class _ApiCallFields(Fields):
 
 
 def parse_api_call(job_input: Any) -> ApiCall | None:
-    """None for a native job. Raises RequestError."""
+    """The API call in a job's input, or None for a native job. Raises RequestError."""
     if not isinstance(job_input, dict) or all(job_input.get(mark) is None for mark in _MARKS):
         return None
     if job_input.get("openai_route") is not None:
@@ -48,7 +50,7 @@ def parse_api_call(job_input: Any) -> ApiCall | None:
 
 
 def without_route(job_input: Any) -> Any:
-    """A native job may carry these fields as nulls."""
+    """A native job's input without an API call's fields, which it may carry as nulls."""
     if not isinstance(job_input, dict):
         return job_input
     routing = _ApiCallFields.field_names()

@@ -16,6 +16,8 @@ from prong.jobs.validation import find_unknown
 
 @dataclass(frozen=True)
 class Chat:
+    """A prompt given as messages, which the chat template has yet to render."""
+
     messages: list[Message]
     template_kwargs: dict[str, Any]
 
@@ -80,7 +82,7 @@ class _JobFields(SamplingFields):
 
 
 def parse_job(job_input: Any) -> Job:
-    """Checks all that does not depend on the model. Raises RequestError."""
+    """The job in an input, checked as far as it can be with no model. Raises RequestError."""
     if not isinstance(job_input, dict):
         raise RequestError("input", 'should be an object, as in {"input": {"prompt": "Hello"}}')
     fields = _JobFields.parse(_flattened(job_input))

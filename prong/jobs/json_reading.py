@@ -23,7 +23,7 @@ async def read_json_async(data: bytes, source: str) -> Any:
 
 
 def read_json(data: bytes | str, source: str) -> Any:
-    """Raises RequestError, which names `source`."""
+    """The value of a JSON text. Raises RequestError, which names `source`."""
     decoder: Any = json.JSONDecoder()
     try:
         # This reads the BOMs and the UTF-16 that Windows writes.
@@ -52,7 +52,7 @@ def _scan_in_python(decoder: Any) -> None:
 
 
 def has_many_values(text: str, source: str) -> bool:
-    """Raises RequestError as soon as it has counted too many."""
+    """Whether a text would hold the GIL for long in C. Raises RequestError once past a limit."""
     if len(text) <= QUICK_BYTES:
         return False
     # Imported here, so that a worker's start does not wait for numpy.

@@ -116,7 +116,7 @@ _Processors = Annotated[
 
 
 class SamplingFields(StructureFields):
-    """None is a field that the job left out. The defaults are `SamplingParams`'s."""
+    """`SamplingParams` as a job spells them. A field that is None takes its default there."""
 
     n: _Width | None = None
     best_of: _Width | None = None

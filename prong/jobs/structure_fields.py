@@ -92,6 +92,8 @@ class _ResponseFormat(Fields):
 
 
 class StructureFields(Fields):
+    """The fields that ask for a structured output. Those that are given must agree."""
+
     structured_outputs: _StructuredOutputs | None = None
     response_format: _ResponseFormat | None = None
     guided_json: _Schema | None = None

@@ -44,6 +44,8 @@ METHODS = dict.fromkeys(_GENERATING, "POST") | {MODELS: "GET"}
 
 
 class Api:
+    """OpenAI's API over one engine: it routes a call, runs it and returns the reply."""
+
     def __init__(
         self,
         engine: Engine,
@@ -51,7 +53,7 @@ class Api:
         transport: Transport,
         preparing: Preparing = nullcontext,
     ) -> None:
-        """Raises StartupError for a parser that Prong lacks."""
+        """Finds the model's chat format. Raises StartupError for a parser that Prong lacks."""
         self.transport, self._preparing = transport, preparing
         chat_format = detect_format(engine.tokenizer, serving.tool_parser, serving.reasoning_parser)
         self._model = ServedModel(engine, chat_format, next(iter(serving.model_names), "prong"))
@@ -59,7 +61,7 @@ class Api:
         self._created = int(time.time())
 
     async def reply(self, call: ApiCall) -> ApiReply:
-        """Raises RequestError, as a stream may too."""
+        """A call's JSON text, or its events. Raises RequestError, as the stream may too."""
         route, model = find_route(call.route)
         if route is None:
             raise StatusError(

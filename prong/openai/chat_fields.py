@@ -35,6 +35,8 @@ _TEXT_ONLY = "replies are text"
 
 
 class ChatFields(CallFields):
+    """A chat completion's own fields, and those that Prong refuses with advice."""
+
     messages: Annotated[list[Any], Field(max_length=limits.MAX_JSON_VALUES)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False

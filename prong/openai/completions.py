@@ -40,6 +40,8 @@ def _as_batch(prompt: Any) -> Any:
 
 
 class CompletionFields(CallFields):
+    """A text completion's own fields. `prompt` is always read as a batch."""
+
     prompt: Annotated[Many[PromptField], Field(min_length=1), BeforeValidator(_as_batch)]
     echo: bool = False
     suffix: Annotated[Any, only("", advice="write the model's infill tokens in the prompt")] = None

@@ -77,7 +77,7 @@ class Envelope(Translation):
         return b"".join([self._start, *parts[1:], self._end_with_usage()])
 
     def events(self, choices: list[Choice]) -> bytes:
-        """One choice in each, since most clients read only `choices[0]`."""
+        """A stream's next events, with one choice in each: most clients read only `choices[0]`."""
         options = self._options
         end = b'],"usage":null}' if options.include_usage else b"]}"
         parts: list[bytes] = []

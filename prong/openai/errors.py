@@ -33,6 +33,8 @@ class StatusError(RequestError):
 
 
 class ErrorReply(NamedTuple):
+    """An error's HTTP status and JSON body. `event` is its form inside a stream."""
+
     status: int
     body: bytes
 

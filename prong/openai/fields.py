@@ -11,7 +11,7 @@ from prong.jobs.validation import Fields, find_unknown
 
 
 def only(*harmless: Any, advice: str) -> AfterValidator:
-    """For a feature that Prong lacks: the values that do not ask for it."""
+    """A validator for a feature that Prong lacks. `harmless` values do not ask for it."""
 
     def check(value: Any) -> Any:
         if value not in harmless:
@@ -22,6 +22,8 @@ def only(*harmless: Any, advice: str) -> AfterValidator:
 
 
 class StreamOptions(Fields):
+    """OpenAI's `stream_options`, with vLLM's `continuous_usage_stats`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False

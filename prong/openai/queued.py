@@ -12,7 +12,7 @@ from prong.openai.errors import error_reply
 
 
 async def queued_chunks(api: Api, call: ApiCall) -> AsyncGenerator[Any, None]:
-    """Raises RequestError."""
+    """Yields a call's whole response, or its events as text. Raises RequestError."""
     reply = await api.reply(call)
     if isinstance(reply, bytes):
         # The queue would only write it again.
@@ -24,7 +24,7 @@ async def queued_chunks(api: Api, call: ApiCall) -> AsyncGenerator[Any, None]:
 
 
 def queued_failure(call: ApiCall, error: Exception) -> list[Any]:
-    """The job's error is the JSON text of OpenAI's error body."""
+    """The yields that fail a call. The job's error is the JSON text of OpenAI's error body."""
     failure = error_reply(error)
     # A client that is reading a stream sees only its events.
     is_stream = isinstance(call.body, dict) and call.body.get("stream") in (True, "true")

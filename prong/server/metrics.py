@@ -34,6 +34,8 @@ _GAUGES = {
 
 
 class Metrics:
+    """The server's Prometheus metrics: its calls, and the engine's statistics."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         self._requests = Counter(

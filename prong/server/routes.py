@@ -38,7 +38,7 @@ _CLIENT_LEFT = 499
 
 
 class HttpRoutes:
-    """Answers from the moment that the port is open; `ready` brings the model."""
+    """The server's aiohttp handlers. They answer once the port opens; `ready` brings the model."""
 
     def __init__(self, api_key: str | None) -> None:
         self._key = None if api_key is None else os.fsencode(api_key)
@@ -124,7 +124,7 @@ class HttpRoutes:
         reply: AsyncGenerator[bytes, None],
         began: float,
     ) -> int:
-        """Returns the status that the call deserved. Until its first chunk, it raises instead."""
+        """Sends a stream, and returns the status that it deserved. Before a chunk, it raises."""
         async with aclosing(reply) as chunks:
             first = await anext(chunks)
             self._metrics.count_first_chunk(time.monotonic() - began)

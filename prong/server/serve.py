@@ -25,7 +25,7 @@ _BACKLOG = 2048
 
 
 def run_server(settings: Settings, *, on_platform: bool) -> None:
-    """`on_platform` means behind RunPod's load balancer, which checks each caller's key itself."""
+    """Serves until stopped. `on_platform`: behind RunPod's load balancer, which checks keys."""
     if not on_platform:
         require_key(settings)
     asyncio.run(_serve(settings, on_platform))

@@ -40,7 +40,7 @@ class _Measure(NamedTuple):
 
 
 class AnswerLimits:
-    """Raises RequestError, as it is made, for a job whose answer must pass a limit."""
+    """One job's size limits. Making it raises RequestError if the answer must pass one."""
 
     def __init__(
         self, job: Job, requests: Sequence[PreparedRequest], transport: Transport, wording: Wording
@@ -77,7 +77,7 @@ class AnswerLimits:
         ]
 
     def check(self, deltas: list[ChoiceDelta]) -> None:
-        """For a whole answer, before it is written."""
+        """Refuses a whole answer that is too large, before it is written."""
         if self._measures:
             tokens = sum(len(delta.token_ids) for delta in deltas)
             rows = sum(len(delta.prompt_logprobs) - 1 for delta in deltas if delta.prompt_logprobs)

@@ -59,7 +59,7 @@ async def prepare_turn(
     engine: Engine, chat_format: ChatFormat, job: Job, tools: Tools | None, choice: ToolChoice,
     parallel: bool,
 ) -> ChatTurn:  # fmt: skip
-    """`tools` and their `choice` are in OpenAI's form, as chat templates read them."""
+    """Renders a chat and prepares its requests. `tools` and `choice` are in OpenAI's form."""
     [chat], params = job.prompts, job.params
     assert isinstance(chat, Chat)
 

@@ -41,7 +41,7 @@ QUICK_BYTES = 300_000
 
 
 class ChoiceWriter:
-    """Words one job's deltas."""
+    """Turns one job's deltas into native choices."""
 
     def __init__(self, engine: Engine, job: Job, requests: Sequence[PreparedRequest]) -> None:
         self._requests, self._n = requests, job.params.n
@@ -49,7 +49,7 @@ class ChoiceWriter:
         self._token_text = engine.tokenizer.token_text
 
     def write(self, deltas: list[ChoiceDelta]) -> list[Choice]:
-        """Empty where the deltas hold nothing that the caller asked for."""
+        """A choice for each delta that holds something that the caller asked for."""
         choices = self.outlines(deltas)
         for choice in choices:
             for key in ("logprobs", "prompt_logprobs"):

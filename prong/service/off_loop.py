@@ -37,7 +37,7 @@ class _Timer:
 
 
 async def off_loop(work: Callable[[Checkpoint], _Result]) -> _Result:
-    """`work` may be interrupted at a checkpoint, and run again. Cancelling the task ends it."""
+    """Runs `work` on a thread. A checkpoint may restart it, and cancelling the task ends it."""
     loop = asyncio.get_running_loop()
     for threads, seconds in ((_SHORT, _SHORT_S), (_LONG, limits.MAX_PREPARATION_S)):
         timer = _Timer(seconds)

@@ -19,7 +19,7 @@ def posted_bytes(value: Any) -> int:
 
 
 def result_room() -> int:
-    """For a job's result, which is the list of all its yields."""
+    """The bytes that a job's result may take, which is the list of all its yields."""
     return limits.MAX_RESULT_BYTES - _WRAPPER_BYTES
 
 

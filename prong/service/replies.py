@@ -58,7 +58,7 @@ class Translation(ABC):
 
 
 async def reply(engine: Engine, call: Translation, transport: Transport) -> ApiReply:
-    """Raises RequestError, as a stream may too."""
+    """A call's JSON text, or its events. Raises RequestError, as the stream may too."""
     writer = ChoiceWriter(engine, call.job, call.requests)
     outputs = run_job(engine, call.job, call.requests, transport, call.wording)
     if call.job.stream:

@@ -21,7 +21,7 @@ _SWITCH_INTERVAL_S = 0.0005
 
 
 def load_engine(config: EngineConfig) -> Engine:
-    """Reads the model's files while torch is imported. Raises StartupError."""
+    """Loads an engine, reading the model's files while torch is imported. Raises StartupError."""
     with Loading(config) as loading:
         with loading.phase("imports"):
             from prong.engine.engine import Engine
@@ -29,7 +29,7 @@ def load_engine(config: EngineConfig) -> Engine:
 
 
 def start_engine(config: EngineConfig) -> Engine:
-    """For a process that is Prong's own: it also tunes the whole interpreter for serving."""
+    """Loads an engine in a process that is Prong's own, and tunes the interpreter for serving."""
     logger.info("Loading %s", config.model)
     # Set first, since the threads that load take turns too.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)

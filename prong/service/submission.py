@@ -46,7 +46,7 @@ async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
 
 
 async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> list[int]:
-    """`make_chat` runs on the thread that renders."""
+    """A chat's token ids. `make_chat` runs on the thread that renders."""
     loop = asyncio.get_running_loop()
     text = await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
     encode = partial(_encode, engine, job, text, "messages")
@@ -63,7 +63,7 @@ def submitted(outputs: OutputStream) -> Iterator[OutputStream]:
 
 
 def verified(request: PreparedRequest, outputs: OutputStream) -> Iterator[list[ChoiceDelta]]:
-    """The reply's deltas, with a choice's last held back until its answer has passed."""
+    """The stream's deltas, with a choice's last held back until its answer has passed."""
     if (check := request.check) is None:
         yield from outputs
         return
@@ -76,7 +76,7 @@ def verified(request: PreparedRequest, outputs: OutputStream) -> Iterator[list[C
 
 @asynccontextmanager
 async def submitted_async(outputs: OutputStream) -> AsyncIterator[OutputStream]:
-    """Also aborts when the current task is cancelled or fails.
+    """As `submitted`, but it also aborts when the current task is cancelled or fails.
 
     A generator whose consumer is cancelled between two chunks is closed only by the garbage
     collector, and until then its job would go on generating.
@@ -111,7 +111,7 @@ def _render(engine: Engine, chat: Chat) -> str:
 
 
 def _encode(engine: Engine, job: Job, text: str, field: str, checkpoint: Checkpoint) -> list[int]:
-    """Holds no more of a long text's ids than could be used."""
+    """A text's ids. It holds no more of a long text's than could be used."""
     if _too_long(engine, job, len(text)):
         raise _refusal(engine, job, field, len(text))
     context, keep = engine.max_model_len, job.params.truncate_prompt_tokens

@@ -11,7 +11,7 @@ _LEAST_REST_S, _MOST_REST_S = 0.004, 0.1
 
 @dataclass
 class Transport:
-    """Shared by the jobs of one event loop. The default is a caller in this process.
+    """The way out for one event loop's replies. The default is a caller in this process.
 
     Sending a chunk takes the GIL from the engine. So with many streams open, each rests between
     two chunks, while its tokens gather, to keep all together near `chunks_per_s`.

@@ -10,7 +10,7 @@ _USAGE_BYTES = 100
 
 
 class VllmWrapper:
-    """For one job, since `usage` is a running total over its choices."""
+    """Puts one job's chunks in worker-vllm's shape, with `usage` as a running total."""
 
     def __init__(self, n: int) -> None:
         self._output_tokens = [0] * n

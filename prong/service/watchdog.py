@@ -17,13 +17,15 @@ STALL_LIMIT_S = {"cuda": 300.0, "cpu": 1800.0}
 
 
 class Watchdog:
+    """Tells whoever polls it when the engine has died, or is stuck in a step."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._stall_limit_s = STALL_LIMIT_S[engine.device_type]
         self._fault: str | None = None
 
     def find_fault(self) -> str | None:
-        """Once found, a fault stays, even if the step ends after all."""
+        """Why the engine is lost, if it is. A fault stays, even if the step ends after all."""
         self._fault = self._fault or self._engine.failure
         if not self._fault and self._engine.stalled_for() > self._stall_limit_s:
             self._fault = f"stalled for over {self._stall_limit_s:g} s in one step"
@@ -31,7 +33,7 @@ class Watchdog:
 
 
 def abandon(fault: str) -> NoReturn:
-    """An orderly exit would wait for the engine's thread and its device."""
+    """Logs the fault and exits at once: an orderly exit would wait for the engine's thread."""
     logger.error("The engine is lost (%s); exiting so that RunPod replaces this worker", fault)
     exit_now(1)
 

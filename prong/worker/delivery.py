@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class Delivery:
+    """Runs one taken job through the handler, and posts what it yields to RunPod."""
+
     def __init__(self, client: QueueClient, job: TakenJob) -> None:
         self._client, self._job = client, job
         self._stream_has_ended = False

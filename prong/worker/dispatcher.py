@@ -46,6 +46,8 @@ class _Running(NamedTuple):
 
 
 class Dispatcher:
+    """Polls RunPod's queue for jobs and stops, and runs each job's `Delivery` as a task."""
+
     def __init__(
         self,
         client: QueueClient,

@@ -15,6 +15,8 @@ _FIRST_JOBS = 16
 
 
 class Intake:
+    """Sizes each poll by the engine's room, less the jobs that are still on their way to it."""
+
     def __init__(self, engine: Engine, max_jobs: int) -> None:
         self._engine, self._max_jobs = engine, max_jobs
         self._preparing = 0
@@ -29,7 +31,7 @@ class Intake:
             self._preparing -= 1
 
     def jobs_wanted(self, held: int) -> int:
-        """`held` counts all the worker's jobs, those that only have posts left included."""
+        """How many jobs to ask for. `held` counts all here, even those with only posts left."""
         stats = self._engine.stats()
         if stats.waiting_jobs:
             return 0

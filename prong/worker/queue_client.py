@@ -34,6 +34,8 @@ _POST_HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-url
 
 
 class QueueUrls(NamedTuple):
+    """The addresses of the queue's four calls, as the SDK gives them."""
+
     # For a given number of jobs.
     take: Callable[[int], str]
     stops: str | None
@@ -51,6 +53,8 @@ class DeliveryError(InternalError):
 
 
 class QueueClient:
+    """The HTTP client of RunPod's queue. It repeats a failed post only where that is safe."""
+
     def __init__(self, session: ClientSession, urls: QueueUrls) -> None:
         self._session, self._urls = session, urls
         self.has_stops = urls.stops is not None
@@ -72,11 +76,11 @@ class QueueClient:
         return list(map(str, (reply or {}).get("jobsToStop") or ()))
 
     async def post_chunk(self, job_id: str, body: bytes) -> None:
-        """Raises DeliveryError. RunPod appends chunks, so one that may be there is not resent."""
+        """Posts a chunk, or raises DeliveryError. One that may have arrived is not resent."""
         await self._post("a chunk", self._urls.chunk, job_id, body, _surely_did_not_arrive)
 
     async def post_result(self, job_id: str, body: bytes) -> None:
-        """Raises DeliveryError. A job has only one result, so sending it again does no harm."""
+        """Posts the result, or raises DeliveryError. A job has only one, so resending is safe."""
         await self._post("the result", self._urls.result, job_id, body, _may_pass)
 
     async def _post(
@@ -109,7 +113,7 @@ def failure_status(error: Exception) -> int | None:
 
 
 def describe_failure(error: Exception) -> str:
-    """Leaves out the error's own message, which holds the URL."""
+    """A failure's status or type. Its own message is left out, since that holds the URL."""
     status = failure_status(error)
     return f"status {status}" if status else type(error).__name__
 

@@ -21,7 +21,7 @@ _SDK_DEFAULTS = {
 
 
 def run_worker(settings: Settings, *, through_queue: bool) -> None:
-    """Without `through_queue` it runs the SDK's test server, which reads its own flags."""
+    """Runs the worker. Without `through_queue`, the SDK's test server, which reads its flags."""
     config = settings.engine_config(on_platform=through_queue)
     for name, value in _SDK_DEFAULTS.items():
         os.environ[name] = os.environ.get(name) or value

@@ -21,7 +21,7 @@ from prong.worker.queue_client import QueueClient, QueueUrls
 
 
 def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) -> None:
-    """Returns once SIGTERM has let the running jobs finish, or a fault has failed them."""
+    """Takes jobs until SIGTERM has let the running ones finish, or a fault has failed them."""
 
     async def dispatch() -> None:
         urls = QueueUrls(

@@ -19,6 +19,8 @@ _OUTLINE_DEPTHS = (3, 1)
 
 
 class TakenJob(NamedTuple):
+    """A job from the queue, with the `refusal` to fail it with if it could not be read."""
+
     id: str
     # With a `refusal`, only its outer levels.
     envelope: dict[str, Any]
@@ -26,7 +28,7 @@ class TakenJob(NamedTuple):
 
 
 async def read_jobs(reply: bytes) -> list[TakenJob]:
-    """`reply` is the JSON of one job, or of a list of them."""
+    """The jobs in `reply`, which is the JSON of one job or of a list of them."""
     listed = reply if reply.lstrip().startswith(b"[") else b"[%b]" % reply
     try:
         read = [(each, None) for each in await read_json_async(listed, "input") if each]
