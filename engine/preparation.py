@@ -251,11 +251,8 @@ class Preparer:
 def _host_cost(params: SamplingParams, token_filter: TokenFilter) -> HostCost:
     if (structure := params.structure) is not None:
         is_tangled = structure.kind == "grammar" and structure.may_be_ambiguous
-        return (
-            HostCost.UNBOUNDED
-            if is_tangled or len(structure.spec) > _LARGE_STRUCTURE
-            else HostCost.BOUNDED
-        )
+        is_large = len(structure.spec) > _LARGE_STRUCTURE
+        return HostCost.UNBOUNDED if is_tangled or is_large else HostCost.BOUNDED
     is_slight = token_filter.is_fixed and not (
         params.force_words
         or params.logits_processors

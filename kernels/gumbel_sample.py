@@ -27,16 +27,9 @@ from .tables import (
 )
 
 ROW, LENGTH, TARGET, KEY_LOW, KEY_HIGH, SCORES_ROW, INVERSE_TEMPERATURE, NOISE = offsets(
-    DRAW,
-    "row",
-    "length",
-    "target",
-    "key_low",
-    "key_high",
-    "scores_row",
-    "inverse_temperature",
+    DRAW, "row", "length", "target", "key_low", "key_high", "scores_row", "inverse_temperature",
     "noise",
-)
+)  # fmt: skip
 TOKEN, LOGIT, NORMALISER = offsets(OUTCOME, "token", "logit", "normaliser")
 OUTCOME_WORDS = tl.constexpr(words(OUTCOME))
 NOTHING, BROKEN = tl.constexpr(NO_TOKEN), tl.constexpr(BROKEN_LOGITS)
@@ -174,14 +167,6 @@ def gumbel_sample(
         _pick_in_chunks, (draws, chunks), leaders, logits, table, vocab, CHUNK=CHUNK, num_warps=8
     )
     launch(
-        _gumbel_sample,
-        (draws,),
-        outcomes,
-        next_tokens,
-        leaders,
-        logits,
-        chunk_sums,
-        table,
-        vocab,
+        _gumbel_sample, (draws,), outcomes, next_tokens, leaders, logits, chunk_sums, table, vocab,
         chunks,
-    )
+    )  # fmt: skip

@@ -109,11 +109,6 @@ def top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, requests:
     Past the values above -inf, its entries score -inf. `requests` only sizes the grid."""
     source = entries.view(torch.float32) if logits is None else logits
     launch(
-        _top_entries,
-        (requests,),
-        entries,
-        source,
-        table,
-        OF_ENTRIES=logits is None,
-        num_warps=WARPS,
-    )
+        _top_entries, (requests,), entries, source, table,
+        OF_ENTRIES=logits is None, num_warps=WARPS,
+    )  # fmt: skip

@@ -23,11 +23,8 @@ TopKRequest = tuple[int, int, int, TokenMask | None, int, int, float]
 
 
 def most_words(draws: int, vocab_size: int) -> int:
-    each = (
-        words(DRAW)
-        + MOST_TOP_K_REQUESTS * words(TOP_K_REQUEST)
-        + _MOST_MASKS * mask_words(vocab_size)
-    )
+    requests = MOST_TOP_K_REQUESTS * words(TOP_K_REQUEST)
+    each = words(DRAW) + requests + _MOST_MASKS * mask_words(vocab_size)
     return HEADER_WORDS + draws * (each + 2 * MAX_BIAS_ENTRIES)
 
 

@@ -98,7 +98,7 @@ class Sampler:
             self._launch_run(plan, run, top_k, failures)
             outcomes.append(download(buffers.outcomes[: len(run)]))
         if top_k.selections:
-            table = self._beam_table(top_k.groups, top_k.selections)
+            table = to_device(beam_table(top_k.groups, top_k.selections), self._device)
             top_entries(buffers.entries, None, table, len(top_k.selections))
             if top_k.groups:
                 self._follow(buffers.entries, table, len(top_k.groups))
@@ -156,12 +156,7 @@ class Sampler:
         chosen = np.zeros(len(move.place.rows), ENTRY)
         chosen["beam"][: len(move.parents)] = move.parents
         entries = to_device(chosen.view(np.int32).reshape(len(chosen), -1), self._device)
-        self._follow(entries, self._beam_table([(move.place, 0)], []), 1)
-
-    def _beam_table(
-        self, groups: list[tuple[BeamRows, int]], top_k: list[tuple[float, ...]]
-    ) -> Tensor:
-        return to_device(beam_table(groups, top_k), self._device)
+        self._follow(entries, to_device(beam_table([(move.place, 0)], []), self._device), 1)
 
     def _follow(self, entries: Tensor, table: Tensor, groups: int) -> None:
         cache = self._decoder.cache

@@ -147,15 +147,11 @@ class Tokenizer:
         """The token sequences of a bad word, without and with a leading space."""
         bare = word.lstrip() or word
         forms = [bare, " " + bare] if bare else []
+        encodings = self.encode_verbatim(forms, "bad_words")
         # Only the ordinary encoding can name a special token.
-        encodings = self.encode_verbatim(forms, "bad_words") + _encode(
-            self._backend, forms[:1], "bad_words"
-        )
-        return [
-            ids
-            for ids in dict.fromkeys(map(tuple, encodings))
-            if ids and max(ids) < self.vocab_size
-        ]
+        encodings += _encode(self._backend, forms[:1], "bad_words")
+        distinct = dict.fromkeys(map(tuple, encodings))
+        return [ids for ids in distinct if ids and max(ids) < self.vocab_size]
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")

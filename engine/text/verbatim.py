@@ -30,12 +30,8 @@ def verbatim_encoder(backend: Any) -> Any:
 
     encoder = Tokenizer.from_str(orjson.dumps(spec).decode())
     encoder.model = backend.model
-    encoder.add_tokens(
-        [
-            AddedToken(token.content, normalized=False, special=token.special)
-            for _, token in sorted(backend.get_added_tokens_decoder().items())
-        ]
-    )
+    added = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
+    encoder.add_tokens([AddedToken(t.content, normalized=False, special=t.special) for t in added])
     encoder.encode_special_tokens = True
     return encoder
 

@@ -9,6 +9,7 @@ from ..errors import StartupError
 from .token_search import TokenSearch
 
 _SENTENCEPIECE_SPACE = "▁"
+_SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write printable bytes as themselves, and the rest from U+0100 upwards.
@@ -42,13 +43,7 @@ def _read_decoder(decoder: Mapping[str, Any]) -> tuple[Callable[[str], bytes], b
     is_sentencepiece = "Metaspace" in steps or (
         "Replace" in steps and steps["Replace"]["pattern"] == {"String": _SENTENCEPIECE_SPACE}
     )
-    if is_sentencepiece and steps.keys() <= {
-        "Metaspace",
-        "Replace",
-        "ByteFallback",
-        "Fuse",
-        "Strip",
-    }:
+    if is_sentencepiece and steps.keys() <= _SENTENCEPIECE_STEPS:
         strips = ("Strip" in steps and steps["Strip"]["start"] > 0) or (
             "Metaspace" in steps and steps["Metaspace"]["prepend_scheme"] != "never"
         )

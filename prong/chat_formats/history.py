@@ -12,9 +12,7 @@ from prong.chat_formats.lark import schema_text
 from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Tools
 from prong.engine.errors import RequestError
-from prong.engine.text.chat_repairs import arguments_object
-
-Message = dict[str, Any]
+from prong.engine.text.chat_repairs import Message, arguments_object
 
 _SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{SHORT_ID_CHARS}}}")
 

@@ -93,16 +93,8 @@ ANALYSIS = ReasoningSyntax(f"{CHANNEL}analysis{MESSAGE}", END, CHANNEL)
 
 # Where the signs of several are found, the first wins.
 CALL_SYNTAXES = (
-    HARMONY,
-    GEMMA,
-    QWEN_XML,
-    HERMES,
-    MISTRAL_NAMED,
-    MISTRAL,
-    PHI_FUNCTOOLS,
-    PHI,
-    LLAMA,
-)
+    HARMONY, GEMMA, QWEN_XML, HERMES, MISTRAL_NAMED, MISTRAL, PHI_FUNCTOOLS, PHI, LLAMA,
+)  # fmt: skip
 REASONING_SYNTAXES = (ANALYSIS, GEMMA_THOUGHT, MISTRAL_THINK, THINK)
 
 # vLLM's names. Of several syntaxes the template picks one, or else the last is taken.

@@ -118,9 +118,8 @@ class Trials:
         sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
         runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
         answers: list[Answer] = []
-        with Engine(
-            config, Loaded(self._model, self._tokenizer, runner, self._processors)
-        ) as engine:
+        loaded = Loaded(self._model, self._tokenizer, runner, self._processors)
+        with Engine(config, loaded) as engine:
             for jobs in rounds:
                 requests = [engine.prepare([prompt], params) for prompt, params in jobs]
                 streams = [engine.submit(request, False) for request in requests]

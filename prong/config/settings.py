@@ -202,13 +202,8 @@ class Settings(EngineOptions, BaseSettings):
         }
 
     def serving(self) -> Serving:
-        names = (self.served_name, self.model or LOCAL_MODEL)
-        return Serving(
-            tuple(filter(None, names)),
-            self.output_format,
-            self.tool_call_parser,
-            self.reasoning_parser,
-        )
+        names = tuple(filter(None, (self.served_name, self.model or LOCAL_MODEL)))
+        return Serving(names, self.output_format, self.tool_call_parser, self.reasoning_parser)
 
     def engine_config(self, *, on_platform: bool) -> EngineConfig:
         if self.model is None and on_platform:

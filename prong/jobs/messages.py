@@ -4,11 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from prong.engine.text.chat_repairs import calls_of
+from prong.engine.text.chat_repairs import Message, calls_of
 from prong.jobs import limits
 from prong.jobs.field_types import Many, checked_json
-
-Message = dict[str, Any]
 
 
 def _text_of(part: Any) -> str:

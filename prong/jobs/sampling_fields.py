@@ -72,8 +72,7 @@ _Seed = Annotated[
     AfterValidator(lambda seed: None if seed == -1 else seed),
 ]
 _Biases = Annotated[
-    dict[TokenId, Annotated[float, Field(ge=-100, le=100)]],
-    BeforeValidator(_few_biases),
+    dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
 ]
 _FROZEN = AfterValidator(tuple)
 _Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]

@@ -94,8 +94,5 @@ class _ChatCompletion(Envelope):
 
     def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(token_id)
-        return {
-            "token": data.decode(errors="replace"),
-            "logprob": finite(logprob),
-            "bytes": [*data],
-        }
+        text = data.decode(errors="replace")
+        return {"token": text, "logprob": finite(logprob), "bytes": [*data]}
