@@ -17,7 +17,7 @@ from .errors import EngineStoppedError
 from .loading import Loaded
 from .output_stream import OutputStream, wake
 from .preparation import Preparer
-from .request import Checkpoint, OutputLimit, SamplingParams, go_on
+from .request import OutputLimit, SamplingParams, Tick, go_on
 from .scheduling.cache_group import CacheGroup
 from .scheduling.kv_cache_manager import KVCacheManager
 from .scheduling.recurrent_states import RecurrentStateCache
@@ -71,10 +71,10 @@ class Engine:
         self._thread.start()
 
     def prepare(
-        self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
+        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick = go_on
     ) -> list[PreparedRequest]:
         """A call's requests, one for each prompt. Raises RequestError, and can take seconds."""
-        return self._preparer.prepare(prompts, params, checkpoint)
+        return self._preparer.prepare(prompts, params, tick)
 
     def submit(
         self, requests: list[PreparedRequest], stream: bool, limits: Sequence[OutputLimit] = ()
@@ -94,7 +94,9 @@ class Engine:
         # Read before the calls, so that a job on its way between the two is never missed.
         arriving = self._submitted - self._added
         calls, pool = list(self._stepper.calls.values()), scheduler.cache_manager.pool
-        running = sum(bool(call.running or call.is_paused) for call in calls)
+        running = sum(
+            bool(call.running or call.is_paused or call.work.is_pending) for call in calls
+        )
         return EngineStats(
             **vars(self._stepper.totals),
             running_jobs=running,

@@ -39,7 +39,7 @@ class BrokenLogitsError(InternalError):
 
 
 class PreparationInterruptedError(Exception):
-    """A checkpoint ended a preparation, which says nothing against the job."""
+    """A preparation's `Tick` ended it, which says nothing against the job."""
 
 
 class StartupError(Exception):

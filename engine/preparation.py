@@ -20,8 +20,8 @@ from .request import (
     MAX_CALL_TOKENS,
     MAX_CHOICES,
     MAX_TOP_LOGPROBS,
-    Checkpoint,
     SamplingParams,
+    Tick,
     go_on,
 )
 from .sampling.processors import Processors
@@ -68,22 +68,22 @@ class Preparer:
             self._checkers.close()
 
     def prepare(
-        self, prompts: Iterable[list[int]], params: SamplingParams, checkpoint: Checkpoint = go_on
+        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick = go_on
     ) -> list[PreparedRequest]:
         """A request for each prompt. What they share is made once."""
         width = params.best_of or params.n
-        fitted = self._fit_prompts(prompts, params.truncate_prompt_tokens, checkpoint)
+        fitted = self._fit_prompts(prompts, params.truncate_prompt_tokens, tick)
         self._check(params, width)
         check = self._answer_check(params)
         structure = params.structure
-        constraint = self._compiler.compile(structure, checkpoint) if structure else None
+        constraint = self._compiler.compile(structure, tick) if structure else None
         lengths = [self._max_tokens(len(prompt), params, width, constraint) for prompt in fitted]
 
         tokenizer, vocab_size = self._tokenizer, self._model.vocab_size
-        spellings = self._bad_spellings(params.bad_words, checkpoint)
+        spellings = self._bad_spellings(params.bad_words, tick)
         token_filter = TokenFilter(params, self._eos_ids, spellings, vocab_size)
         calls, words = params.logits_processors, params.force_words
-        phrases = PhraseProgress.start(tokenizer, words, checkpoint) if words else None
+        phrases = PhraseProgress.start(tokenizer, words, tick) if words else None
         make_hook = self._processors.hook_factory(calls) if calls else None
         blank_text = Detokenizer.start(
             tokenizer,
@@ -96,7 +96,7 @@ class Preparer:
         salt = b"" if params.cache_salt is None else salted(b"", params.cache_salt.encode())
         requests = []
         for position, (prompt, max_tokens) in enumerate(zip(fitted, lengths, strict=True)):
-            checkpoint()
+            tick()
             text = blank_text.after(prompt, afresh=constraint is not None)
             if params.use_beam_search:
                 # The first call indexes the vocabulary, which must not hold up a step.
@@ -110,7 +110,7 @@ class Preparer:
                 width=width,
                 sampler_config=sampler_config(len(prompt)),
                 filter=token_filter.for_prompt(prompt),
-                text=text,
+                detokenizer=text,
                 constraint=constraint,
                 phrases=phrases,
                 make_hook=make_hook,
@@ -133,11 +133,9 @@ class Preparer:
             return self._fit_beams(prompt_length, width, max_tokens, params.max_tokens is None)
         return max_tokens
 
-    def _bad_spellings(
-        self, words: Iterable[str], checkpoint: Checkpoint
-    ) -> Iterator[tuple[int, ...]]:
+    def _bad_spellings(self, words: Iterable[str], tick: Tick) -> Iterator[tuple[int, ...]]:
         for word in words:
-            checkpoint()
+            tick()
             yield from self._tokenizer.spellings(word)
 
     def _answer_check(self, params: SamplingParams) -> AnswerCheck | None:
@@ -160,11 +158,11 @@ class Preparer:
         return AnswerCheck(params.structure, self._checkers, endings)
 
     def _fit_prompts(
-        self, prompts: Iterable[list[int]], keep: int | None, checkpoint: Checkpoint
+        self, prompts: Iterable[list[int]], keep: int | None, tick: Tick
     ) -> list[list[int]]:
         fitted, tokens = [], 0
         for prompt in prompts:
-            checkpoint()
+            tick()
             fitted.append(self._fit_prompt(prompt, keep))
             if (tokens := tokens + len(fitted[-1])) > MAX_CALL_TOKENS:
                 problem = f"the prompts should have at most {MAX_CALL_TOKENS:,} tokens in all"

@@ -15,14 +15,14 @@ STRUCTURE_FIELD = "structured_outputs"
 
 FinishReason = Literal["stop", "length"]
 # Called between the small parts of a long preparation. It may raise, to end the preparation.
-Checkpoint = Callable[[], None]
+Tick = Callable[[], None]
 
 # About what these take in JSON.
 _DELTA_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 100, 7, 60
 
 
 def go_on() -> None:
-    """The checkpoint of a preparation that nothing ends."""
+    """The tick of a preparation that nothing ends."""
 
 
 class SentSchema(NamedTuple):

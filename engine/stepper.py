@@ -69,7 +69,7 @@ class Stepper:
         self._wake()
 
     def attend_to(self, outputs: OutputStream) -> None:
-        """Ends a call that was aborted, or resumes one whose reader has caught up."""
+        """Follows a change in a call: an abort, a reader that caught up, or work that ended."""
         if (call := self.calls.get(outputs)) is not None:
             call.is_paused = outputs.is_behind
             if outputs.is_aborted:
@@ -145,7 +145,7 @@ class Stepper:
             if not generation.done:
                 flight.scored.append((generation, positions, len(plan.configs)))
                 generation.plan_scoring(positions, first_token, plan)
-        for generation, ready in step.ready:
+        for generation, ready in step.ready.items():
             call, first_draw = _call_of(generation), len(plan.configs)
             if generation.is_held:
                 # Its masks are late. A recurrent state cannot take back the token just computed.
@@ -221,6 +221,7 @@ class Stepper:
                     self._follow_up(call, generation)
             except Exception as error:
                 self._fail(call, error)
+            call.is_paused = call.work.is_overdue or call.outputs.is_behind
             if not call.work.is_pending:
                 self._working.pop(call, None)
 

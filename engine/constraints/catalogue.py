@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby
 
-from ..request import Checkpoint, go_on
+from ..request import Tick, go_on
 from ..text.tokenizer import Tokenizer
 from ..token_mask import TokenMask, mask_of, mask_words
 from .constraint import FIELD, structure_error
@@ -32,7 +32,7 @@ class Catalogue:
         tokenizer: Tokenizer,
         options: Sequence[str],
         non_text_ids: frozenset[int],
-        checkpoint: Checkpoint = go_on,
+        tick: Tick = go_on,
     ) -> None:
         if not options:
             raise structure_error("choice is empty; list at least one option")
@@ -40,7 +40,7 @@ class Catalogue:
         self.most_tokens = 0
         paths: list[str] = []
         for batch in _batches(options):
-            checkpoint()
+            tick()
             for option, ids in zip(batch, tokenizer.encode_verbatim(batch, FIELD), strict=True):
                 if (
                     b"".join(map(tokenizer.token_bytes, ids)) != option.encode()

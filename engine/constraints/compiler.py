@@ -3,7 +3,7 @@
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from ..request import Checkpoint, Structure, go_on
+from ..request import Structure, Tick, go_on
 from ..text.tokenizer import Tokenizer
 from .catalogue import Catalogue
 from .constraint import CompiledStructure, Constraint, blamed_on
@@ -28,16 +28,16 @@ class StructureCompiler:
         self._grammars: GrammarCompiler | None = None
         self._grammars_lock = Lock()
 
-    def compile(self, structure: Structure, checkpoint: Checkpoint = go_on) -> Constraint:
+    def compile(self, structure: Structure, tick: Tick = go_on) -> Constraint:
         """A constraint at the start of its text, for the caller alone."""
         with blamed_on(structure.sent_as):
             key = structure.kind, structure.spec
-            compiled = self._cache.get(key, lambda: self._build(structure, checkpoint), checkpoint)
+            compiled = self._cache.get(key, lambda: self._build(structure, tick), tick)
             return compiled.start(structure.sent_as)
 
-    def _build(self, structure: Structure, checkpoint: Checkpoint) -> CompiledStructure:
+    def _build(self, structure: Structure, tick: Tick) -> CompiledStructure:
         if not isinstance(structure.spec, str):
-            return Catalogue(self._tokenizer, structure.spec, self._non_text_ids, checkpoint)
+            return Catalogue(self._tokenizer, structure.spec, self._non_text_ids, tick)
         lark = _lark(structure.kind, structure.spec)
         with self._grammars_lock:
             if self._grammars is None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import Lock
 from typing import TypeVar
 
 import numpy as np
@@ -98,6 +99,8 @@ class Grammar:
         self._tokenizer = tokenizer
         self._lark = lark + _ALLOW_EVERY_SPELLING
         self.text_mask = text_mask
+        # Its matchers share a lexer, and llguidance waits for that without letting go of the GIL.
+        self.lock = Lock()
         self.origin = self._new_matcher()
         if self.origin.is_error():
             raise ValueError(self.origin.get_error())
@@ -154,11 +157,12 @@ class GrammarConstraint:
         return self._run(LLMatcher.is_accepting)
 
     def _run(self, step: Callable[[LLMatcher], _Result]) -> _Result:
-        result = step(self._matcher)
-        if self._has_failed() and not _PARSER_LIMIT.search(self._matcher.get_error()):
-            # All copies of a matcher share one lexer, which other jobs may have filled or broken.
-            self._replay_on_new_lexer()
+        with self._grammar.lock:
             result = step(self._matcher)
+            if self._has_failed() and not _PARSER_LIMIT.search(self._matcher.get_error()):
+                # Other jobs may have filled or broken the lexer.
+                self._replay_on_new_lexer()
+                result = step(self._matcher)
         if self._has_failed():
             cause = cause_of(self._matcher.get_error(), keep_position=False)
             raise RequestError(

@@ -12,7 +12,7 @@ from operator import or_
 from weakref import WeakValueDictionary
 
 from ..errors import RequestError
-from ..request import Checkpoint, go_on
+from ..request import Tick, go_on
 from ..text.matching import MatchState
 from ..text.tokenizer import Tokenizer
 
@@ -22,9 +22,7 @@ ForceWords = tuple[tuple[str, ...], ...]
 class _Phrases:
     """What all the beams of a call share. A set of requirements is a bit each."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, force_words: ForceWords, checkpoint: Checkpoint
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, force_words: ForceWords, tick: Tick) -> None:
         if not all(phrases and all(phrases) for phrases in force_words):
             raise RequestError("force_words", "holds an empty phrase or list; leave it out")
         self.tokenizer = tokenizer
@@ -34,7 +32,7 @@ class _Phrases:
         self._natural: dict[str, tuple[array[int], array[int]]] = {}
         for index, phrases in enumerate(force_words):
             for phrase in phrases:
-                checkpoint()
+                tick()
                 natural = self._natural_tokens(phrase)
                 key = phrase.encode().decode("latin-1")
                 self._natural[key] = natural
@@ -107,9 +105,9 @@ class PhraseProgress:
 
     @classmethod
     def start(
-        cls, tokenizer: Tokenizer, force_words: ForceWords, checkpoint: Checkpoint = go_on
+        cls, tokenizer: Tokenizer, force_words: ForceWords, tick: Tick = go_on
     ) -> "PhraseProgress":
-        phrases = _Phrases(tokenizer, force_words, checkpoint)
+        phrases = _Phrases(tokenizer, force_words, tick)
         # Their first use reads the whole vocabulary, which must not hold up a step.
         _ = tokenizer.vocabulary.ids_by_bytes, tokenizer.max_token_chars
         return phrases.progress(MatchState.start(phrases.requirements), 0)

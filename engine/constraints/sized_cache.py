@@ -7,9 +7,9 @@ from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
 from ..errors import PreparationInterruptedError
-from ..request import Checkpoint, go_on
+from ..request import Tick, go_on
 
-_CHECKPOINT_S = 0.05
+_TICK_S = 0.05
 
 
 class Sized(Protocol):
@@ -31,9 +31,7 @@ class SizedCache(Generic[_Value]):
         self._building: dict[Hashable, Future[_Value]] = {}
         self._lock = Lock()
 
-    def get(
-        self, key: Hashable, build: Callable[[], _Value], checkpoint: Checkpoint = go_on
-    ) -> _Value:
+    def get(self, key: Hashable, build: Callable[[], _Value], tick: Tick = go_on) -> _Value:
         """The key's value. Callers that miss together share one `build`, and what it raises.
 
         If its own caller interrupts it, another takes over.
@@ -41,8 +39,8 @@ class SizedCache(Generic[_Value]):
         while True:
             outcome = self._outcome(key, build)
             while not outcome.done():
-                checkpoint()
-                wait([outcome], _CHECKPOINT_S)
+                tick()
+                wait([outcome], _TICK_S)
             if not isinstance(outcome.exception(), PreparationInterruptedError):
                 return outcome.result()
 

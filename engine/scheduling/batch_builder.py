@@ -27,7 +27,7 @@ class Step(Generic[G]):
     forward: ForwardPlan = field(default_factory=ForwardPlan)
     # A group, prompt positions to score, and the index in the step of the first one's token.
     scored: list[tuple[G, range, int]] = field(default_factory=list)
-    ready: list[tuple[G, list[Ready]]] = field(default_factory=list)
+    ready: dict[G, list[Ready]] = field(default_factory=dict)
     drafted: int = 0
 
 
@@ -67,7 +67,7 @@ class BatchBuilder(Generic[G]):
                 if not behind or (self._catch_up(group, stem, sequence, behind) and self._is_paged):
                     caught_up.append(sequence)
         if caught_up and not (group.lockstep and len(caught_up) < group.size):
-            self.step.ready.append((group, self._last_tokens(group, stem, caught_up)))
+            self.step.ready.setdefault(group, []).extend(self._last_tokens(group, stem, caught_up))
 
     def _extend_stem(self, group: G, stem: Stem) -> None:
         start = stem.computed

@@ -82,7 +82,7 @@ class Call:
         # Sequences, over all its groups.
         self.running = 0
         self.most_running = sequences
-        # Its reader is behind: it does not advance, and is the first to give up its room.
+        # It waits for its reader, or for a long mask, and is the first to give up its room.
         self.is_paused = False
 
 

@@ -1,17 +1,22 @@
 """The host's work for one call between two draws, done so that no other call waits long for it."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from time import thread_time
+from concurrent.futures import Future
+from functools import cache
+from queue import SimpleQueue
+from threading import Thread
+from time import monotonic, thread_time
 
 from .generation import Generation
 
 # What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine
 # slows no job further.
 MAX_TURN_S = 0.02
-_THREADS = ThreadPoolExecutor(32, "prong-masks")
+# Work on another thread that takes this long may take minutes.
+_OVERDUE_S = 1.0
+_THREADS = 32
 
 
 class HostWork:
@@ -23,9 +28,8 @@ class HostWork:
     def __init__(self) -> None:
         self._tasks: deque[tuple[Generation, Iterator[None]]] = deque()
         self._finished: deque[Generation] = deque()
-        # A step can leave a generation several: for those that ran on, and those that started.
-        self._counts: Counter[Generation] = Counter()
         self._elsewhere: Future[None] | None = None
+        self._sent_at = 0.0
         self._error: Exception | None = None
         self._is_cancelled = False
 
@@ -37,9 +41,12 @@ class HostWork:
     def is_elsewhere(self) -> bool:
         return self._elsewhere is not None and not self._elsewhere.done()
 
+    @property
+    def is_overdue(self) -> bool:
+        return self.is_elsewhere and monotonic() > self._sent_at + _OVERDUE_S
+
     def add(self, generation: Generation, task: Iterator[None]) -> None:
         generation.is_held = True
-        self._counts[generation] += 1
         self._tasks.append((generation, task))
 
     def run(self, seconds: float) -> None:
@@ -62,8 +69,9 @@ class HostWork:
         """Has another thread run all the tasks. None if one is at it already, or there are none."""
         if self.is_elsewhere or self._error or not self._tasks:
             return None
-        self._elsewhere = _THREADS.submit(self.run, math.inf)
+        self._elsewhere, self._sent_at = Future(), monotonic()
         self._elsewhere.add_done_callback(lambda _: on_end())
+        _threads_inbox().put((self, self._elsewhere))
         return self._elsewhere
 
     def finished(self) -> Iterator[Generation]:
@@ -74,13 +82,28 @@ class HostWork:
             raise self._error
         while self._finished:
             generation = self._finished.popleft()
-            self._counts[generation] -= 1
-            if not self._counts[generation]:
-                del self._counts[generation]
-                generation.is_held = False
-                yield generation
+            generation.is_held = False
+            yield generation
 
     def cancel(self) -> None:
         self._is_cancelled = True
         if not self.is_elsewhere:
             self._tasks.clear()
+
+
+@cache
+def _threads_inbox() -> SimpleQueue[tuple[HostWork, Future[None]]]:
+    """Not an executor's threads, which take no work once the main one ends, and delay the exit."""
+    inbox: SimpleQueue[tuple[HostWork, Future[None]]] = SimpleQueue()
+
+    def serve(work: HostWork, end: Future[None]) -> None:
+        work.run(math.inf)
+        end.set_result(None)
+
+    def serve_all() -> None:
+        while True:
+            serve(*inbox.get())
+
+    for _ in range(_THREADS):
+        Thread(target=serve_all, name="prong-masks", daemon=True).start()
+    return inbox

@@ -40,7 +40,7 @@ class PreparedRequest:
     sampler_config: SamplerConfig
     filter: TokenFilter
     # Each choice forks its own from these.
-    text: Detokenizer
+    detokenizer: Detokenizer
     constraint: Constraint | None
     phrases: PhraseProgress | None
     make_hook: Callable[[], Hook] | None

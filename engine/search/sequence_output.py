@@ -32,7 +32,7 @@ class SequenceOutput:
             else Logprobs(request.sampler_config.top_logprobs)
         )
         constraint = request.constraint and request.constraint.fork()
-        return cls(request, tokens, "", logprobs, request.text.fork(), constraint)
+        return cls(request, tokens, "", logprobs, request.detokenizer.fork(), constraint)
 
     def fork(self) -> "SequenceOutput":
         return SequenceOutput(

@@ -64,9 +64,9 @@ class ChoiceWriter:
 
     def outlines(self, deltas: list[ChoiceDelta]) -> list[Choice]:
         """As `write`, but with the logprobs still packed."""
-        return [self._choice(delta) for delta in deltas if self._has_news(delta)]
+        return [self._choice(delta) for delta in deltas if self._says_anything(delta)]
 
-    def _has_news(self, delta: ChoiceDelta) -> bool:
+    def _says_anything(self, delta: ChoiceDelta) -> bool:
         return bool(
             delta.text
             or delta.finish_reason

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from prong.engine.errors import PreparationInterruptedError, RequestError
-from prong.engine.request import Checkpoint
+from prong.engine.request import Tick
 from prong.jobs import limits
 
 # Work that outlasts this begins again on the few threads for long work, so that it can neither
@@ -28,7 +28,7 @@ class _Timer:
         self._most_counted = seconds / 3
         self._last: float | None = None
 
-    def checkpoint(self) -> None:
+    def tick(self) -> None:
         now = time.monotonic()
         self.left -= min(now - (self._last or now), self._most_counted)
         self._last = now
@@ -36,13 +36,13 @@ class _Timer:
             raise PreparationInterruptedError
 
 
-async def off_loop(work: Callable[[Checkpoint], _Result]) -> _Result:
-    """Runs `work` on a thread. A checkpoint may restart it, and cancelling the task ends it."""
+async def off_loop(work: Callable[[Tick], _Result]) -> _Result:
+    """Runs `work` on a thread. Its `Tick` may restart it, and cancelling the task ends it."""
     loop = asyncio.get_running_loop()
     for threads, seconds in ((_SHORT, _SHORT_S), (_LONG, limits.MAX_PREPARATION_S)):
         timer = _Timer(seconds)
         try:
-            return await loop.run_in_executor(threads, work, timer.checkpoint)
+            return await loop.run_in_executor(threads, work, timer.tick)
         except PreparationInterruptedError:
             continue
         finally:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from prong.engine.errors import ContextTooLongError, RequestError
-from prong.engine.request import Checkpoint, go_on
+from prong.engine.request import Tick, go_on
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
 from prong.service.off_loop import off_loop
@@ -33,10 +33,10 @@ _SHORTEN = "shorten it, or set truncate_prompt_tokens"
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
 
 
-def prepare(engine: Engine, job: Job, checkpoint: Checkpoint = go_on) -> list[PreparedRequest]:
+def prepare(engine: Engine, job: Job, tick: Tick = go_on) -> list[PreparedRequest]:
     """A request for each of the job's prompts. Can block. Raises RequestError."""
-    ids = (_prompt_ids(engine, job, prompt, checkpoint) for prompt in job.prompts)
-    return engine.prepare(ids, job.params, checkpoint)
+    ids = (_prompt_ids(engine, job, prompt, tick) for prompt in job.prompts)
+    return engine.prepare(ids, job.params, tick)
 
 
 async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
@@ -97,27 +97,27 @@ async def submitted_async(outputs: OutputStream) -> AsyncIterator[OutputStream]:
             task.remove_done_callback(abort_if_interrupted)
 
 
-def _prompt_ids(engine: Engine, job: Job, prompt: Source, checkpoint: Checkpoint) -> list[int]:
+def _prompt_ids(engine: Engine, job: Job, prompt: Source, tick: Tick) -> list[int]:
     if isinstance(prompt, list):
         return prompt
     if isinstance(prompt, str):
-        return _encode(engine, job, prompt, "prompt", checkpoint)
+        return _encode(engine, job, prompt, "prompt", tick)
     # A template may leave parts of a chat out, or repeat them, so only its rendering tells.
-    return _encode(engine, job, _render(engine, prompt), "messages", checkpoint)
+    return _encode(engine, job, _render(engine, prompt), "messages", tick)
 
 
 def _render(engine: Engine, chat: Chat) -> str:
     return engine.tokenizer.render_chat(chat.messages, **chat.template_kwargs)
 
 
-def _encode(engine: Engine, job: Job, text: str, field: str, checkpoint: Checkpoint) -> list[int]:
+def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:
     """A text's ids. It holds no more of a long text's than could be used."""
     if _too_long(engine, job, len(text)):
         raise _refusal(engine, job, field, len(text))
     context, keep = engine.max_model_len, job.params.truncate_prompt_tokens
     ids: list[int] = []
     for run in engine.tokenizer.encode_runs(text, field, framed=field == "prompt"):
-        checkpoint()
+        tick()
         if len(ids) > context:
             raise ContextTooLongError(field, f"it has over {context} tokens; {_SHORTEN}")
         ids += run

@@ -11,7 +11,9 @@ import pytest
 
 from prong.engine import output_stream as reply_module
 from prong.engine.constraints.grammar import GrammarConstraint
+from prong.engine.constraints.phrases import PhraseProgress
 from prong.engine.request import Structure
+from prong.engine.sampling import draw_table
 from prong.engine.search import host_work
 from prong.engine.search.bans import BadWords, ngram_ends
 from tests.support.models import FAMILIES, write_tiny_model
@@ -108,6 +110,9 @@ def test_one_endless_mask_of_a_callers_grammar_stops_nobody_else(tiny, monkeypat
     )
     assert steps_until_answered(rig, [9] * 10, max_tokens=20, ignore_eos=True) <= 24
     assert not rig.stepper.busy
+    # It holds its row no longer than another job can wait for it.
+    monkeypatch.setattr(host_work, "_OVERDUE_S", 0)
+    assert steps_until_answered(rig, [9], n=64, use_beam_search=True, max_tokens=2) <= 8
     may_end.set()
     rig.drain()
     assert_same_choices(choices(reply), expected)
@@ -134,7 +139,7 @@ def test_prompts_share_what_does_not_depend_on_them(tiny):
     assert first.filter is second.filter and first.constraint is second.constraint
     assert (
         first.sampler_config.bias is second.sampler_config.bias
-        and first.text._stops is second.text._stops
+        and first.detokenizer._stops is second.detokenizer._stops
     )
 
 
@@ -176,3 +181,29 @@ def test_a_turn_may_end_anywhere_while_choices_start_in_waves(tiny, monkeypatch,
     expected = Rig(tiny).run([5] * 8, **job)
     monkeypatch.setattr(host_work, "thread_time", itertools.count().__next__)
     assert_same_choices(Rig(tiny, rows=30, turn_s=ticks).run([5] * 8, **job), expected)
+
+
+def test_more_choices_than_start_together_may_all_end_at_once(tiny):
+    assert len(Rig(tiny).run([5], n=17, max_tokens=1, structure=LETTERS)) == 17
+
+
+def test_many_required_phrases_take_bounded_time_and_memory_a_step(tiny, monkeypatch):
+    rng, rig, worked_out = random.Random(0), Rig(tiny, turn_s=-1), []
+    words = [[" " + "".join(rng.choices("abcdef", k=6)) for _ in range(64)] for _ in range(64)]
+    rig.submit([5], n=8, use_beam_search=True, force_words=words, max_tokens=200)
+    [generation] = rig.scheduler.groups
+    advancing = PhraseProgress.advancing_tokens
+    monkeypatch.setattr(
+        PhraseProgress, "advancing_tokens", lambda p: worked_out.append(1) or advancing(p)
+    )
+    while rig.stepper.totals.generated_tokens < 30:
+        worked_out.clear()
+        rig.step()
+        assert len(worked_out) <= 2 and len(generation.request.phrases._phrases._progresses) < 200
+
+
+def test_a_step_packs_no_jobs_settings_twice(tiny, monkeypatch):
+    rig, packed, record = Rig(tiny, rows=300, pages=700, prefill_tokens=300), [], draw_table._record
+    monkeypatch.setattr(draw_table, "_record", lambda config: packed.append(1) or record(config))
+    rig.run_together([([5], SMALL | {"logit_bias": {job: 1.0}}) for job in range(300)])
+    assert len(packed) == 300

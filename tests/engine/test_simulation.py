@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from prong.engine import output_stream
 from prong.engine.errors import RequestError
 from prong.engine.models.config.description import read_description
 from prong.engine.request import Structure
@@ -18,6 +19,7 @@ from prong.engine.scheduling import kv_cache_manager as cache_manager
 from prong.engine.scheduling.batch_builder import BatchBuilder
 from prong.engine.scheduling.pages import PagePool
 from prong.engine.scheduling.sliding_window import least_pages
+from prong.engine.search import host_work
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 
@@ -31,7 +33,7 @@ def random_job(rng, prefixes):
     )
     params = {"seed": rng.randrange(100), "max_tokens": rng.choice([0, 1, 2, 9, 17, 35])}
     options = {
-        "n": rng.choice([2, 3, 5]),
+        "n": rng.choice([2, 3, 5, 18]),
         "use_beam_search": True,
         "temperature": rng.choice([0, 0.6, 2]),
         "top_k": 9,
@@ -78,8 +80,11 @@ def check_sharing_at_each_step(rig):
     rig.runner.forward = checked
 
 
-def simulate(model, seed):
-    rng = random.Random(seed)
+def simulate(model, seed, patch):
+    rng, clock = random.Random(seed), random.Random(seed)
+    # A call's turn at the host ends anywhere, and unread streams pause their calls.
+    patch.setattr(host_work, "thread_time", lambda: 1000 * (clock.random() < 0.1))
+    patch.setattr(output_stream, "MAX_UNREAD_BYTES", 2000)
     described, prefill_tokens, side = read_description(model), rng.choice([5, 33, 200]), {}
     if described.recurrent:
         side["states"] = rng.choice([4, 6, 8, 13])
@@ -96,8 +101,6 @@ def simulate(model, seed):
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
-        # With no time, each call's masks come a piece a step.
-        turn_s=-1 if seed % 3 == 1 else 600,
         **side,
     )
     check_sharing_at_each_step(rig)
@@ -110,12 +113,15 @@ def simulate(model, seed):
             try:
                 jobs.append((rig.submit(prompt, rng.random() < 0.5, **params), prompt, params))
             except RequestError as error:
-                assert "can never fit" in str(error)
+                assert error.field == "beam_width"
         if jobs and rng.random() < 0.05:
             victim = rng.choice(jobs)[0]
             victim.abort()
             cancelled.add(victim)
         rig.step()
+    patch.setattr(output_stream, "MAX_UNREAD_BYTES", 10**9)
+    for reply, *_ in jobs:
+        reply.notify()
     rig.drain()
 
     for reply, prompt, params in jobs:
@@ -126,8 +132,8 @@ def simulate(model, seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 3))))
-def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed):
-    simulate(model, seed)
+def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed, monkeypatch):
+    simulate(model, seed, monkeypatch)
 
 
 def digests_that_forget_the_prefix(digests, tokens, pages, salt):
@@ -156,4 +162,4 @@ def test_a_planted_fault_is_caught(tiny, monkeypatch, fault):
     # Beams that are not followed read a token that nothing wrote.
     with pytest.raises((AssertionError, IndexError)):
         for seed in range(3):
-            simulate(tiny, seed)
+            simulate(tiny, seed, monkeypatch)

@@ -229,3 +229,27 @@ def test_a_choice_needs_room_for_its_longest_option_only(
     assert [choice["text"] for choice in found] == [choice["text"] for choice in unclipped]
     with pytest.raises(RequestError, match="can never fit"):
         llm.generate("a", beam_width=120, **fields)
+
+
+def test_a_stream_that_is_not_read_stops_generating(llm, monkeypatch):
+    monkeypatch.setattr(reply, "MAX_UNREAD_BYTES", 5000)
+    fields = {"max_tokens": 2000, "ignore_eos": True, "logprobs": 20, "stream": True}
+
+    async def scenario():
+        before = llm.engine.stats().generated_tokens
+        chunks = make_handler(llm.engine)({"input": call("completions", prompt="a", **fields)})
+        await anext(chunks)
+        await llm.generate_async("b", max_tokens=60, ignore_eos=True)
+        await chunks.aclose()
+        return llm.engine.stats().generated_tokens - before
+
+    assert asyncio.run(scenario()) < 120
+
+
+def test_a_chats_salt_keeps_its_prefix_apart(llm):
+    found, messages = [], [{"role": "user", "content": "salt and pepper " * 20}]
+    for salt in "aba":
+        before = llm.engine.stats().cached_prompt_tokens
+        handle(llm, call("chat/completions", messages=messages, max_tokens=1, cache_salt=salt))
+        found.append(llm.engine.stats().cached_prompt_tokens > before)
+    assert found == [False, False, True]

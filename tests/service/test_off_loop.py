@@ -14,15 +14,15 @@ class Endless:
     def __init__(self):
         self.threads, self.running = [], set()
 
-    def __call__(self, checkpoint):
+    def __call__(self, tick):
         self.threads.append(threading.current_thread().name)
-        self.running.add(checkpoint)
+        self.running.add(tick)
         try:
             while True:
-                checkpoint()
+                tick()
                 threading.Event().wait(0.001)
         finally:
-            self.running.remove(checkpoint)
+            self.running.remove(tick)
 
 
 async def until(condition):

@@ -43,7 +43,7 @@ class ScriptedEngine:
         self.stalled = False
         self.replies = []
 
-    def prepare(self, prompts, params, checkpoint):
+    def prepare(self, prompts, params, tick):
         shared = {"params": params, "seed": 7, "max_tokens": params.max_tokens, "check": None}
         return [SimpleNamespace(prompt=Prompt(prompt), **shared) for prompt in prompts]
 

@@ -42,7 +42,7 @@ class Ledger:
     def step(self):
         step = self.scheduler.plan()
         self._forward(step.forward)
-        for group, ready in step.ready:
+        for group, ready in step.ready.items():
             if group.lockstep:
                 self._follow_parents(group)
             for sequence, _, draft in ready:
