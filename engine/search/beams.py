@@ -65,7 +65,7 @@ class BeamSearch(Generation):
     def prepare_draws(self) -> Iterator[None]:
         if self.request.make_hook and self._hook is None:
             self._hook = self.request.make_hook()
-        return self._masks.prepare([(beam.output, beam.phrases) for beam in self._beams])
+        yield from self._masks.prepare([(beam.output, beam.phrases) for beam in self._beams])
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
         sampler_config, masks, first_draw = (

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import client, grammar, speculation, versus_transformers
 from benchmarks.workloads import WORKLOADS
-from prong.engine.engine import Engine
+from prong.service.startup import load_engine
 from tests.support.models import write_tiny_model
 from tests.support.worker import SETTING_NAMES, environment
 
@@ -67,7 +67,7 @@ def cases(model, monkeypatch, capsys):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(sys, "argv", ["benchmark", "--repeats=1", "--tokens=12"])
     # Without the tuning of the whole interpreter, which other tests share.
-    monkeypatch.setattr(client, "start_engine", Engine)
+    monkeypatch.setattr(client, "start_engine", load_engine)
 
     def run(module):
         module.main()

@@ -61,8 +61,3 @@ def test_the_page_lists_these_settings_and_no_others():
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", PAGE, re.MULTILINE))
     expected = {*SETTING_NAMES, *vllm_settings.REFUSED, *vllm_settings.RENAMED, *_SDK_DEFAULTS}
     assert set(re.findall(r"`(\w+)`", first_cells)) == expected
-
-
-@pytest.mark.parametrize("test", TESTS["tests"], ids=lambda test: test["name"])
-def test_the_hubs_test_jobs_succeed(worker, test):
-    assert worker.run(test["input"]).keys() == {"output"}

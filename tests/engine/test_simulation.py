@@ -51,6 +51,8 @@ def random_job(rng, prefixes):
         "cache_salt": "pepper",
     }
     params |= {name: value for name, value in options.items() if rng.random() < 0.25}
+    if params.get("use_beam_search"):
+        params.setdefault("n", rng.randint(1, 4))
     if params.get("use_beam_search") and rng.random() < 0.3 and params["max_tokens"]:
         params["force_words"] = (("ab",),)
     return prompt, params

@@ -130,3 +130,11 @@ def test_the_worker_starts_without_the_openai_routes_or_the_server():
     late = ("prong.openai", "prong.server", "prong.chat_formats", "prometheus_client", "aiohttp")
     assert "prong.handler" in modules
     assert not [name for name in modules if name.startswith(late)]
+
+
+HUB_TESTS = json.loads((ROOT / ".runpod/tests.json").read_bytes())["tests"]
+
+
+@pytest.mark.parametrize("test", HUB_TESTS, ids=lambda test: test["name"])
+def test_the_hubs_test_jobs_succeed(worker, test):
+    assert worker.run(test["input"]).keys() == {"output"}
