@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -18,6 +17,7 @@ from .search.beams import BeamSearch
 from .search.call import RunningCall
 from .search.drafts import SuffixDrafter
 from .search.generation import Generation
+from .search.host_work import await_elsewhere
 from .search.parallel_sampling import ParallelSampling
 from .search.prepared_request import HostCost, PreparedRequest
 from .stats import Totals
@@ -213,7 +213,7 @@ class Stepper:
             if call.host_cost is HostCost.BOUNDED:
                 call.work.run(self._turn_s)
         if any(sent):
-            wait(filter(None, sent), self._turn_s)
+            await_elsewhere([*filter(None, sent)], self._turn_s)
         for call in [each for each in calls if each in self._working]:
             try:
                 for generation in call.work.finished():

@@ -3,10 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import cache
-from queue import SimpleQueue
-from threading import Thread
+from threading import Semaphore, Thread
 from time import monotonic, thread_time
 
 from .generation import Generation
@@ -17,6 +17,7 @@ MAX_TURN_S = 0.02
 # Work on another thread that takes this long may take minutes.
 _OVERDUE_S = 1.0
 _THREADS = 32
+_backlog: deque[tuple["HostWork", Future[None]]] = deque()
 
 
 class HostWork:
@@ -66,12 +67,12 @@ class HostWork:
             self._error = error
 
     def send_elsewhere(self, on_end: Callable[[], None]) -> Future[None] | None:
-        """Has another thread run all the tasks. None if one is at it already, or there are none."""
+        """Leaves all the tasks to another thread. None if one has them, or there are none."""
         if self.is_elsewhere or self._error or not self._tasks:
             return None
         self._elsewhere, self._sent_at = Future(), monotonic()
         self._elsewhere.add_done_callback(lambda _: on_end())
-        _threads_inbox().put((self, self._elsewhere))
+        _backlog.append((self, self._elsewhere))
         return self._elsewhere
 
     def finished(self) -> Iterator[Generation]:
@@ -91,19 +92,32 @@ class HostWork:
             self._tasks.clear()
 
 
+def await_elsewhere(sent: list[Future[None]], seconds: float) -> None:
+    """Starts the work that was sent, and waits up to that long for it.
+
+    One thread takes all of it, since several would fight for the GIL. More join if that is slow.
+    """
+    _threads().release()
+    if late := wait(sent, seconds / 2).not_done:
+        _threads().release(len(late))
+        wait(late, seconds / 2)
+
+
 @cache
-def _threads_inbox() -> SimpleQueue[tuple[HostWork, Future[None]]]:
-    """Not an executor's threads, which take no work once the main one ends, and delay the exit."""
-    inbox: SimpleQueue[tuple[HostWork, Future[None]]] = SimpleQueue()
+def _threads() -> Semaphore:
+    """Each release wakes one. An executor's would take no work once the main thread has ended."""
+    wakeups = Semaphore(0)
 
     def serve(work: HostWork, end: Future[None]) -> None:
         work.run(math.inf)
         end.set_result(None)
 
     def serve_all() -> None:
-        while True:
-            serve(*inbox.get())
+        while wakeups.acquire():
+            with suppress(IndexError):
+                while True:
+                    serve(*_backlog.popleft())
 
     for _ in range(_THREADS):
         Thread(target=serve_all, name="prong-masks", daemon=True).start()
-    return inbox
+    return wakeups
