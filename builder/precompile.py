@@ -56,7 +56,8 @@ def _build_launchers() -> None:
         ctypes.CDLL(str(library))
         triton.knobs.nvidia.libcuda_path = folder
         driver.CudaUtils()
-        for kernel in compiled_kernels():
+        # From 3.7, the module above launches every kernel.
+        for kernel in compiled_kernels() if hasattr(driver, "make_launcher") else ():
             driver.CudaLauncher(kernel.src, kernel.metadata)
 
 

@@ -29,6 +29,15 @@ class RowFill(NamedTuple):
     window_pages: list[int]
 
 
+class StateSlots(NamedTuple):
+    """Where a span's recurrent state is read and left, and after how many tokens it is saved."""
+
+    source: int
+    target: int
+    checkpoint_after: int = 0
+    checkpoint: int = 0
+
+
 @dataclass(slots=True)
 class ForwardPlan:
     """The tokens of one forward pass. A span is a run of one row's tokens."""
@@ -41,9 +50,8 @@ class ForwardPlan:
     fills: list[RowFill] = field(default_factory=list)
     # The sliding-window layers' page for each of `pages`.
     window_pages: list[int] = field(default_factory=list)
-    # For recurrent layers, four numbers a span: the state slot to start from, the one to end in,
-    # the number of tokens after which to leave a checkpoint (0: none), and its slot.
-    state_slots: list[int] = field(default_factory=list)
+    # For recurrent layers, one for each span.
+    state_slots: list[StateSlots] = field(default_factory=list)
 
     def add_span(
         self,

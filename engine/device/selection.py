@@ -40,6 +40,10 @@ def gpu_faults_end_the_start(device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if device.type != "cuda":
             raise
+        if "C compiler" in str(error):
+            raise StartupError(
+                "Triton needs a C compiler: install gcc and Python's headers"
+            ) from error
         advice = "lower GPU_MEMORY_UTILIZATION" if is_out_of_memory(error) else "try another GPU"
         raise StartupError(
             f"the GPU failed as the model loaded ({_first_line(error)}), with {_driver()}: {advice}"

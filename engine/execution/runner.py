@@ -13,7 +13,7 @@ from ..device.transfer import to_device, upload
 from ..models.config.description import ModelDescription
 from ..models.decoder import Decoder
 from ..models.network import Network
-from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig
+from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig, StateSlots
 from ..sampling.sampler import Sampler
 from .buffers import Buffers, Capacity, allocate_buffers
 from .step_table import tile_sizes, write_step_table
@@ -98,7 +98,7 @@ def warm_up(runner: Runner) -> None:
     window_pages = pages if capacity.window_pages else []
     forward = ForwardPlan(pages=pages, fills=[RowFill([0], pages, window_pages)])
     forward.window_pages = window_pages
-    forward.state_slots = [EMPTY_STATE, 0, 0, 0] if capacity.states else []
+    forward.state_slots = [StateSlots(EMPTY_STATE, 0)] if capacity.states else []
     forward.add_span(row=0, start=0, tokens=[0])
     runner.forward(forward)
     draws = DrawPlan()

@@ -61,7 +61,7 @@ def write_step_table(
     }
     extra = []
     if plan.state_slots:
-        sources, targets, *checkpoints = np.array(plan.state_slots).reshape(-1, 4).T
+        sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])
         tokens["side_slot"] = targets[span]
         inherits = sources == ROWS_LAST_STATE
         fields = [first_tokens, sizes, rows, starts, inherits, sources, targets, *checkpoints]

@@ -1,4 +1,4 @@
-"""Loads a surveyed model's weights, and says how much memory it will use."""
+"""Loads a fallback model's weights, and says how much memory it will use."""
 
 from pathlib import Path
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
+from ..plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan, StateSlots
 from .cache_group import CacheGroup
 from .sequence_group import Sequence, SequenceGroup, Stem
 
@@ -92,7 +92,7 @@ class RecurrentStateCache(CacheGroup):
         if own is not None:
             slots = self.held[own] or self.held[stem][:1]
             source = progress.latest if span.start == len(stem.tokens) else ROWS_LAST_STATE
-            plan.state_slots += (source, slots[span.stop % len(slots)], 0, 0)
+            plan.state_slots.append(StateSlots(source, slots[span.stop % len(slots)]))
             return
         after = slot = 0
         if progress.marks and progress.marks[0] <= span.stop:
@@ -100,7 +100,7 @@ class RecurrentStateCache(CacheGroup):
             if self.pool.free:
                 after, slot = mark - span.start, self.pool.take()
                 self._checkpoints.append((slot, group.digests[mark // PAGE_SIZE - 1]))
-        plan.state_slots += (progress.latest, self.held[stem][0], after, slot)
+        plan.state_slots.append(StateSlots(progress.latest, self.held[stem][0], after, slot))
         progress.latest = self.held[stem][0]
         self._written.append(stem)
 

@@ -88,4 +88,5 @@ def test_a_worker_launches_what_was_built_and_mends_what_is_damaged(tiny, tmp_pa
         for path in moved.glob(f"*/{pattern}"):
             os.truncate(path, path.stat().st_size // 2)
     answer, (compiled, launchers) = start(tiny)
-    assert (answer, compiled) == (answers[0], ["_embed", "_gumbel_sample"]) and launchers
+    assert (answer, compiled) == (answers[0], ["_embed", "_gumbel_sample"])
+    assert bool(launchers) == any(moved.glob("*/__triton_launcher*.so"))

@@ -130,7 +130,7 @@ def setup(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("others", [large(1), 11, large(63), large(200)])
+@pytest.mark.parametrize("others", [slow(1), 11, large(63), large(200)])
 def test_among_other_jobs(setup, others):
     rng, rig, prompt, replies = random.Random(others), setup.rig(), setup.prompt, []
     arrivals = [None] * others + setup.jobs
@@ -159,7 +159,7 @@ def test_on_a_cache_hit(setup):
     assert rig.cache_manager.cached_tokens > 3 * len(setup.prompt)
 
 
-@pytest.mark.parametrize("chunk", [large(1), slow(7), large(64), 65, large(500)])
+@pytest.mark.parametrize("chunk", [large(1), slow(7), slow(64), 65, slow(500)])
 def test_in_any_prefill_chunking(setup, chunk):
     setup.check(setup.rig(prefill_tokens=chunk).run_together(setup.jobs))
 

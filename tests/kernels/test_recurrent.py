@@ -52,7 +52,7 @@ class Layer:
         for row, start, end, *side in spans:
             plan.add_span(row, start, [0] * (end - start))
             plan.pages += range(start // 16, -(-end // 16))
-            plan.state_slots += side
+            plan.state_slots.append(side)
             self.side_table[row, start:end] = side[1]
             at += range(start, end)
         table, bucket = table_for(plan, self.device), len(at) + 1
@@ -143,7 +143,7 @@ def test_shared_expert_gate(device, dtype):
 
 @pytest.mark.parametrize(
     ("recurrent", "side", "slots"),
-    [(True, [EMPTY_STATE, 6, 0, 0, 1, 4, 0, 0], [6, 6, 4]), (False, [3, 1, 2], [63, 16, 34])],
+    [(True, [(EMPTY_STATE, 6, 0, 0), (1, 4, 0, 0)], [6, 6, 4]), (False, [3, 1, 2], [63, 16, 34])],
 )
 def test_embed_notes_side_slots(device, recurrent, side, slots):
     plan = ForwardPlan(pages=[0, 1, 2], **{"state_slots" if recurrent else "window_pages": side})

@@ -1,6 +1,6 @@
 """Rewrites a tiny model in each quantiser's layout, beside the plain model that it stands for.
 
-test_layouts.py holds these packers to words that the quantisers themselves produced.
+test_quantised_layouts.py holds these packers to words that the quantisers themselves produced.
 """
 
 import json

@@ -153,3 +153,9 @@ def test_the_handler_gives_transformers_tokens_on_real_weights():
     expected = reference_model(SMOL).generate(torch.tensor([prompt]), max_new_tokens=4)
     assert prompt + choice["token_ids"] == expected[0].tolist()
     assert choice["text"].startswith(" Paris.")
+
+
+def test_a_missing_compiler_is_not_blamed_on_the_gpu():
+    faults = selection.gpu_faults_end_the_start(torch.device("cuda"))
+    with pytest.raises(StartupError, match="install gcc"), faults:
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable")
