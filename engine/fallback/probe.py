@@ -53,9 +53,7 @@ class AttentionLayout(NamedTuple):
 class _WithoutValues(TorchDispatchMode):
     """A mode in which code that reads a meta tensor, as a router of experts does, finds zeros."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts_tokens = False
+    counts_tokens = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ class Processors:
                 )
 
         def make_hook() -> Hook:
-            return _Chain([(call.name, self._build(call)) for call in calls])
+            return partial(_apply, [(call.name, self._build(call)) for call in calls])
 
         # Bad kwargs are refused before the job is queued.
         make_hook()
@@ -74,23 +75,19 @@ class Processors:
             ) from error
 
 
-class _Chain:
-    def __init__(self, processors: list[tuple[str, Any]]) -> None:
-        self._processors = processors
-
-    def __call__(self, tokens: list[int], scores: Tensor) -> None:
-        ids = torch.from_numpy(np.array([tokens], np.int64))
-        for name, processor in self._processors:
-            try:
-                changed = processor(ids, scores[None])
-                if fits := isinstance(changed, Tensor) and changed.shape == (1, len(scores)):
-                    scores.copy_(changed.detach()[0])
-            except Exception as error:
-                # Its message may quote the job's text, so only its type leaves here.
-                log.warning("logits processor %s raised %s", name, type(error).__name__)
-                raise RequestError(_FIELD, f"{name} raised {type(error).__name__}") from error
-            if not fits:
-                raise RequestError(_FIELD, f"{name} must return a tensor of its scores' shape")
-        scores.copy_(
-            torch.where(scores < -_LARGEST_SCORE, -torch.inf, scores.clamp(max=_LARGEST_SCORE))
-        )
+def _apply(processors: list[tuple[str, Any]], tokens: list[int], scores: Tensor) -> None:
+    ids = torch.from_numpy(np.array([tokens], np.int64))
+    for name, processor in processors:
+        try:
+            changed = processor(ids, scores[None])
+            if fits := isinstance(changed, Tensor) and changed.shape == (1, len(scores)):
+                scores.copy_(changed.detach()[0])
+        except Exception as error:
+            # Its message may quote the job's text, so only its type leaves here.
+            log.warning("logits processor %s raised %s", name, type(error).__name__)
+            raise RequestError(_FIELD, f"{name} raised {type(error).__name__}") from error
+        if not fits:
+            raise RequestError(_FIELD, f"{name} must return a tensor of its scores' shape")
+    scores.copy_(
+        torch.where(scores < -_LARGEST_SCORE, -torch.inf, scores.clamp(max=_LARGEST_SCORE))
+    )

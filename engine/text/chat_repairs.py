@@ -60,10 +60,6 @@ def _says(role: str, *texts: str) -> Message:
     return {"role": role, "content": "\n\n".join(filter(None, texts))}
 
 
-def _without_calls(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
-
-
 def _arguments_as_objects(messages: Messages) -> Messages:
     return [with_arguments(each, lambda given: arguments_object(given) or {}) for each in messages]
 
@@ -153,7 +149,8 @@ def _calls_as_text(messages: Messages) -> Messages:
     repaired = []
     for message in messages:
         if calls := [_json_text(call["function"]) for call in calls_of(message)]:
-            message = _without_calls(message) | _says(message["role"], text_of(message), *calls)
+            message = message | _says(message["role"], text_of(message), *calls)
+            del message["tool_calls"]
         repaired.append(message)
     return repaired
 

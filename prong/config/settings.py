@@ -102,12 +102,9 @@ def _header_safe(token: str) -> str:
     return token
 
 
-def _within_queue_limit(jobs: int) -> int:
-    return min(jobs, limits.MAX_QUEUE_JOBS)
-
-
 _Positive = Annotated[int, Field(ge=1)]
 _Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
+_Concurrency = Annotated[_Positive, AfterValidator(lambda jobs: min(jobs, limits.MAX_QUEUE_JOBS))]
 _Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -172,9 +169,7 @@ class Settings(EngineOptions, BaseSettings):
 
     base_path: Path = Path("/runpod-volume")
     download_dir: str | None = None
-    max_concurrency: Annotated[int, Field(ge=1), AfterValidator(_within_queue_limit)] = (
-        limits.MAX_QUEUE_JOBS
-    )
+    max_concurrency: _Concurrency = limits.MAX_QUEUE_JOBS
     output_format: Annotated[OutputFormat, BeforeValidator(_lower)] = "native"
     served_name: str | None = None
     tool_call_parser: Annotated[str, BeforeValidator(_lower)] | None = None

@@ -22,16 +22,12 @@ async def read_json_async(data: bytes, source: str) -> Any:
     return await asyncio.to_thread(read_json, data, source)
 
 
-def read_json(data: bytes | str, source: str) -> Any:
+def read_json(data: bytes, source: str) -> Any:
     """The value of a JSON text. Raises RequestError, which names `source`."""
     decoder: Any = json.JSONDecoder()
     try:
         # This reads the BOMs and the UTF-16 that Windows writes.
-        text = (
-            data
-            if isinstance(data, str)
-            else data.decode(json.detect_encoding(data), "surrogatepass")
-        )
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
         if has_many_values(text, source):
             _scan_in_python(decoder)
         return decoder.decode(text)

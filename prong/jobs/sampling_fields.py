@@ -96,12 +96,6 @@ _ForceWords = Annotated[
 ]
 
 
-def _not_empty(token_ids: list[int]) -> list[int]:
-    if not token_ids:
-        raise ValueError("should not be empty")
-    return token_ids
-
-
 class _Processor(Fields):
     name: Text
     kwargs: JsonObject = Field(default_factory=dict)
@@ -131,7 +125,7 @@ class SamplingFields(StructureFields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: _Biases | None = None
-    allowed_token_ids: Annotated[TokenSet, AfterValidator(_not_empty), _FROZEN] | None = None
+    allowed_token_ids: Annotated[TokenSet, Field(min_length=1), _FROZEN] | None = None
     bad_words: _BadWords | None = None
     no_repeat_ngram_size: Annotated[int, Field(ge=0, le=MAX_INT32), NOT_BOOL] | None = None
     stop: _Stops | None = None
