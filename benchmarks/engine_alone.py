@@ -6,7 +6,7 @@ from benchmarks.client import Client
 from benchmarks.protocol import Plan, Trace, report_workloads
 from benchmarks.workloads import Job, Workload
 from prong.jobs.job import parse_job
-from prong.service.submission import prepare
+from prong.service.prepare_job import prepare
 
 
 def main(plan: Plan) -> None:

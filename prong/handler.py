@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,9 @@ from prong.jobs.job import Job, parse_job
 from prong.service import payload
 from prong.service.choices import Choice, ChoiceWriter
 from prong.service.off_loop import parsed
+from prong.service.prepare_job import prepare_async
 from prong.service.run_job import run_job
-from prong.service.submission import Preparing, prepare_async
+from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.service.vllm_output import VllmWrapper
 from prong.serving import Serving
@@ -34,14 +35,14 @@ def make_handler(
     serving: Serving | None = None,
     *,
     through_queue: bool = False,
-    preparing: Preparing = nullcontext,
+    preparing: Tally | None = None,
 ) -> Handler:
     """Makes the handler. That never raises, since the SDK would send the caller a traceback.
 
-    `through_queue` holds each job to the sizes that RunPod's queue carries.
-    Raises StartupError for a parser that Prong lacks.
+    `through_queue` holds each job to the sizes that RunPod's queue carries. `preparing` counts
+    the jobs that have yet to reach the engine. Raises StartupError for a parser that Prong lacks.
     """
-    serving = serving or Serving()
+    serving, preparing = serving or Serving(), preparing or Tally()
     transport = Transport.queue() if through_queue else Transport()
     making_api = asyncio.Lock()
 
@@ -55,7 +56,7 @@ def make_handler(
     async def openai_api_async() -> Api:
         # Making it renders chats, to find the model's format.
         if not openai_api.cache_info().currsize:
-            with preparing():
+            with preparing:
                 async with making_api:
                     await asyncio.to_thread(openai_api)
         return openai_api()
@@ -65,7 +66,7 @@ def make_handler(
 
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
         try:
-            with preparing():
+            with preparing:
                 job = await parsed(read_job, envelope)
                 requests = await prepare_async(engine, job) if isinstance(job, Job) else []
             if isinstance(job, ApiCall):

@@ -8,9 +8,9 @@ from prong.config.settings import checked_config
 from prong.engine.errors import RequestError
 from prong.jobs.job import Job, parse_job
 from prong.service.choices import Choice, ChoiceWriter
+from prong.service.prepare_job import prepare, prepare_async
 from prong.service.run_job import run_job
 from prong.service.startup import load_engine
-from prong.service.submission import prepare, prepare_async, submitted, verified
 from prong.service.transport import Transport
 
 _Prompt = str | Sequence[int] | None
@@ -57,10 +57,16 @@ class LLM:
     def _chunks(self, job: Job) -> Generator[list[Choice], None, None]:
         requests = prepare(self.engine, job)
         writer = ChoiceWriter(self.engine, job, requests)
-        with submitted(self.engine.submit(requests, job.stream)) as outputs:
-            for deltas in verified(requests[0], outputs):
+        check, outputs = requests[0].check, self.engine.submit(requests, job.stream)
+        try:
+            for deltas in outputs:
+                if check:
+                    for answer in check.finished(deltas):
+                        check.verify(answer)
                 if choices := writer.write(deltas):
                     yield choices
+        finally:
+            outputs.abort()
 
     async def _chunks_async(self, job: Job) -> AsyncGenerator[list[Choice], None]:
         requests = await prepare_async(self.engine, job)

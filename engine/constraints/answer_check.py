@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import RequestError
@@ -24,17 +24,29 @@ class Answer(NamedTuple):
     is_whole: bool
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class AnswerCheck:
-    """The check of one call's answers against the schemas in its structure."""
+    """Gathers one call's deltas into answers, and checks those against its structure's schemas."""
 
     structure: Structure
     checkers: Checkers
     # What each id that ends a choice adds to its text.
     endings: Mapping[int, str]
+    # The text so far of each choice that has not ended.
+    _pieces: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def start(self) -> AnswerCollector:
-        return AnswerCollector(self.endings)
+    def finished(self, deltas: Iterable[ChoiceDelta]) -> list[Answer]:
+        """The answers that these deltas end, equal ones once."""
+        answers = []
+        for delta in deltas:
+            self._pieces[delta.index].append(delta.text)
+            if delta.finish_reason is not None:
+                text = "".join(self._pieces.pop(delta.index))
+                if delta.token_ids:
+                    text = text.removesuffix(self.endings.get(delta.token_ids[-1], ""))
+                is_whole = delta.finish_reason == "stop" and delta.stop_reason is None
+                answers.append(Answer(text, delta.finish_reason, is_whole))
+        return [*dict.fromkeys(answers)]
 
     def verify(self, answer: Answer) -> None:
         """Checks one answer, and blocks meanwhile. Its RequestError quotes nothing of it."""
@@ -45,27 +57,6 @@ class AnswerCheck:
             violation = self.checkers.find_violation(schema, text)
             if violation is not None and (violation.keywords or answer.is_whole):
                 raise RequestError(schema.field, _described(schema, violation))
-
-
-class AnswerCollector:
-    """Gathers one run's deltas into answers."""
-
-    def __init__(self, endings: Mapping[int, str]) -> None:
-        self._endings = endings
-        self._pieces: dict[int, list[str]] = defaultdict(list)
-
-    def finished(self, deltas: Iterable[ChoiceDelta]) -> list[Answer]:
-        """The answers that these deltas end, equal ones once."""
-        answers = []
-        for delta in deltas:
-            self._pieces[delta.index].append(delta.text)
-            if delta.finish_reason is not None:
-                text = "".join(self._pieces.pop(delta.index))
-                if delta.token_ids:
-                    text = text.removesuffix(self._endings.get(delta.token_ids[-1], ""))
-                is_whole = delta.finish_reason == "stop" and delta.stop_reason is None
-                answers.append(Answer(text, delta.finish_reason, is_whole))
-        return [*dict.fromkeys(answers)]
 
 
 def _described(schema: SentSchema, violation: Violation) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
@@ -19,7 +18,7 @@ from prong.openai.errors import StatusError
 from prong.openai.fields import CallFields
 from prong.service.off_loop import parsed
 from prong.service.replies import ApiReply, Translation, reply
-from prong.service.submission import Preparing
+from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.serving import Serving
 
@@ -47,14 +46,10 @@ class Api:
     """OpenAI's API over one engine: it routes a call, runs it and returns the reply."""
 
     def __init__(
-        self,
-        engine: Engine,
-        serving: Serving,
-        transport: Transport,
-        preparing: Preparing = nullcontext,
+        self, engine: Engine, serving: Serving, transport: Transport, preparing: Tally | None = None
     ) -> None:
         """Finds the model's chat format. Raises StartupError for a parser that Prong lacks."""
-        self.transport, self._preparing = transport, preparing
+        self.transport, self._preparing = transport, preparing or Tally()
         chat_format = detect_format(engine.tokenizer, serving.tool_parser, serving.reasoning_parser)
         self._model = ServedModel(engine, chat_format, next(iter(serving.model_names), "prong"))
         self._known_names = {name.casefold() for name in serving.model_names}
@@ -74,7 +69,7 @@ class Api:
             return orjson.dumps(
                 self._card() if model else {"object": "list", "data": [self._card()]}
             )
-        with self._preparing():
+        with self._preparing:
             fields, native = await parsed(_GENERATING[route].fields.split, call.body)
             self._check_model(fields.model)
             translation = await _GENERATING[route].translate(self._model, fields, native)

@@ -20,8 +20,8 @@ from prong.openai.fields import CallFields, only
 from prong.service.answer_limits import Wording
 from prong.service.choices import Choice, finite
 from prong.service.off_loop import off_loop, parsed
+from prong.service.prepare_job import prepare_async
 from prong.service.replies import json_list
-from prong.service.submission import prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.search.prepared_request import PreparedRequest

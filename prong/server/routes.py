@@ -6,8 +6,8 @@ import asyncio
 import hmac
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -19,6 +19,7 @@ from prong.jobs.json_reading import read_json_async
 from prong.openai.api import Api, find_route
 from prong.openai.errors import StatusError, error_reply
 from prong.server import metrics
+from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.serving import Serving
 
@@ -44,7 +45,7 @@ class HttpRoutes:
         self._key = None if api_key is None else os.fsencode(api_key)
         self._metrics = metrics.Metrics()
         self._api: Api | None = None
-        self._open_calls = 0
+        self._open_calls = Tally()
         self.is_lost = False
 
     async def ready(self, engine: Engine, serving: Serving) -> None:
@@ -87,7 +88,10 @@ class HttpRoutes:
                 raise StatusError(503, "model", "is still loading; try again soon")
             # A call counts as open only once it has arrived, so a stalled upload keeps nobody out.
             data = await _read_body(request)
-            with self._open_call():
+            if self._open_calls.count >= limits.MAX_OPEN_CALLS:
+                problem = f"already has {limits.MAX_OPEN_CALLS:,} calls open; try again soon"
+                raise StatusError(503, "worker", problem)
+            with self._open_calls:
                 body = await read_json_async(data, "body") if data else None
                 reply = await self._api.reply(ApiCall(request.path, body, request.method))
                 if isinstance(reply, bytes):
@@ -105,17 +109,6 @@ class HttpRoutes:
             route = find_route(request.path)[0] or "other"
             self._metrics.count_request(route, status, time.monotonic() - began)
         return response
-
-    @contextmanager
-    def _open_call(self) -> Iterator[None]:
-        if self._open_calls >= limits.MAX_OPEN_CALLS:
-            problem = f"already has {limits.MAX_OPEN_CALLS:,} calls open; try again soon"
-            raise StatusError(503, "worker", problem)
-        self._open_calls += 1
-        try:
-            yield
-        finally:
-            self._open_calls -= 1
 
     async def _stream(
         self,

@@ -14,7 +14,7 @@ from prong.engine.text.matching import MatchState
 from prong.jobs.job import Chat, Job
 from prong.service.choices import Choice
 from prong.service.off_loop import off_loop
-from prong.service.submission import chat_ids, prepare_async
+from prong.service.prepare_job import chat_ids, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine

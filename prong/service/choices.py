@@ -67,13 +67,8 @@ class ChoiceWriter:
         return [self._choice(delta) for delta in deltas if self._says_anything(delta)]
 
     def _says_anything(self, delta: ChoiceDelta) -> bool:
-        return bool(
-            delta.text
-            or delta.finish_reason
-            or delta.logprobs
-            or delta.prompt_logprobs
-            or (self._return_token_ids and delta.token_ids)
-        )
+        ids = self._return_token_ids and delta.token_ids
+        return any((delta.text, delta.finish_reason, delta.logprobs, delta.prompt_logprobs, ids))
 
     def _choice(self, delta: ChoiceDelta) -> Choice:
         request = self._requests[delta.index // self._n]

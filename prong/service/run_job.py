@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from prong.jobs.job import Job
 from prong.service.answer_limits import AnswerLimits, Wording
-from prong.service.submission import submitted_async
 from prong.service.transport import Transport
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
+    from prong.engine.output_stream import OutputStream
     from prong.engine.request import ChoiceDelta
     from prong.engine.search.prepared_request import PreparedRequest
 
@@ -36,17 +36,40 @@ async def run_job(
     A choice's last delta is held back until its answer has passed its schema.
     """
     sizes, check = AnswerLimits(job, requests, transport, wording), requests[0].check
-    collector, loop = check and check.start(), asyncio.get_running_loop()
-    async with submitted_async(engine.submit(requests, job.stream, sizes.while_running)) as outputs:
-        with transport.streaming() if job.stream else nullcontext():
-            async for deltas in outputs:
-                sizes.check(deltas)
-                if check and collector:
-                    for finished in collector.finished(deltas):
-                        await loop.run_in_executor(_CHECKING, check.verify, finished)
-                began = time.monotonic()
-                yield deltas
-                rest_s = transport.rest_s(time.monotonic() - began)
-                # A chunk that ends a choice may be the last, and then nothing is left to gather.
-                if rest_s and not deltas[-1].finish_reason:
-                    await outputs.rest(rest_s)
+    loop = asyncio.get_running_loop()
+    outputs = engine.submit(requests, job.stream, sizes.while_running)
+    with _aborting(outputs), transport.streams if job.stream else nullcontext():
+        async for deltas in outputs:
+            sizes.check(deltas)
+            if check:
+                for answer in check.finished(deltas):
+                    await loop.run_in_executor(_CHECKING, check.verify, answer)
+            began = time.monotonic()
+            yield deltas
+            rest_s = transport.rest_s(time.monotonic() - began)
+            # A chunk that ends a choice may be the last, and then nothing is left to gather.
+            if rest_s and not deltas[-1].finish_reason:
+                await outputs.rest(rest_s)
+
+
+@contextmanager
+def _aborting(outputs: OutputStream) -> Iterator[None]:
+    """Aborts the call on the way out, or as soon as the current task is cancelled or fails.
+
+    A generator whose consumer is cancelled between two chunks is closed only by the garbage
+    collector, and until then its job would go on generating.
+    """
+
+    def abort_if_interrupted(ended: asyncio.Task[Any]) -> None:
+        # A task that ends well may have handed the generator on to another.
+        if ended.cancelled() or ended.exception():
+            outputs.abort()
+
+    task = asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(abort_if_interrupted)
+    try:
+        yield
+    finally:
+        task.remove_done_callback(abort_if_interrupted)
+        outputs.abort()

@@ -1,10 +1,10 @@
 """The way that replies leave by: what it can carry, and how often it is worth using."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
+
+from prong.service.tally import Tally
 
 _LEAST_REST_S, _MOST_REST_S = 0.004, 0.1
 
@@ -22,7 +22,7 @@ class Transport:
     # Whether RunPod's limits on chunks and results apply.
     limited: bool = False
     chunks_per_s: float = math.inf
-    open_streams: int = 0
+    streams: Tally = field(default_factory=Tally)
 
     @classmethod
     def http(cls) -> Self:
@@ -33,15 +33,7 @@ class Transport:
         # Each chunk is a whole HTTP request.
         return cls(is_shared=True, limited=True, chunks_per_s=500)
 
-    @contextmanager
-    def streaming(self) -> Iterator[None]:
-        self.open_streams += 1
-        try:
-            yield
-        finally:
-            self.open_streams -= 1
-
     def rest_s(self, sending_s: float) -> float:
         """How long a stream should wait, after a chunk that took `sending_s` to send."""
-        rest_s = min(self.open_streams / self.chunks_per_s, _MOST_REST_S) - sending_s
+        rest_s = min(self.streams.count / self.chunks_per_s, _MOST_REST_S) - sending_s
         return rest_s if rest_s > _LEAST_REST_S else 0.0

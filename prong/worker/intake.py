@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from prong.service.tally import Tally
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -19,23 +19,15 @@ class Intake:
 
     def __init__(self, engine: Engine, max_jobs: int) -> None:
         self._engine, self._max_jobs = engine, max_jobs
-        self._preparing = 0
-
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Counts a job that the engine does not know of yet."""
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
+        # The jobs that the engine does not know of yet.
+        self.preparing = Tally()
 
     def jobs_wanted(self, held: int) -> int:
         """How many jobs to ask for. `held` counts all here, even those with only posts left."""
         stats = self._engine.stats()
         if stats.waiting_jobs:
             return 0
-        unstarted = self._preparing + stats.arriving_jobs
+        unstarted = self.preparing.count + stats.arriving_jobs
         return max(min(self._max_jobs - held, _room(stats) - unstarted), 0)
 
 

@@ -109,10 +109,10 @@ def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
 def test_streams_rest_only_when_many_are_open_and_the_link_is_quick():
     transport = Transport.queue()
     with ExitStack() as stack:
-        stack.enter_context(transport.streaming())
+        stack.enter_context(transport.streams)
         assert transport.rest_s(0) == 0
         for _ in range(499):
-            stack.enter_context(transport.streaming())
+            stack.enter_context(transport.streams)
         assert (transport.rest_s(0), transport.rest_s(0.03), transport.rest_s(1)) == pytest.approx(
             (0.1, 0.07, 0)
         )

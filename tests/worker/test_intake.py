@@ -39,7 +39,7 @@ def test_a_poll_asks_for_what_could_start(stats, held, wanted):
 
 def test_a_job_that_is_slow_to_prepare_takes_one_place_and_blocks_no_other():
     idle = intake()
-    with idle.preparing():
+    with idle.preparing:
         assert idle.jobs_wanted(1) == 15
     assert idle.jobs_wanted(0) == 16
 
