@@ -18,13 +18,11 @@ CACHE_BYTES = 256 << 20
 class StructureCompiler:
     """A thread-safe, caching compiler of structures. No mask will hold the model's `eos_ids`."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, eos_ids: frozenset[int], cache_bytes: int = CACHE_BYTES
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._non_text_ids = tokenizer.special_ids | eos_ids
         self._eos_ids = eos_ids
-        self._cache = SizedCache[CompiledStructure](cache_bytes)
+        self._cache = SizedCache[CompiledStructure](CACHE_BYTES)
         self._grammars: GrammarCompiler | None = None
         self._grammars_lock = Lock()
 

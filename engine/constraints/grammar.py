@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from threading import Lock
+from threading import Lock, stack_size
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +15,6 @@ from ..errors import RequestError
 from ..text.tokenizer import Tokenizer
 from ..token_mask import TokenMask, mask_of
 from .constraint import FIELD, check_length, structure_error
-from .deep_stack import call_with_stack
 from .escapes import EscapeGuard
 from .limits import MAX_GBNF_RULES, MAX_OPTIONAL_PARTS, MAX_OPTIONAL_PROPERTIES
 from .optional_parts import most_optional_parts
@@ -32,6 +32,8 @@ _TOKEN_REFERENCE = re.compile(r"<\[([0-9]{1,9})\]>")
 _PARSER_LIMIT = re.compile(r"Too many items|Current row has")
 _NAMES = {"json": "schema", "regex": "regex", "grammar": "grammar"}
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"?|(?<!\w)'(?:\\.|[^'\\])*'?|(?<= )/.*""")
+# The size of new threads' stacks is one setting for the whole process.
+_stack_size_lock = Lock()
 
 _Result = TypeVar("_Result")
 # The tokens taken, as (earlier, last), so that forks share them.
@@ -146,7 +148,6 @@ class GrammarConstraint:
 
     def allowed(self) -> TokenMask:
         text_mask = self._grammar.text_mask
-        self._time.earn()
         bits = self._time.spend(lambda: self._run(LLMatcher.compute_bitmask), self._field)
         mask = np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
         if (escapes := self._grammar.escapes) is None:
@@ -218,9 +219,17 @@ def invalid(kind: str, fault: str) -> RequestError:
 
 
 def _with_stack_for(lark: str, compile_it: Callable[[], _Result]) -> _Result:
+    """Compiles on a thread with enough stack for `lark`. Only touched pages take memory."""
     # llguidance recurses along chains of rules and $refs, by up to 1 KB of stack a character.
     # On an ordinary stack, a chain of 2,000 ends the process.
-    return call_with_stack(compile_it, mebibytes=8 + len(lark) // 512)
+    with ThreadPoolExecutor(1, thread_name_prefix="prong-grammar") as executor:
+        with _stack_size_lock:
+            usual = stack_size((8 + len(lark) // 512) << 20)
+            try:
+                outcome = executor.submit(compile_it)
+            finally:
+                stack_size(usual)
+        return outcome.result()
 
 
 def cause_of(message: str, *, keep_position: bool) -> str:

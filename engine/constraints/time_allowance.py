@@ -23,10 +23,8 @@ class TimeAllowance:
     def __init__(self) -> None:
         self._left = MOST_SAVED
 
-    def earn(self) -> None:
-        self._left = min(self._left + A_MASK, MOST_SAVED)
-
     def spend(self, work: Callable[[], _Result], field: str) -> _Result:
+        self._left = min(self._left + A_MASK, MOST_SAVED)
         started = thread_time()
         result = work()
         self._left -= thread_time() - started

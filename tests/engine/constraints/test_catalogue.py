@@ -29,9 +29,9 @@ def builds(monkeypatch):
     """The options of each catalogue that gets built."""
     built = []
 
-    def build(tokenizer, options, non_text_ids):
+    def build(tokenizer, options, *rest):
         built.append(options)
-        return Catalogue(tokenizer, options, non_text_ids)
+        return Catalogue(tokenizer, options, *rest)
 
     monkeypatch.setattr(compiler_module, "Catalogue", build)
     return built
@@ -88,9 +88,10 @@ def test_a_catalogue_that_many_send_at_once_is_built_once(compiler, builds):
     assert len(set(map(id, constraints))) == 8
 
 
-def test_the_least_recently_used_catalogue_is_evicted(tokenizer, builds):
+def test_the_least_recently_used_catalogue_is_evicted(tokenizer, builds, monkeypatch):
     size = Catalogue(tokenizer, ("a",), frozenset()).estimated_bytes
-    compiler = StructureCompiler(tokenizer, frozenset(), cache_bytes=size * 5 // 2)
+    monkeypatch.setattr(compiler_module, "CACHE_BYTES", size * 5 // 2)
+    compiler = StructureCompiler(tokenizer, frozenset())
     for option in "abacab":
         compiler.compile(Structure("choice", (option,)))
     assert builds == [("a",), ("b",), ("c",), ("b",)]
