@@ -50,6 +50,10 @@ class StoredTensor:
     end: int
 
     @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
     def is_float(self) -> bool:
         return self.dtype in _FLOATS
 
@@ -66,12 +70,12 @@ class StoredTensor:
                 f"{self.name} in {self.path} has shape {list(self.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        if self.end - self.start != math.prod(shape) * _DTYPES[self.dtype].itemsize:
+        if self.size != math.prod(shape) * _DTYPES[self.dtype].itemsize:
             raise _damaged(self.path)
         return self
 
     def rows(self, span: slice) -> "StoredTensor":
-        row_bytes = (self.end - self.start) // self.shape[0]
+        row_bytes = self.size // self.shape[0]
         start, end = (self.start + row * row_bytes for row in (span.start, span.stop))
         return replace(self, shape=(span.stop - span.start, *self.shape[1:]), start=start, end=end)
 
@@ -102,18 +106,6 @@ class Repack:
     target: Tensor
     run: Callable[[Read], None]
 
-    @property
-    def path(self) -> Path:
-        return self.stored.path
-
-    @property
-    def start(self) -> int:
-        return self.stored.start
-
-    @property
-    def size(self) -> int:
-        return self.stored.end - self.stored.start
-
 
 # What brings one weight from the checkpoint to the device.
 Fill = tuple[StoredTensor, Tensor] | Repack
@@ -121,16 +113,10 @@ Fill = tuple[StoredTensor, Tensor] | Repack
 
 @dataclass(frozen=True)
 class _Chunk:
-    """A run of a file's bytes that fits a staging buffer, and where it goes."""
+    """A flat run of a stored tensor that fits a staging buffer, and where it goes."""
 
-    path: Path
-    start: int
-    dtype: torch.dtype
+    stored: StoredTensor
     target: Tensor
-
-    @property
-    def size(self) -> int:
-        return self.target.numel() * self.dtype.itemsize
 
 
 class Checkpoint(dict[str, StoredTensor]):
@@ -148,15 +134,14 @@ class Checkpoint(dict[str, StoredTensor]):
 
 
 def same_contents(first: StoredTensor, second: StoredTensor) -> bool:
-    size = first.end - first.start
-    if (first.dtype, first.shape, size) != (second.dtype, second.shape, second.end - second.start):
+    if (first.dtype, first.shape, first.size) != (second.dtype, second.shape, second.size):
         return False
     # Small blocks stay in the processor's cache between the read and the comparison.
     block = 256 << 10
     with first.path.open("rb") as one, second.path.open("rb") as other:
         one.seek(first.start)
         other.seek(second.start)
-        lengths = (min(block, size - done) for done in range(0, size, block))
+        lengths = (min(block, first.size - done) for done in range(0, first.size, block))
         return all(one.read(length) == other.read(length) for length in lengths)
 
 
@@ -166,10 +151,10 @@ def copy_tensors(fills: Sequence[Fill]) -> None:
     for fill in fills:
         chunks += [fill] if isinstance(fill, Repack) else _cut(*fill)
     # Disks and network volumes read ahead, so keep to the files' order.
-    chunks.sort(key=lambda chunk: (chunk.path, chunk.start))
+    chunks.sort(key=lambda chunk: (chunk.stored.path, chunk.stored.start))
     device = chunks[0].target.device
-    copier = _Copier(device, min(CHUNK_BYTES, max(chunk.size for chunk in chunks)))
-    total, done, logged_at = sum(chunk.size for chunk in chunks), 0, time.monotonic()
+    copier = _Copier(device, min(CHUNK_BYTES, max(chunk.stored.size for chunk in chunks)))
+    total, done, logged_at = sum(chunk.stored.size for chunk in chunks), 0, time.monotonic()
     with ThreadPoolExecutor(READER_THREADS, "prong-weights") as pool:
         for size in pool.map(copier.copy, chunks):
             done += size
@@ -214,18 +199,18 @@ class _Copier:
                 self._wait()
             else:
                 self._transfer(chunk)
-        return chunk.size
+        return chunk.stored.size
 
     @contextmanager
     def _stream_for(self, chunk: _Chunk | Repack) -> Iterator[None]:
         if not self._on_gpu:
             yield
-        elif isinstance(chunk, _Chunk) and chunk.dtype == chunk.target.dtype:
+        elif isinstance(chunk, _Chunk) and _DTYPES[chunk.stored.dtype] == chunk.target.dtype:
             with torch.cuda.stream(self._thread.stream):
                 yield
         else:
             # So that a slow volume is still read by every thread.
-            page_in(chunk.path, chunk.start, chunk.start + chunk.size)
+            page_in(chunk.stored.path, chunk.stored.start, chunk.stored.end)
             stream = self._scratch_streams.get()
             try:
                 with torch.cuda.stream(stream):
@@ -234,9 +219,9 @@ class _Copier:
                 self._scratch_streams.put(stream)
 
     def _transfer(self, chunk: _Chunk) -> None:
-        staged = self._thread.staging[: chunk.size]
-        _read_into(staged, chunk.path, chunk.start)
-        chunk.target.copy_(staged.view(chunk.dtype), non_blocking=self._on_gpu)
+        staged = self._thread.staging[: chunk.stored.size]
+        _read_into(staged, chunk.stored.path, chunk.stored.start)
+        chunk.target.copy_(staged.view(_DTYPES[chunk.stored.dtype]), non_blocking=self._on_gpu)
         self._wait()  # The next read overwrites the buffer.
 
     def _wait(self) -> None:
@@ -262,9 +247,11 @@ def _read_into(buffer: Tensor, path: Path, start: int) -> None:
 
 
 def _cut(stored: StoredTensor, target: Tensor) -> Iterator[_Chunk]:
-    dtype = _DTYPES[stored.expect(target.shape, target.dtype).dtype]
-    for index, piece in enumerate(target.view(-1).split(CHUNK_BYTES // dtype.itemsize)):
-        yield _Chunk(stored.path, stored.start + index * CHUNK_BYTES, dtype, piece)
+    itemsize = _DTYPES[stored.expect(target.shape, target.dtype).dtype].itemsize
+    for index, piece in enumerate(target.view(-1).split(CHUNK_BYTES // itemsize)):
+        start = stored.start + index * CHUNK_BYTES
+        end = start + len(piece) * itemsize
+        yield _Chunk(replace(stored, shape=(len(piece),), start=start, end=end), piece)
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

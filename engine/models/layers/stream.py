@@ -12,7 +12,7 @@ from prong.kernels.linear import linear
 from prong.kernels.norm import add_normed, rms_norm
 
 from ..config.description import ModelDescription
-from ..weights.projection import Projection
+from ..weights.allocator import Projection
 from .memory import Buffer, Cache, Scratch
 
 

@@ -8,10 +8,23 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from prong.kernels.matrix import Matrix
+
 from ...checkpoint.tensors import Checkpoint, Fill
 from ..config.description import ModelDescription
 from .matrices import Modules, allocate_matrix, matrix_fills, scheme_of
-from .projection import Projection
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A matrix, its bias, and the checkpoint's modules whose rows they stack, in order.
+
+    Experts' tensors have a first dimension that counts them, and `modules` are the first one's.
+    """
+
+    matrix: Matrix
+    bias: Tensor | None
+    modules: Modules
 
 
 @dataclass(frozen=True)

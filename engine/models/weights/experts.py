@@ -12,9 +12,8 @@ from ...errors import StartupError
 from ..config.experts import ExpertConfig
 from ..config.quantisation import Scheme
 from . import repacking
-from .allocator import WeightAllocator
+from .allocator import Projection, WeightAllocator
 from .matrices import Modules, allocate_matrix, matrix_fills, scheme_of
-from .projection import Projection
 
 
 def expert_projection(
