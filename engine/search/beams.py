@@ -68,11 +68,8 @@ class BeamSearch(Generation):
         yield from self._masks.prepare([(beam.output, beam.phrases) for beam in self._beams])
 
     def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        sampler_config, masks, first_draw = (
-            self.request.sampler_config,
-            self._masks,
-            len(plan.configs),
-        )
+        sampler_config, masks = self.request.sampler_config, self._masks
+        first_draw = len(plan.configs)
         length = len(self.prompt) + self._length
         for (output, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
             sequence, token, _ = ready[seat]

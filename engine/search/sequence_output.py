@@ -26,11 +26,8 @@ class SequenceOutput:
 
     @classmethod
     def start(cls, request: PreparedRequest, tokens: list[int]) -> "SequenceOutput":
-        logprobs = (
-            None
-            if request.params.logprobs is None
-            else Logprobs(request.sampler_config.top_logprobs)
-        )
+        top = request.sampler_config.top_logprobs
+        logprobs = None if request.params.logprobs is None else Logprobs(top)
         constraint = request.constraint and request.constraint.fork()
         return cls(request, tokens, "", logprobs, request.detokenizer.fork(), constraint)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
@@ -27,17 +27,11 @@ if TYPE_CHECKING:
 
 CHAT, MODELS = "/v1/chat/completions", "/v1/models"
 
-
-class _Route(NamedTuple):
-    """A route that generates: the fields of its body, and what makes a native job of them."""
-
-    fields: type[CallFields]
-    translate: Callable[[ServedModel, Any, dict[str, Any]], Awaitable[Translation]]
-
-
-_GENERATING = {
-    CHAT: _Route(ChatFields, translate_chat),
-    "/v1/completions": _Route(CompletionFields, translate_completion),
+_Translate = Callable[[ServedModel, Any, dict[str, Any]], Awaitable[Translation]]
+# The routes that generate: the fields of each one's body, and what makes a native job of them.
+_GENERATING: dict[str, tuple[type[CallFields], _Translate]] = {
+    CHAT: (ChatFields, translate_chat),
+    "/v1/completions": (CompletionFields, translate_completion),
 }
 METHODS = dict.fromkeys(_GENERATING, "POST") | {MODELS: "GET"}
 
@@ -69,10 +63,11 @@ class Api:
             return orjson.dumps(
                 self._card() if model else {"object": "list", "data": [self._card()]}
             )
+        body_type, translate = _GENERATING[route]
         with self._preparing:
-            fields, native = await parsed(_GENERATING[route].fields.split, call.body)
+            fields, native = await parsed(body_type.split, call.body)
             self._check_model(fields.model)
-            translation = await _GENERATING[route].translate(self._model, fields, native)
+            translation = await translate(self._model, fields, native)
         return await reply(self._model.engine, translation, self.transport)
 
     def _check_model(self, name: str | None) -> None:

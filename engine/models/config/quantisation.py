@@ -1,7 +1,7 @@
 """How each of a model's matrices is stored, read from its config files without torch."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -158,7 +158,7 @@ def _gptq(fields: JsonFields) -> Iterator[SchemeRule]:
         if key.startswith("-:"):
             yield _pattern(key[2:]), None
         else:
-            changed = JsonFields(fields.path, {**fields.values, **dynamic.section(key)})
+            changed = fields.updated(dynamic.section(key))
             yield _pattern(key.removeprefix("+:")), _gptq_scheme(changed)
     yield _EVERY, _gptq_scheme(fields)
 
@@ -198,10 +198,8 @@ def _compressed(fields: JsonFields) -> Iterator[SchemeRule]:
     groups = JsonFields(fields.path, fields.section("config_groups"))
     targets: dict[str, Scheme] = {}
     for name in groups.values:
-        own: Mapping[str, Any] = groups.section(name)
-        group = JsonFields(
-            fields.path, {**own, "format": own.get("format") or fields.values.get("format")}
-        )
+        group = JsonFields(fields.path, groups.section(name))
+        group = group.updated({"format": group.values.get("format") or fields.values.get("format")})
         targets |= dict.fromkeys(group.listed("targets", str), _compressed_scheme(group))
     rules: list[SchemeRule] = [(pattern(target), None) for target in fields.listed("ignore", str)]
     # A module's own name outranks a pattern, and a pattern outranks a class.

@@ -40,11 +40,8 @@ class Attention:
 
     def forward(self, stream: ResidualStream) -> None:
         model, table, window, slides = stream.model, stream.table, self.window, self.window > 0
-        projected, qkv, attended = (
-            stream[self._projected],
-            stream[self._qkv],
-            stream[self._attended],
-        )
+        projected, qkv = stream[self._projected], stream[self._qkv]
+        attended = stream[self._attended]
         keys, values, scales, slot_table = stream.cache.layer(slides, self._place)
         stream.project(projected.flatten(1), stream.norm(self.norm), self.qkv)
         rotate_and_cache(

@@ -46,12 +46,8 @@ class _Routed:
         """Runs the chosen experts on `normed`, and sums their results into `out`."""
         routes, staging, table = stream.scratch.routes, stream.scratch.staging, stream.table
         assert routes
-        gated, results, up, down = (
-            stream[self._gated],
-            stream[self._results],
-            self.gate_up,
-            self.down,
-        )
+        gated, results = stream[self._gated], stream[self._results]
+        up, down = self.gate_up, self.down
         slope, limit, shift = self._experts.gate
         gate = Gate(slope * stream.activation.slope, limit, shift, stream.activation.bend)
         expert_linear(gated, stream.normed, up.matrix, up.bias, routes, table, gate, staging)

@@ -32,11 +32,8 @@ class LayerInput:
         self.gate = layer.projection({"per_layer_input_gate": width}, hidden)
         self.output = layer.projection({"per_layer_projection": hidden}, width)
         self.output_norm, self.scalar = layer.norm("post_per_layer_input_norm"), scalar
-        self._index, self._embeddings, self._gates = (
-            index,
-            embeddings,
-            layer.scratch("gated", width),
-        )
+        self._index, self._embeddings = index, embeddings
+        self._gates = layer.scratch("gated", width)
 
     def forward(self, stream: ResidualStream) -> None:
         model, inputs, slot_tokens = stream.model, self._embeddings, stream.cache.slot_tokens

@@ -31,10 +31,8 @@ class ResidualStream:
 
     def __post_init__(self) -> None:
         buffers = self.scratch.buffers
-        self.hidden, self.normed = (
-            buffers["hidden"][: self.tokens],
-            buffers["normed"][: self.tokens],
-        )
+        self.hidden = buffers["hidden"][: self.tokens]
+        self.normed = buffers["normed"][: self.tokens]
         # What a part will add, while it waits for its norm.
         self.branch = buffers["branch"][: self.tokens]
         self.activation = GELU if self.model.activation == "gelu" else SILU
