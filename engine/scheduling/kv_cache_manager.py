@@ -151,9 +151,9 @@ class KVCacheManager:
         stem = group.stem
         assert stem is not None
         sound = sequence.contiguous and not group.lockstep and stem.computed == len(stem.tokens)
-        if self._prefix_caching and sound:
+        whole = min(sequence.computed, len(group.prompt) + len(sequence.output_ids)) // PAGE_SIZE
+        if self._prefix_caching and sound and whole > stem.first_own_page:
             tokens = group.prompt + sequence.output_ids
-            whole = min(sequence.computed, len(tokens)) // PAGE_SIZE
             digests = group.digests[: stem.first_own_page]
             extend_digests(digests, tokens, whole, group.salt)
             own = digests[stem.first_own_page :]

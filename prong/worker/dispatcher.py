@@ -110,10 +110,10 @@ class Dispatcher:
             for job in await self._client.take_jobs(count, on_reply):
                 if job.id not in stops:
                     self._start(job)
+                # It begins, and so counts against the next poll. Streams go on between two jobs.
+                await asyncio.sleep(0)
         finally:
             self._early_stops = None
-        # The new jobs begin, and so count against the next poll.
-        await asyncio.sleep(0)
 
     async def _take_stops(self) -> None:
         while self._client.has_stops:
