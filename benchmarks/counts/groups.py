@@ -1,0 +1,61 @@
+"""What is counted. To count more, write a function that yields (name, count), and list it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.counts.steps import decode_step, loaded, of_modules, total
+from benchmarks.shapes import SHAPES, Shape
+
+Counts = Iterator[tuple[str, float]]
+
+_NARROW = Shape(
+    "qwen3", vocab=512, layers=1, hidden=128, intermediate=128, heads=8, key_heads=2,
+    head_size=64, tied=False,
+)  # fmt: skip
+
+
+def forks() -> Counts:
+    choices, prompt_tokens = 32, 1024
+    with loaded(_NARROW, choices) as llm:
+        step = decode_step(llm, prompt_tokens, n=choices)
+    # Keys and values, of two bytes each.
+    cache_bytes = prompt_tokens * _NARROW.key_width * 2 * 2
+    times = total(of_modules(step, "attention"), "read") / cache_bytes
+    name = f"times that {choices} choices' attention reads a {prompt_tokens:,}-token prompt's cache"
+    yield name, round(times, 1)
+
+
+def selection() -> Counts:
+    """Random weights give nearly flat logits, so top_p keeps most of the vocabulary."""
+    shape, width = replace(_NARROW, vocab=SHAPES["qwen3-8b"].vocab), 4
+    with loaded(shape, width) as llm:
+
+        def path(**fields: Any) -> int:
+            return total(decode_step(llm, **fields), "longest")
+
+        plain = path(temperature=0.85)
+        yield "instructions on a plain step's longest path", plain
+        for field, value in {"top_k": 40, "top_p": 0.95, "logprobs": 20}.items():
+            yield f"more with {field}={value}", path(temperature=0.85, **{field: value}) - plain
+        beams = path(temperature=0, beam_width=width)
+        yield f"more with {width} beams than choices", beams - path(temperature=0.85, n=width)
+
+
+def launches() -> Counts:
+    dense = replace(_NARROW, layers=8)
+    for name, shape in {
+        "in bfloat16": dense,
+        "in FP8": replace(dense, bits=8),
+        "with experts": replace(dense, family="qwen3_moe", experts=4, chosen=2),
+    }.items():
+        with loaded(shape, 1) as llm:
+            step = decode_step(llm)
+        # Rounding leaves out a kernel's few launches before the first layer or after the last.
+        each = sum(round(counts["launches"] / shape.layers) for counts in step.values())
+        yield f"for a layer {name}", each
+
+
+GROUPS: dict[str, Callable[[], Counts]] = {
+    each.__name__: each for each in (forks, selection, launches)
+}
