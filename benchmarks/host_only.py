@@ -98,7 +98,7 @@ def _every_token(vocab: int) -> bytes:
     return b"".join(_ENTRY.pack(logit, token, logit, -1) for token, logit in enumerate(logits))
 
 
-def _top_entries(entries: Tensor, logits: Tensor | None, table: Tensor, grid: int) -> None:
+def _top_entries(entries: Tensor, logits: Tensor | None, _scratch: Tensor, table: Tensor) -> None:
     written, size = _resident(entries), _ENTRY.size
     requests = tables.second_records(table, TOP_K_REQUEST).tolist()
     if logits is None:

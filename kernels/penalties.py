@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, launch, operation
+from .mask_groups import GROUP, GROUPS_AT_ONCE, group_ids, read_groups
 from .normaliser import log_normaliser
-from .tables import DRAW, draw_record, load_float, main_records, mask_bits, mask_members, offsets
+from .tables import DRAW, draw_record, load_float, main_records, mask_members, offsets
 
 ROW, LENGTH, PROMPT_LENGTH, SCORES_ROW, MASK_AT, BIAS_AT, BIASES, NORMALISE = offsets(
     DRAW, "row", "length", "prompt_length", "scores_row", "mask_at", "bias_at", "biases",
@@ -52,7 +53,7 @@ def _penalise(scores, counts, slots, slot_tokens, record, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["chunks", "context"])
 def _apply_penalties(
     counts, logits, chunk_sums, table, slot_table, slot_tokens, vocab, chunks, context,
-    BLOCK: tl.constexpr, SPARSE: tl.constexpr, EARLY: tl.constexpr,
+    SPARSE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     draw = tl.program_id(0)
@@ -64,11 +65,11 @@ def _apply_penalties(
             tl.load(record + NORMALISE) != 0, log_normaliser(chunk_sums, draw, chunks), 0.0
         )
         mask_at = tl.load(record + MASK_AT)
-        for start in range(0, vocab, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            values = tl.load(logits + draw * vocab + ids, ids < vocab) - shift
-            allowed = mask_bits(table, mask_at, ids, ids < vocab) != 0
-            tl.store(scores + ids, tl.where(allowed, values, float("-inf")), ids < vocab)
+        for start in range(0, tl.cdiv(vocab, GROUP), GROUPS_AT_ONCE):
+            groups = start + tl.arange(0, GROUPS_AT_ONCE)
+            values, bits = read_groups(logits + draw * vocab, vocab, table, mask_at, groups)
+            ids = group_ids(groups)
+            tl.store(scores + ids, tl.where(bits != 0, values - shift, float("-inf")), ids < vocab)
 
         tl.debug_barrier()
         pairs, biases = table + tl.load(record + BIAS_AT), tl.load(record + BIASES)
@@ -128,5 +129,5 @@ def apply_penalties(
     launch(
         _apply_penalties, (len(counts),), counts, logits, chunk_sums, table, slot_table,
         slot_tokens, logits.shape[1], chunk_sums.shape[1], slot_table.shape[1],
-        BLOCK=8192, SPARSE=512, num_warps=16,
+        SPARSE=512, num_warps=16,
     )  # fmt: skip

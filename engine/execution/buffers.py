@@ -19,8 +19,9 @@ from ..models.layers.memory import Cache, RecurrentStates, Scratch
 from ..models.network import needs_of
 from ..plan import PAGE_SIZE
 from ..sampling import draw_table
-from ..sampling.sampler import SamplingBuffers
+from ..sampling.sampler import TOP_K_PROGRAMS, SamplingBuffers
 from ..sampling.top_k_plan import most_entries
+from ..token_mask import mask_words
 from . import step_table
 
 
@@ -128,6 +129,7 @@ def allocate_buffers(
             leaders=integers(draws, chunks, 2),
             outcomes=integers(draws, words(OUTCOME)),
             entries=integers(most_entries(tokens, capacity.rows), words(ENTRY)),
+            shortlists=integers(TOP_K_PROGRAMS * draws, mask_words(vocab)),
         ),
     )
 

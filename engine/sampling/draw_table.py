@@ -15,7 +15,7 @@ _SHARPEST, _BLUNTEST = 1e20, 1e-20
 # For each draw: its own, the tokens that finish a beam, and those wanted of it.
 _MOST_MASKS = 3
 # Those two, the tokens that do not finish it, and the top logprobs.
-MOST_TOP_K_REQUESTS = 4
+_MOST_TOP_K_REQUESTS = 4
 
 # With its mask still to be placed: draw, k, entries_at, mask, excluded bit, beam, offset.
 # A negative beam reads the model's own logits, and any other the processed scores.
@@ -23,7 +23,7 @@ TopKRequest = tuple[int, int, int, TokenMask | None, int, int, float]
 
 
 def most_words(draws: int, vocab_size: int) -> int:
-    requests = MOST_TOP_K_REQUESTS * words(TOP_K_REQUEST)
+    requests = _MOST_TOP_K_REQUESTS * words(TOP_K_REQUEST)
     each = words(DRAW) + requests + _MOST_MASKS * mask_words(vocab_size)
     return HEADER_WORDS + draws * (each + 2 * MAX_BIAS_ENTRIES)
 

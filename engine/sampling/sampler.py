@@ -18,9 +18,12 @@ from ..device.transfer import Fence, download, to_device, upload
 from ..errors import BrokenLogitsError, RequestError
 from ..models.decoder import Scorer
 from ..plan import BeamMove, BeamRows, DrawPlan, DrawResult
-from .draw_table import MOST_TOP_K_REQUESTS, write_draw_table
+from .draw_table import write_draw_table
 from .processors import RETURNED_NAN
 from .top_k_plan import TopKPlan, beam_table
+
+# For each draw. Few draws have more top-k requests, and a program takes those in turn.
+TOP_K_PROGRAMS = 2
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,14 @@ class SamplingBuffers:
     table: Tensor
     # A run's logits, and then as many rows for processed copies of them.
     logits: Tensor
+    # Scratch for penalties and for truncation, all zeros between launches.
     counts: Tensor
     chunk_sums: Tensor
     leaders: Tensor
     outcomes: Tensor
     entries: Tensor
+    # A row for each program that lists best tokens.
+    shortlists: Tensor
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Sampler:
         for draws in buckets(self._run_length):
             self._score(draws)
             self._choose(draws)
-        top_entries(buffers.entries, None, buffers.table, 1)
+        top_entries(buffers.entries, None, buffers.shortlists[:1], buffers.table)
         self.move_beams(BeamMove(BeamRows([0], 0, 0), []))
 
     def launch(self, plan: DrawPlan) -> PendingDraws:
@@ -99,7 +105,7 @@ class Sampler:
             outcomes.append(download(buffers.outcomes[: len(run)]))
         if top_k.selections:
             table = to_device(beam_table(top_k.groups, top_k.selections), self._device)
-            top_entries(buffers.entries, None, table, len(top_k.selections))
+            top_entries(buffers.entries, None, buffers.shortlists[: len(top_k.selections)], table)
             if top_k.groups:
                 self._follow(buffers.entries, table, len(top_k.groups))
         entries = download(buffers.entries[: top_k.visible]) if top_k.visible else None
@@ -148,9 +154,9 @@ class Sampler:
     def _choose(self, draws: int) -> None:
         buffers, next_tokens = self._buffers, self._decoder.cache.next_tokens
         table, logits, chunk_sums = buffers.table, buffers.logits, buffers.chunk_sums[:draws]
-        truncate(logits, table, draws)
+        truncate(logits, buffers.counts[:draws], table)
         gumbel_sample(buffers.outcomes, next_tokens, buffers.leaders, logits, chunk_sums, table)
-        top_entries(buffers.entries, logits, table, MOST_TOP_K_REQUESTS * draws // 2)
+        top_entries(buffers.entries, logits, buffers.shortlists[: TOP_K_PROGRAMS * draws], table)
 
     def move_beams(self, move: BeamMove) -> None:
         chosen = np.zeros(len(move.place.rows), ENTRY)

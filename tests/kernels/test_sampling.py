@@ -1,5 +1,6 @@
 """The sampling kernels and their twins, through the sampler, against sorting in float64."""
 
+import itertools
 import math
 import random
 
@@ -17,7 +18,8 @@ from prong.engine.sampling.sampler import Sampler
 from prong.engine.sampling.top_k_plan import beam_table
 from prong.engine.token_mask import mask_of
 from prong.kernels.follow_beams import follow_beams
-from prong.kernels.tables import ENTRY, HEADER_WORDS
+from prong.kernels.tables import ENTRY, HEADER_WORDS, TOP_K_REQUEST, pack
+from prong.kernels.top_entries import top_entries
 from tests.kernels.test_layers import table_of
 
 
@@ -41,6 +43,9 @@ class Bench:
         return self.sampler.launch(DrawPlan(draws, configs, **more)).result()
 
 
+KINDS = ["normal", "tied", "flat", "outliers", "equal", "clustered", "neighbours"]
+
+
 def logits_of(kind, vocab, rows=1, seed=0):
     values = torch.randn(rows, vocab, generator=torch.Generator().manual_seed(seed)) * 3
     if kind == "tied":
@@ -49,6 +54,14 @@ def logits_of(kind, vocab, rows=1, seed=0):
         values = values * 1e-6 + 5
     elif kind == "outliers":
         values[:, ::3], values[:, 1::7] = -torch.inf, -1e30
+    elif kind == "equal":
+        values[:] = -2
+    elif kind == "clustered":
+        # The best share a lane, or a group, so that their maxima bound them badly.
+        values[:, 5::512] += 30
+        values[:, 64:128] += 20
+    elif kind == "neighbours":
+        values = (values.int() + torch.tensor(1.0).view(torch.int32)).view(torch.float32)
     return values
 
 
@@ -64,7 +77,7 @@ def survivors(logits, config):
     return ids, *(max(1, int((before < config.top_p + slack).sum())) for slack in (-2e-6, 2e-6))
 
 
-@pytest.mark.parametrize("kind", ["normal", "tied", "flat", "outliers"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_truncation_keeps_exactly_what_sorting_keeps(device, kind):
     configs = [
         SamplerConfig(temperature=1.0, top_k=1),
@@ -86,6 +99,48 @@ def test_truncation_keeps_exactly_what_sorting_keeps(device, kind):
         assert least <= len(kept) <= most
         assert kept == sorted(ids[: len(kept)].tolist())
         assert result.tokens[draw] in kept
+    assert not bench.buffers.counts.any()
+
+
+def test_top_p_cuts_at_the_same_token_in_any_batch(device):
+    logits, config = logits_of("normal", 9001, 3), SamplerConfig(temperature=1.0, top_p=0.999999)
+    alone, among = Bench(logits[2:], device), Bench(logits, device)
+    alone.draw([config])
+    among.draw([SamplerConfig(temperature=1.0, top_k=7), SamplerConfig(), config])
+    assert torch.equal(alone.buffers.logits[0], among.buffers.logits[2])
+
+
+@pytest.mark.parametrize("of_entries", [False, True])
+def test_top_entries_are_those_that_sorting_finds(device, of_entries):
+    """Two programs take all the requests in turn, so each meets what the last left behind."""
+    rng, vocab, most = random.Random(0), 9001, 1024
+    logits = torch.cat([logits_of(kind, vocab) for kind in KINDS])
+    members = [rng.sample(range(vocab), size) for size in (0, 3, vocab // 2)]
+    masks = [mask_of(each, vocab) for each in members]
+    requests, expected = [], []
+    for row, k in itertools.product(range(len(KINDS)), (1, 20, most)):
+        values, mask_at, excluded = logits[row].clone(), 0, 0
+        if not of_entries and (mask := rng.randrange(-2, len(masks))) >= 0:
+            mask_at, excluded = HEADER_WORDS + mask * len(masks[0]), rng.randrange(2)
+            inside = torch.isin(torch.arange(vocab), torch.tensor(members[mask]))
+            values[inside == excluded] = -math.inf
+        ranked, ids = values.sort(descending=True, stable=True)
+        expected.append(sorted(ids[:k][ranked[:k] > -math.inf].tolist()))
+        source_at, entries_at = row * vocab, logits.numel() + len(requests) * most
+        requests.append((source_at, vocab, k, entries_at, mask_at, excluded, source_at, 0, 0.0))
+
+    records = np.zeros(logits.numel() + len(requests) * most, ENTRY)
+    records["score"][: logits.numel()] = logits.flatten()
+    records["token"] = np.arange(len(records)) % vocab
+    entries = torch.from_numpy(records.view(np.int32).reshape(len(records), -1)).to(device)
+    table = to_device(pack(records[:0], np.array(requests, TOP_K_REQUEST), masks), device)
+    scratch = torch.empty(2, len(masks[0]), dtype=torch.int32, device=device)
+    top_entries(entries, None if of_entries else logits.to(device), scratch, table)
+    records = entries.cpu().numpy().view(ENTRY)[:, 0]
+    for (source_at, _, k, entries_at, *_), ids in zip(requests, expected, strict=True):
+        found, scores = records[entries_at:][:k], logits[source_at // vocab, ids].tolist()
+        assert found["token"][: len(ids)].tolist() == ids
+        assert found["score"].tolist() == scores + [-math.inf] * (k - len(ids))
 
 
 @pytest.mark.parametrize("kind", ["normal", "tied"])
