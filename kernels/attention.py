@@ -25,8 +25,8 @@ _HEADS_A_MERGE = 4
 ROW, POSITION, FIRST_PARTIAL, PARTIALS = offsets(
     TOKEN, "row", "position", "first_partial", "partials"
 )
-FIRST_TOKEN, TOKENS, KEY_START, KEY_END, PARTIAL = offsets(
-    ITEM, "first_token", "tokens", "key_start", "key_end", "partial"
+FIRST_TOKEN, TOKENS, KEY_START, FORK, KEY_END, PARTIAL = offsets(
+    ITEM, "first_token", "tokens", "key_start", "fork", "key_end", "partial"
 )
 ITEM_WORDS = tl.constexpr(words(ITEM))
 # Finite, so that a state with no keys folds as an exact no-op and never as inf - inf.
@@ -81,35 +81,71 @@ def _load_cached(
 
 
 @triton.jit
+def _absorb_tile(
+    peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present, visible,
+    scale, cap, HEAD_DIM: tl.constexpr,
+):  # fmt: skip
+    """Adds one tile of keys to a softmax state. With no `visible`, every query sees every key."""
+    columns = tl.arange(0, queries.shape[1])[None, :]
+    dtype: tl.constexpr = queries.dtype
+    key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
+    scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+    if cap is not None:
+        scores = capped(scores, cap)
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    joint = tl.maximum(peak, tl.max(scores, 1))
+    decay = tl.exp2(peak - joint)
+    shares = tl.exp2(scores - joint[:, None])
+    weight = tl.fma(weight, decay, tl.sum(shares, 1))
+    value_tile = _load_cached(values, value_scales, entries, present, columns, HEAD_DIM, dtype)
+    total = tl.dot(shares.to(dtype), value_tile, total * decay[:, None], input_precision="ieee")
+    return joint, weight, total
+
+
+@triton.jit
 def _absorb_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
     positions, oldest, start, end, window, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Adds the keys from `start` to `end` to a softmax state, a tile at a time."""
-    columns = tl.arange(0, queries.shape[1])[None, :]
-    dtype: tl.constexpr = queries.dtype
+    """Adds one row's keys from `start` to `end` to a softmax state, a tile at a time."""
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
         # Slots past the end or before the window may hold anything, NaN included: none is read.
         present = (at >= oldest) & (at < end) if MASKED else tl.full((KEYS,), True, tl.int1)
         entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
-        key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
-        if cap is not None:
-            scores = capped(scores, cap)
-        if MASKED:
-            behind = positions[:, None] - at[None, :]
-            scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
-        joint = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - joint)
-        shares = tl.exp2(scores - joint[:, None])
-        weight = tl.fma(weight, decay, tl.sum(shares, 1))
-        value_tile = _load_cached(values, value_scales, entries, present, columns, HEAD_DIM, dtype)
-        total = tl.dot(
-            shares.to(value_tile.dtype), value_tile, total * decay[:, None], input_precision="ieee"
-        )
-        peak = joint
+        behind = positions[:, None] - at[None, :]
+        peak, weight, total = _absorb_tile(
+            peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
+            (behind >= 0) & (behind < window) if MASKED else None, scale, cap, HEAD_DIM,
+        )  # fmt: skip
+    return peak, weight, total
+
+
+@triton.jit
+def _absorb_own_keys(
+    peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table, context,
+    kv_heads, kv_head, table, token, first_token, count, start, end, window, scale, cap,
+    HEAD_DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Adds each token's own keys from `start` to `end` to its queries' states. The tokens take
+    turns in one loop, so that the next one's tile is fetched ahead."""
+    for step in range(tl.cdiv(end - start, KEYS) * count):
+        turn, at = first_token + step % count, start + step // count * KEYS + tl.arange(0, KEYS)
+        record = token_record(table, turn)
+        behind = tl.load(record + POSITION) - at
+        present = (behind >= 0) & (behind < window)
+        slots = slot_table + tl.load(record + ROW).to(tl.int64) * context
+        entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
+        next_peak, next_weight, next_total = _absorb_tile(
+            peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
+            present[None, :], scale, cap, HEAD_DIM,
+        )  # fmt: skip
+        # A mask on the scores would not do: a share of 0 in another token's NaN is NaN.
+        mine = token == turn
+        peak, weight = tl.where(mine, next_peak, peak), tl.where(mine, next_weight, weight)
+        total = tl.where(mine[:, None], next_total, total)
     return peak, weight, total
 
 
@@ -136,7 +172,8 @@ def _attend(
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
-        queries = tl.load(qkv + query_at + columns, columns < HEAD_DIM, 0.0)
+        live = places // group < count
+        queries = tl.load(qkv + query_at + columns, live[:, None] & (columns < HEAD_DIM), 0.0)
         earliest, latest = tl.min(positions), tl.max(positions)
         # Rows that are further on may have given up the slots that the earliest token still sees.
         row = tl.max(tl.where(positions == earliest, tl.load(records + ROW), 0))
@@ -145,9 +182,10 @@ def _attend(
         oldest = earliest - window + 1
         start = tl.maximum(tl.load(item + KEY_START), oldest) // KEYS * KEYS
         end = tl.minimum(tl.load(item + KEY_END), latest + 1)
+        fork = tl.minimum(tl.maximum(tl.load(item + FORK), start), end)
         peak, weight, total = _empty_state(ROWS, BLOCK)
-        for boundary in range(start // segment * segment, end, segment):
-            low, high = tl.maximum(boundary, start), tl.minimum(boundary + segment, end)
+        for boundary in range(start // segment * segment, fork, segment):
+            low, high = tl.maximum(boundary, start), tl.minimum(boundary + segment, fork)
             # Up to here every query sees every key.
             clear = tl.minimum(tl.maximum((earliest + 1) // KEYS * KEYS, low), high)
             clear = tl.where(latest - low < window, clear, low)
@@ -160,8 +198,14 @@ def _attend(
                     HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
+        if fork < end:
+            # There was one segment, and folding it into an empty state changed nothing.
+            peak, weight, total = _absorb_own_keys(
+                peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table,
+                context, kv_heads, kv_head, table, token, first_token, count, fork, end, window,
+                scale, cap, HEAD_DIM, KEYS,
+            )  # fmt: skip
 
-        live = places // group < count
         whole = tl.load(records + PARTIALS) == 1
         target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
         attended = _finish(peak, weight, total, sinks, head, live)

@@ -11,6 +11,8 @@ Integers = NDArray[np.integer]
 
 # A longer span fills the card with tiles of queries; a shorter one is split along its keys.
 LONGEST_SPLIT_SPAN = 64
+# Items fork at multiples of this, as every tile of keys that the kernel takes divides it.
+KEY_TILE = 64
 _ALL = 2**30
 
 
@@ -37,11 +39,11 @@ def plan_items(
     tokens["partials"] = partials
     tokens["first_partial"] = np.cumsum(stored) - stored
 
-    # Whole segments that a token shares with the one before it.
+    # The positions, in whole tiles, that a token shares with the one before it.
     shared = np.full(len(tokens), _ALL)
     span_starts = np.cumsum(span_sizes) - span_sizes
     joins = split[span_starts] & split[span_starts - 1]
-    shared[span_starts] = np.where(joins, span_shared // segment, 0)
+    shared[span_starts] = np.where(joins, span_shared // KEY_TILE * KEY_TILE, 0)
 
     # One pair for each partial of each token, ordered so that those of one segment are adjacent.
     token = np.repeat(np.arange(len(tokens)), partials)
@@ -51,28 +53,59 @@ def plan_items(
         oldest = np.where(split, tokens["position"] - window + 1, 0)
         order = order[((lead + partial) * segment > oldest[token])[order]]
     token, partial = token[order], partial[order]
-    continues = np.zeros(len(token), np.bool_)
-    continues[1:] = (token[1:] == token[:-1] + 1) & (partial[1:] == partial[:-1])
-    continues &= shared[token] >= lead + partial
+    key_end = (lead + partial) * segment
+    key_start = np.where(partial > 0, key_end - segment, 0)
+    position = tokens["position"][token]
+
+    # Where a pair's keys part from those of the pair before it.
+    parting = np.minimum(shared[token], key_end)
+    parting[:1] = 0
+    parting[1:] *= (token[1:] == token[:-1] + 1) & (partial[1:] == partial[:-1])
+    continues = parting == key_end
+    fork, most_tokens = key_end, np.full(len(token), tile_tokens)
+    forks = (parting > key_start) & ~continues & (key_end - key_start == segment)
+    if forks.any():
+        continues |= forks & _is_local_peak(parting)
+        runs, run = np.flatnonzero(~continues), np.cumsum(~continues) - 1
+        fork = np.maximum.reduceat(parting * continues, runs)[run]
+        end = np.maximum.reduceat(position, runs)[run] + 1
+        common_keys = fork - np.maximum(key_start, end - (window or _ALL))
+        own_keys = np.minimum(key_end, end) - fork
+        most_tokens = np.minimum(most_tokens, _most_forked_tokens(common_keys, own_keys))
     index = np.arange(len(token))
     in_run = index - np.maximum.accumulate(np.where(continues, 0, index))
-    starts = np.flatnonzero(in_run % tile_tokens == 0)
+    starts = np.flatnonzero(in_run % most_tokens == 0)
 
-    first, partial = token[starts], partial[starts]
+    first, counts = token[starts], np.diff(starts, append=len(token))
+    is_split = split[first]
     items = np.empty(len(starts), ITEM)
     items["first_token"] = first
-    items["tokens"] = np.diff(starts, append=len(token))
-    items["partial"] = partial
-    items["key_start"] = np.where(partial > 0, (lead + partial - 1) * segment, 0)
-    items["key_end"] = np.where(split[first], (lead + partial) * segment, _ALL)
+    items["tokens"] = counts
+    items["partial"] = partial[starts]
+    items["key_start"] = key_start = key_start[starts]
+    items["key_end"] = key_end = np.where(is_split, key_end[starts], _ALL)
+    items["fork"] = fork = np.where(is_split & (counts > 1), fork[starts], key_end)
     # The longest first, so that no long item starts last.
-    keys = np.minimum(items["key_end"], tokens["position"][first]) - items["key_start"]
-    return items[np.argsort(-keys)]
+    end = np.minimum(key_end, position[starts] + 1)
+    return items[np.argsort(key_start - end - (counts - 1) * np.maximum(end - fork, 0))]
 
 
 def window_section(items: Records) -> list[Records]:
     """Sliding-window layers' own items, which follow the tokens in the table."""
     return [np.array([len(items)], np.int32), items]
+
+
+def _is_local_peak(parting: Integers) -> NDArray[np.bool_]:
+    """A token joins the neighbour with which it shares more, so a run has one fork."""
+    padded = np.concatenate([[0], parting, [0]])
+    return parting >= np.maximum(padded[:-2], padded[2:])
+
+
+def _most_forked_tokens(common_keys: Integers, own_keys: Integers) -> Integers:
+    """One program takes its tokens' own tiles in turn. With so many tokens, it takes under twice
+    the tiles that one alone would, and under twice their own."""
+    own_tiles = np.maximum(-(-own_keys // KEY_TILE), 1)
+    return np.where(own_keys > 0, np.maximum(common_keys, 0) // KEY_TILE // own_tiles + 1, _ALL)
 
 
 def _leading_segments(segments: Integers, most_partials: int) -> int:

@@ -45,8 +45,9 @@ TOKEN = _layout(
     "partials",  # 1: attention writes the output itself
     "owner",  # equal for the tokens of one job
 )
-# Consecutive tokens that attend, as one tile, to keys that they share.
-ITEM = _layout("first_token", "tokens", "key_start", "key_end", "partial")
+# Consecutive tokens that attend as one tile: to keys that they share, and from `fork` on each to
+# its own. An item that forks lies within one segment.
+ITEM = _layout("first_token", "tokens", "key_start", "fork", "key_end", "partial")
 # A run of one row's tokens, and the slots of its recurrent states.
 SPAN = _layout(
     "first_token",

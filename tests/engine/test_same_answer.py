@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from prong.kernels import attention_items
 from tests.support.checkpoints import quantise_model
 from tests.support.gpu import ON_CARD, VIRTUAL, large, launches, slow
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
@@ -201,6 +202,15 @@ def test_eager_and_with_no_kernel_that_start_up_missed(setup):
 @pytest.mark.slow
 def test_with_attention_folded_in_one_program(setup):
     setup.check(setup.rig(partials=1).run_together(setup.jobs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", GPU_CASES, indirect=True, ids="-".join)
+def test_when_sequences_share_part_of_a_segment(setup, monkeypatch):
+    forked = setup.rig(segment=512).run_together(setup.jobs)
+    monkeypatch.setattr(attention_items, "KEY_TILE", 512)
+    for answer, apart in zip(forked, setup.rig(segment=512).run_together(setup.jobs), strict=True):
+        assert_same_choices(answer, apart, 0)
 
 
 def test_with_speculation(setup):

@@ -8,21 +8,22 @@ import pytest
 import torch
 
 from prong.kernels.attention import TILE_ROWS, Partials, attend, tile_rows
-from prong.kernels.attention_items import plan_items, window_section
+from prong.kernels.attention_items import KEY_TILE, plan_items, window_section
 from prong.kernels.tables import TOKEN, pack
 from tests.support.gpu import slow
+from tests.virtual_gpu.meter import counts
 
 SEGMENT, CONTEXT = 64, 320
 _stamps = itertools.count()
 
 
-def plan(spans, group, most_partials, window=0, rows=TILE_ROWS):
+def plan(spans, group, most_partials, window=0, rows=TILE_ROWS, segment=SEGMENT):
     """A span is (row, first position, size, positions shared with the span before)."""
     tokens = np.zeros(sum(span[2] for span in spans), TOKEN)
     tokens["row"] = [row for row, _, size, _ in spans for _ in range(size)]
     tokens["position"] = [p for _, start, size, _ in spans for p in range(start, start + size)]
     _, _, sizes, shared = np.array(spans).T
-    return tokens, plan_items(tokens, sizes, shared, rows // group, SEGMENT, most_partials, window)
+    return tokens, plan_items(tokens, sizes, shared, rows // group, segment, most_partials, window)
 
 
 class Scene:
@@ -40,10 +41,10 @@ class Scene:
         self.scale, self.cap = 0.8 / head_dim**0.5, cap
         self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
 
-    def run(self, spans, window=0, most_partials=256, own_items=True):
+    def run(self, spans, window=0, most_partials=256, own_items=True, segment=SEGMENT):
         """Outside its window, a row's table points at NaN, as if it had given those pages up."""
         own_items, rows = own_items and window > 0, tile_rows(self.qkv.shape[2])
-        tokens, items = plan(spans, self.group, most_partials, window * own_items, rows)
+        tokens, items = plan(spans, self.group, most_partials, window * own_items, rows, segment)
         device, cache = self.cache.device, torch.full_like(self.cache, torch.nan)
         slots = torch.full_like(self.slots, self.slots[3, -1])
         for row, start, size, _ in spans:
@@ -61,7 +62,7 @@ class Scene:
         sections = (items[:0], window_section(items)) if own_items else (items, [])
         table = torch.from_numpy(pack(tokens, *sections, next(_stamps))).to(device)
         options = {"sinks": self.sinks, "scale": self.scale, "window_items": own_items}
-        attend(out, qkv, *cache, slots, table, partials, window, SEGMENT, cap=self.cap, **options)
+        attend(out, qkv, *cache, slots, table, partials, window, segment, cap=self.cap, **options)
         return out
 
     def exact(self, spans, window):
@@ -159,6 +160,66 @@ def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(
     assert torch.equal(scene.run([(1, 200, 1, 0)], window, own_items=False)[0], prefilled)
 
 
+# In segments of 256, rows 0 to 2 share two tiles of their first one.
+FORKED = [(0, 140, 1, 0), (1, 191, 1, 140), (2, 150, 1, 140)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window", "sinks", "cap"),
+    [
+        (torch.bfloat16, 64, 0, False, 0),
+        (torch.bfloat16, 64, 90, True, 0),
+        (torch.float32, 64, 0, False, 0),
+        slow(torch.float32, 64, 135, False, 2.0),
+        slow(torch.bfloat16, 128, 0, False, 0),
+        slow(torch.bfloat16, 256, 135, False, 0.5),
+        slow(torch.bfloat16, 512, 0, False, 0),
+    ],
+)
+def test_tokens_that_fork_have_the_bits_that_they_have_alone(
+    gpu, dtype, head_dim, window, sinks, cap
+):
+    scene = Scene(gpu, dtype, 2, 1, head_dim, sinks, cap)
+    # Two tiles of their own, of which one token needs one; and a segment after the fork's.
+    for spans in FORKED, [(0, 141, 1, 0), (1, 200, 1, 140)], [(1, 300, 1, 0), (2, 250, 1, 140)]:
+        assert window or (plan(spans, 2, 256, segment=256)[1]["fork"] == 128).any()
+        alone = torch.cat([scene.run([span], window, segment=256) for span in spans])
+        # Items that were planned with no window fork even before it.
+        for own_items in {False, window > 0}:
+            assert torch.equal(scene.run(spans, window, 256, own_items, 256), alone)
+
+
+def test_a_nan_past_a_fork_stays_in_its_row(gpu):
+    scene = Scene(gpu, torch.bfloat16, 2, 1, 64)
+    sound = scene.run(FORKED, segment=256)
+    scene.cache[:, scene.slots[1, 145]] = torch.nan
+    found = scene.run(FORKED, segment=256)
+    assert found[1].isnan().all() and torch.equal(found[::2], sound[::2])
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("position", [1023, 1030])
+def test_32_choices_read_their_prompts_cache_at_most_ten_times(gpu, position):
+    prompt, choices, heads, kv_heads, head_dim = 1024, 32, 8, 2, 64
+    spans = [(row, position, 1, (prompt - 1) * bool(row)) for row in range(choices)]
+    table = torch.from_numpy(pack(*plan(spans, heads // kv_heads, 256, segment=512), [])).to(gpu)
+    qkv, out, cache = (
+        torch.zeros(*shape, head_dim, dtype=torch.bfloat16, device=gpu)
+        for shape in ((choices, heads + 2 * kv_heads), (choices, heads), (2, prompt, kv_heads))
+    )
+    # Which slots are read does not change how much is.
+    slots = torch.zeros(choices, position + 1, dtype=torch.int32, device=gpu)
+    partials = Partials(*(torch.empty(256, heads, width, device=gpu) for width in (head_dim, 2)))
+
+    def read():
+        torch.cuda.synchronize()
+        return sum(work["read"] for work in counts().values())
+
+    before = read()
+    attend(out, qkv, *cache, slots, table, partials, 0, 512)
+    assert cache.nbytes < read() - before <= 10 * cache.nbytes
+
+
 def test_a_window_has_no_items_before_it():
     _, items = plan([(0, 1000, 1, 0)], 4, 256, window=100)
     assert sorted(items["key_start"]) == [896, 960]
@@ -168,18 +229,23 @@ def test_a_window_has_no_items_before_it():
 def test_items_cover_each_tokens_keys_once_and_in_order(seed):
     rng = random.Random(seed)
     group, most_partials = rng.choice([1, 4, 7]), rng.choice([0, 10, 100, 10_000])
-    spans, last_end = [], 0
+    segment, spans, last_end = rng.choice([64, 256, 512]), [], 0
     for row in range(rng.randint(1, 30)):
         start, size = rng.randrange(900), rng.choice([1, 1, 1, 5, 64, 65, 200])
-        spans.append((row, start, size, rng.choice([0, min(last_end, start + size)])))
+        most = min(last_end, start + size)
+        spans.append((row, start, size, rng.choice([0, most, rng.randint(0, most)])))
         last_end = start + size
-    tokens, items = plan(spans, group, most_partials)
+    tokens, items = plan(spans, group, most_partials, segment=segment)
 
     ranges = [{} for _ in tokens]
-    for first, count, key_start, key_end, partial in items.tolist():
+    for first, count, key_start, fork, key_end, partial in items.tolist():
         assert 0 < count * group <= TILE_ROWS
         rows = range(tokens["row"][first] + 1, tokens["row"][first + count - 1] + 1)
-        assert all(key_end <= spans[row][3] for row in rows)
+        assert all(fork <= spans[row][3] for row in rows)
+        if fork != key_end:
+            assert key_start < fork < key_end == key_start + segment and fork % KEY_TILE == 0
+            end = min(tokens["position"][first : first + count].max() + 1, key_end)
+            assert (count - 1) * -(-(end - fork) // KEY_TILE) * KEY_TILE <= fork - key_start
         for token in range(first, first + count):
             assert partial not in ranges[token]
             ranges[token][partial] = (key_start, key_end)
@@ -187,7 +253,7 @@ def test_items_cover_each_tokens_keys_once_and_in_order(seed):
     for token, own in zip(tokens, ranges, strict=True):
         starts, ends = zip(*(own[partial] for partial in range(token["partials"])), strict=True)
         assert starts == (0, *ends[:-1]) and starts[-1] <= token["position"] < ends[-1]
-        assert all(end - start == SEGMENT for start, end in zip(starts[1:], ends[1:], strict=True))
+        assert all(end - start == segment for start, end in zip(starts[1:], ends[1:], strict=True))
         if len(own) > 1:
             stored += range(token["first_partial"], token["first_partial"] + len(own))
     assert stored == list(range(len(stored))) and len(stored) <= most_partials
@@ -197,3 +263,10 @@ def test_a_shared_prefix_is_read_once_for_a_whole_tile():
     _, items = plan([(row, 200, 1, 192 * bool(row)) for row in range(16)], 4, 256)
     on_prefix = items[items["key_end"] <= 192]
     assert on_prefix["tokens"].tolist() == [16, 16, 16]
+
+
+def test_siblings_fork_from_each_other_and_not_from_a_job_that_shares_less():
+    shared = [0, 1000, 1000, 700, 1000, 1000]
+    _, items = plan([(row, 1010, 1, each) for row, each in enumerate(shared)], 4, 256, segment=512)
+    last = np.sort(items[items["partial"] == 1])
+    assert last[["first_token", "tokens", "fork"]].tolist() == [(0, 3, 960), (3, 3, 960)]
