@@ -70,14 +70,29 @@ def _finish(peak, weight, total, sinks, head, wanted):
 
 
 @triton.jit
+def _entries(slots, present, kv_heads, kv_head):
+    """A tile's indexes in the cache. They fit 32 bits, so that an address takes one multiply."""
+    nth = tl.arange(0, present.shape[0])
+    # Spelt this way, a thread's loads compile to one address and constant offsets.
+    slot = tl.load(slots + nth % 8 + nth // 8 * 8, present, 0)
+    return (slot * kv_heads + kv_head).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
 def _load_cached(
     cache, scales, entries, present, columns, HEAD_DIM: tl.constexpr, dtype: tl.constexpr
 ):
     readable = present[:, None] & (columns < HEAD_DIM)
-    tile = tl.load(cache + entries[:, None] * HEAD_DIM + columns, readable, 0.0)
+    tile = tl.load(cache + columns + entries[:, None] * HEAD_DIM, readable, 0.0)
     if scales is not None:
         tile = fp8.decode(tile, dtype) * tl.load(scales + entries, present, 0.0).to(dtype)[:, None]
     return tile
+
+
+@triton.jit
+def _is_seen(behind, window):
+    """One comparison: a key that is ahead of the query wraps round, far behind it."""
+    return behind.to(tl.uint32) < window.to(tl.uint32)
 
 
 @triton.jit
@@ -114,11 +129,11 @@ def _absorb_keys(
         at = first + tl.arange(0, KEYS)
         # Slots past the end or before the window may hold anything, NaN included: none is read.
         present = (at >= oldest) & (at < end) if MASKED else tl.full((KEYS,), True, tl.int1)
-        entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
+        entries = _entries(slots + first, present, kv_heads, kv_head)
         behind = positions[:, None] - at[None, :]
         peak, weight, total = _absorb_tile(
             peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
-            (behind >= 0) & (behind < window) if MASKED else None, scale, cap, HEAD_DIM,
+            _is_seen(behind, window) if MASKED else None, scale, cap, HEAD_DIM,
         )  # fmt: skip
     return peak, weight, total
 
@@ -126,18 +141,19 @@ def _absorb_keys(
 @triton.jit
 def _absorb_own_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table, context,
-    kv_heads, kv_head, table, token, first_token, count, start, end, window, scale, cap,
+    kv_heads, kv_head, table, token, item, start, end, window, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Adds each token's own keys from `start` to `end` to its queries' states. The tokens take
     turns in one loop, so that the next one's tile is fetched ahead."""
+    first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
     for step in range(tl.cdiv(end - start, KEYS) * count):
-        turn, at = first_token + step % count, start + step // count * KEYS + tl.arange(0, KEYS)
+        turn, first = first_token + step % count, start + step // count * KEYS
         record = token_record(table, turn)
-        behind = tl.load(record + POSITION) - at
-        present = (behind >= 0) & (behind < window)
+        behind = tl.load(record + POSITION) - first - tl.arange(0, KEYS)
+        present = _is_seen(behind, window)
         slots = slot_table + tl.load(record + ROW).to(tl.int64) * context
-        entries = tl.load(slots + at, present, 0).to(tl.int64) * kv_heads + kv_head
+        entries = _entries(slots + first, present, kv_heads, kv_head)
         next_peak, next_weight, next_total = _absorb_tile(
             peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
             present[None, :], scale, cap, HEAD_DIM,
@@ -149,6 +165,22 @@ def _absorb_own_keys(
     return peak, weight, total
 
 
+@triton.jit
+def _afresh(value):
+    """The same int32, but the compiler can neither hoist nor reuse what is derived from it."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, False, 1)
+
+
+@triton.jit
+def _queries_of(item, kv_head, group, ROWS: tl.constexpr):
+    """Each query's token and head, and whether it is live or only fills the tile. Keeping these
+    would spill registers, so each use asks again."""
+    places, group = tl.arange(0, ROWS).to(tl.uint32), _afresh(group).to(tl.uint32)
+    nth, count = (places // group).to(tl.int32), tl.load(item + TOKENS)
+    token = tl.load(item + FIRST_TOKEN) + tl.minimum(nth, count - 1)
+    return token, (kv_head * group + places % group).to(tl.int32), nth < count
+
+
 @triton.jit(do_not_specialize=["context", "heads", "kv_heads", "window", "window_items"])
 def _attend(
     out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
@@ -158,7 +190,7 @@ def _attend(
 ):  # fmt: skip
     await_inputs(EARLY)
     group = heads // kv_heads
-    places, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    columns = tl.arange(0, BLOCK)[None, :]
     items, item_count = table + tl.load(table + SECOND_AT), tl.load(table + SECOND_COUNT)
     if window_items != 0:
         tokens = tl.load(table)
@@ -166,13 +198,10 @@ def _attend(
         item_count = tl.load(items - 1, tokens > 0, 0)
     for work in range(tl.program_id(0), item_count * kv_heads, tl.num_programs(0)):
         item, kv_head = items + work // kv_heads * ITEM_WORDS, work % kv_heads
-        first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
-        token = first_token + tl.minimum(places // group, count - 1)
-        head = kv_head * group + places % group
+        token, head, live = _queries_of(item, kv_head, group, ROWS)
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
-        live = places // group < count
         queries = tl.load(qkv + query_at + columns, live[:, None] & (columns < HEAD_DIM), 0.0)
         earliest, latest = tl.min(positions), tl.max(positions)
         # Rows that are further on may have given up the slots that the earliest token still sees.
@@ -200,22 +229,30 @@ def _attend(
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
         if fork < end:
             # There was one segment, and folding it into an empty state changed nothing.
+            token, head, live = _queries_of(item, kv_head, group, ROWS)
             peak, weight, total = _absorb_own_keys(
                 peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table,
-                context, kv_heads, kv_head, table, token, first_token, count, fork, end, window,
-                scale, cap, HEAD_DIM, KEYS,
+                context, kv_heads, kv_head, table, token, item, fork, end, window, scale, cap,
+                HEAD_DIM, KEYS,
             )  # fmt: skip
 
-        whole = tl.load(records + PARTIALS) == 1
-        target = out + (token.to(tl.int64) * heads + head)[:, None] * HEAD_DIM + columns
-        attended = _finish(peak, weight, total, sinks, head, live)
-        tl.store(target, attended, (live & whole)[:, None] & (columns < HEAD_DIM))
-        split = live & ~whole
-        state = (tl.load(records + FIRST_PARTIAL) + tl.load(item + PARTIAL)) * heads + head
-        tl.store(partial_stats + 2 * state, peak, split)
-        tl.store(partial_stats + 2 * state + 1, weight, split)
-        sums = partial_sums + state[:, None] * HEAD_DIM + columns
-        tl.store(sums, total, split[:, None] & (columns < HEAD_DIM))
+        # A token whose keys are all in this item has no partials.
+        partial, key_end = tl.load(item + PARTIAL), tl.load(item + KEY_END)
+        if (partial == 0) & (earliest < key_end):
+            token, head, live = _queries_of(item, kv_head, group, ROWS)
+            live &= tl.load(token_record(table, token) + PARTIALS) == 1
+            target = out + (token * heads + head).to(tl.int64)[:, None] * HEAD_DIM + columns
+            attended = _finish(peak, weight, total, sinks, head, live)
+            tl.store(target, attended, live[:, None] & (columns < HEAD_DIM))
+        if (partial > 0) | (latest >= key_end):
+            token, head, live = _queries_of(item, kv_head, group, ROWS)
+            records = token_record(table, token)
+            live &= tl.load(records + PARTIALS) > 1
+            state = (tl.load(records + FIRST_PARTIAL) + partial) * heads + head
+            tl.store(partial_stats + 2 * state, peak, live)
+            tl.store(partial_stats + 2 * state + 1, weight, live)
+            sums = partial_sums + state[:, None] * HEAD_DIM + columns
+            tl.store(sums, total, live[:, None] & (columns < HEAD_DIM))
 
 
 @triton.jit(do_not_specialize=["heads", "window"])
