@@ -1,7 +1,7 @@
 """One step of the engine: schedule, run, record, with the device always a step ahead."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -71,7 +71,7 @@ class Stepper:
     def attend_to(self, outputs: OutputStream) -> None:
         """Follows a change in a call: an abort, a reader that caught up, or work that ended."""
         if (call := self.calls.get(outputs)) is not None:
-            call.is_paused = outputs.is_behind
+            call.update_pause()
             if outputs.is_aborted:
                 self._end(call, RequestError("job", "it was cancelled"))
                 self._wake()
@@ -164,7 +164,7 @@ class Stepper:
             flight.draws = self.runner.sampler.launch(plan)
         self._in_flight = flight
 
-    def _record(self) -> Iterable[RunningCall]:
+    def _record(self) -> Collection[RunningCall]:
         """Reads the step in flight. Returns the calls for which that has left work."""
         flight, self._in_flight = self._in_flight, _InFlight()
         if flight.draws is None:
@@ -202,7 +202,7 @@ class Stepper:
         except Exception as error:
             self._fail(call, error)
 
-    def _work(self, calls: Iterable[RunningCall]) -> None:
+    def _work(self, calls: Collection[RunningCall]) -> None:
         """Gives each call its turn."""
         sent = [
             call.work.send_elsewhere(call.outputs.notify)
@@ -221,7 +221,7 @@ class Stepper:
                     self._follow_up(call, generation)
             except Exception as error:
                 self._fail(call, error)
-            call.is_paused = call.work.is_overdue or call.outputs.is_behind
+            call.update_pause()
             if not call.work.is_pending:
                 self._working.pop(call, None)
 
@@ -248,7 +248,7 @@ class Stepper:
             call.keep(deltas)
         elif deltas:
             self._waiters.append(call.outputs.post(deltas, False))
-            call.is_paused = call.outputs.is_behind
+            call.update_pause()
 
     def _fail(self, call: RunningCall, error: Exception) -> None:
         error = as_request_error(error)

@@ -55,6 +55,10 @@ class RunningCall(Call):
             tokens, sequences = tokens + len(request.prompt), sequences + request.width
             yield request
 
+    def update_pause(self) -> None:
+        """Pauses it while it waits for its reader or for a long mask, and otherwise resumes it."""
+        self.is_paused = self.outputs.is_behind or self.work.is_overdue
+
     def keep(self, answers: list[ChoiceDelta]) -> None:
         self.answers += answers
         for delta in answers if self.limits else ():
