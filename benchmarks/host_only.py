@@ -13,7 +13,7 @@ import pkgutil
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -24,10 +24,12 @@ from torch import Tensor
 from benchmarks.limits import SHARED_STEP
 from prong import cli
 from prong.kernels import tables
-from prong.kernels.tables import DRAW, ENTRY, NO_TOKEN, OUTCOME, TOKEN, TOP_K_REQUEST
+from prong.kernels.tables import DRAW, ENTRY, NO_TOKEN, OUTCOME, TOKEN
 
 _FORWARD_S = 0.002
 _NORMALISER = 0.123456789
+# Here and in `_PATCHES`, a second name is what earlier commits called the same thing.
+_TOP_K_REQUEST = vars(tables).get("TOP_K_REQUEST") or vars(tables)["LANE"]
 _ENTRY = struct.Struct("fifi")
 _NO_ENTRY = _ENTRY.pack(-math.inf, 0, 0, 0)
 
@@ -98,9 +100,12 @@ def _every_token(vocab: int) -> bytes:
     return b"".join(_ENTRY.pack(logit, token, logit, -1) for token, logit in enumerate(logits))
 
 
-def _top_entries(entries: Tensor, logits: Tensor | None, _scratch: Tensor, table: Tensor) -> None:
+def _top_entries(entries: Tensor, logits: Tensor | None, *others: object) -> None:
+    *_, table = (each for each in others if isinstance(each, Tensor))
     written, size = _resident(entries), _ENTRY.size
-    requests = tables.second_records(table, TOP_K_REQUEST).tolist()
+    requests = tables.second_records(table, _TOP_K_REQUEST).tolist()
+    if not requests:
+        return None
     if logits is None:
         return _select(entries.numpy().view(ENTRY)[:, 0], requests)
     vocab, draws = logits.shape[1], _draws(table)
@@ -152,19 +157,38 @@ def _skip(*_: object) -> None:
 _PATCHES: dict[str, dict[str, Callable[..., None]]] = {
     "prong.engine.models.decoder:Decoder": {"forward": _Forward(), "score": _skip},
     "prong.engine.sampling.sampler": {
-        "gumbel_sample": _gumbel_sample,
+        "gumbel_sample pick": _gumbel_sample,
         "top_entries": _top_entries,
-        **dict.fromkeys(["sum_chunks", "apply_penalties", "truncate", "follow_beams"], _skip),
+        **dict.fromkeys(["sum_chunks", "apply_penalties process"], _skip),
+        **dict.fromkeys(["truncate", "follow_beams"], _skip),
     },
     # It fills the table of slots, which only kernels read.
     "torch:Tensor": {"index_copy_": _skip},
 }
 
+
+class StandIns:
+    """Puts the stand-ins in the kernels' places, and keeps count of the CPU time that they take."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        os.environ["DEVICE"] = "cpu"
+        for place, stand_ins in _PATCHES.items():
+            owner = pkgutil.resolve_name(place)
+            for names, stand_in in stand_ins.items():
+                [name] = (each for each in names.split() if hasattr(owner, each))
+                setattr(owner, name, _skip if stand_in is _skip else partial(self._run, stand_in))
+
+    def host_seconds(self) -> float:
+        """The CPU time of the whole process so far, less the stand-ins'."""
+        return time.process_time() - self._seconds
+
+    def _run(self, stand_in: Callable[..., None], *arguments: object) -> None:
+        began = time.thread_time()
+        stand_in(*arguments)
+        self._seconds += time.thread_time() - began
+
+
 if __name__ == "__main__":
-    for place, stand_ins in _PATCHES.items():
-        owner = pkgutil.resolve_name(place)
-        for name, stand_in in stand_ins.items():
-            assert hasattr(owner, name), f"{place} has no {name}"
-            setattr(owner, name, stand_in)
-    os.environ["DEVICE"] = "cpu"
+    StandIns()
     cli.main()

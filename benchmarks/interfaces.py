@@ -43,11 +43,11 @@ def main() -> None:
     }
     with _launch(plan, "serve", **ON_LOOPBACK) as server:
         url = server.wait_for_server()
-        results["http"] = _timed(plan, partial(_through_http, url))
+        results["http"] = _timed(plan, partial(through_http, url))
     with LoopbackQueue() as queue, _launch(plan, **queue.environment()) as worker:
         worker.wait_for_worker()
         for name, as_openai in (("queue", False), ("queue_openai", True)):
-            run = partial(_through_queue, queue, arguments.post_ms / 1000, as_openai)
+            run = partial(through_queue, queue, arguments.post_ms / 1000, as_openai)
             results[name] = _timed(plan, run)
     for figures in results.values():
         if figures["tokens"] != results["engine"]["tokens"]:
@@ -88,7 +88,7 @@ def _openai_tokens(reply: str) -> int:
     return int(counts[-1])
 
 
-def _through_http(url: str, jobs: list[Job], concurrency: int) -> int:
+def through_http(url: str, jobs: list[Job], concurrency: int) -> int:
     async def send(session: aiohttp.ClientSession, job: Job) -> int:
         async with session.post(url + _ROUTE, data=orjson.dumps(_openai_body(job))) as response:
             return _openai_tokens(await response.text())
@@ -102,7 +102,7 @@ def _through_http(url: str, jobs: list[Job], concurrency: int) -> int:
     return asyncio.run(send_all())
 
 
-def _through_queue(
+def through_queue(
     queue: LoopbackQueue, post_s: float, as_openai: bool, jobs: list[Job], concurrency: int
 ) -> int:
     """As a caller would, it sends the next job once it has an answer's last chunk."""

@@ -4,26 +4,15 @@ VGPU_ARCH=90 scripts/gpu -m benchmarks.counts [COMMIT] [--only GROUP ...]
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import transformers
 
+from benchmarks.counts.commits import export
 from benchmarks.counts.groups import GROUPS
 from tests.virtual_gpu import is_virtual
-
-_ROOT = Path(__file__).parents[2]
-
-
-def export(commit: str, folder: Path) -> None:
-    """Writes a commit's product, and nothing else of it, into the folder."""
-    command = ["git", "-C", str(_ROOT), "archive", commit, "prong", "engine", "kernels"]
-    archive = subprocess.run(command, stdout=subprocess.PIPE)
-    if archive.returncode:
-        sys.exit(f"git could not export {commit}.")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from benchmarks.counts import __main__ as command
+from benchmarks.counts import commits
 from benchmarks.counts.steps import decode_step, of_modules, total
 from prong.kernels.embed import _embed
 from prong.kernels.truncate import _truncate
@@ -50,13 +50,13 @@ def test_only_a_commits_product_is_exported(tmp_path, monkeypatch):
     for arguments in ("init -q", "add .", "commit -qm first"):
         subprocess.run([*git, *arguments.split()], check=True)
     (repository / "kernels/a.py").write_text("edited")
-    monkeypatch.setattr(command, "_ROOT", repository)
+    monkeypatch.setattr(commits, "ROOT", repository)
     folder.mkdir()
-    command.export("HEAD", folder)
+    commits.export("HEAD", folder)
     found = {path.parent.name: path.read_text() for path in folder.glob("*/a.py")}
     assert found == dict.fromkeys(["prong", "engine", "kernels"], "committed")
     with pytest.raises(SystemExit, match="could not export no-such-commit"):
-        command.export("no-such-commit", folder)
+        commits.export("no-such-commit", folder)
 
 
 @pytest.mark.gpu
