@@ -24,6 +24,7 @@ from .scheduling.recurrent_states import RecurrentStateCache
 from .scheduling.scheduler import Scheduler
 from .scheduling.sliding_window import SlidingWindowCache
 from .search.call import RunningCall
+from .search.generation import Generation
 from .search.host_work import MAX_TURN_S
 from .search.prepared_request import PreparedRequest
 from .stats import EngineStats
@@ -36,7 +37,11 @@ _DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
 
 
 def assemble(
-    loaded: Loaded, prefix_caching: bool, draft_tokens: int, turn_s: float = MAX_TURN_S
+    loaded: Loaded,
+    prefix_caching: bool,
+    draft_tokens: int,
+    turn_s: float = MAX_TURN_S,
+    overlaps: bool = True,
 ) -> tuple[Preparer, Stepper]:
     """An engine's two halves, with no thread."""
     model, tokenizer, runner, processors = loaded
@@ -45,7 +50,8 @@ def assemble(
     if size.window_pages:
         groups.append(SlidingWindowCache(size.window_pages, size.window, size.prefill_tokens))
     manager = KVCacheManager(size.pages, size.rows, prefix_caching, groups)
-    stepper = Stepper(Scheduler(manager, size.prefill_tokens, draft_tokens), runner, turn_s)
+    scheduler = Scheduler[Generation](manager, size.prefill_tokens, draft_tokens)
+    stepper = Stepper(scheduler, runner, turn_s, overlaps)
     return Preparer(model, tokenizer, size, processors, manager.longest_beams), stepper
 
 
@@ -60,7 +66,9 @@ class Engine:
         self.failure: str | None = None
 
         draft_tokens = _DRAFT_TOKENS[self.device_type] if config.speculation else 0
-        self._preparer, self._stepper = assemble(loaded, config.enable_prefix_caching, draft_tokens)
+        self._preparer, self._stepper = assemble(
+            loaded, config.enable_prefix_caching, draft_tokens, overlaps=self.device_type != "cpu"
+        )
         # A new call, or the stream of one whose state has changed. None closes the engine.
         self._inbox: queue.SimpleQueue[RunningCall | OutputStream | None] = queue.SimpleQueue()
         self._submitted = self._added = 0

@@ -43,6 +43,9 @@ class Logprobs:
     def append(self, token_id: int, logprob: float, top: bytes) -> None:
         self.packed += ENTRY.pack(token_id, logprob) + top
 
+    def copy(self) -> "Logprobs":
+        return Logprobs(self.alternatives, self.packed.copy())
+
     def __len__(self) -> int:
         return self.entries // (1 + self.alternatives)
 

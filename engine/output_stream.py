@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TypeVar
 
 from .errors import RequestError
 from .request import ChoiceDelta
 
 Waiter = asyncio.Future[None] | threading.Event
-
+_Waiter = TypeVar("_Waiter", bound=Waiter)
 
 # A stream with this much unread pauses its call, by the measure of `ChoiceDelta.size`.
 MAX_UNREAD_BYTES = 4_000_000
@@ -20,16 +21,17 @@ class OutputStream:
     """A call's deltas, to iterate once with `for` or `async for`.
 
     What gathers between two reads is merged. `notify` asks the engine to look at its state.
+    The engine lets tokens gather for `interval_s` between two posts, unless the call ends.
     """
 
     def __init__(self, notify: Callable[["OutputStream"], None]) -> None:
         self._notify = notify
         self.is_aborted = False
+        self.interval_s = 0.0
         self._unread_bytes = 0
-        self._deltas: deque[ChoiceDelta] = deque()
+        self._deltas: list[ChoiceDelta] = []
         self._lock = threading.Lock()
         self._waiter: Waiter | None = None
-        self._wakes_on_deltas = True
         self._error: RequestError | None = None
         self._ended = False
 
@@ -46,53 +48,42 @@ class OutputStream:
             self.notify()
 
     def __iter__(self) -> Iterator[list[ChoiceDelta]]:
-        ended = False
-        while not ended:
-            event = threading.Event()
-            deltas, ended = self._take(event)
-            if deltas:
-                yield deltas
-            elif not ended:
+        while not self._ended or self._deltas or self._error:
+            if event := self._waiter_if_empty(threading.Event):
                 event.wait()
+            if deltas := self._take():
+                yield deltas
 
     async def __aiter__(self) -> AsyncIterator[list[ChoiceDelta]]:
-        loop, ended = asyncio.get_running_loop(), False
-        while not ended:
-            future: asyncio.Future[None] = loop.create_future()
-            deltas, ended = self._take(future)
-            if deltas:
-                yield deltas
-            elif not ended:
+        new_future = asyncio.get_running_loop().create_future
+        while not self._ended or self._deltas or self._error:
+            if future := self._waiter_if_empty(new_future):
                 await future
+            if deltas := self._take():
+                yield deltas
 
-    async def rest(self, seconds: float) -> None:
-        """Between two reads: lets deltas gather for that long, or until the job ends."""
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[None] = loop.create_future()
+    def _waiter_if_empty(self, new_waiter: Callable[[], _Waiter]) -> _Waiter | None:
         with self._lock:
-            if self._ended:
-                return
-            self._waiter, self._wakes_on_deltas = future, False
-        timer = loop.call_later(seconds, _resolve, [future])
-        await future
-        timer.cancel()
+            if self._deltas or self._ended:
+                return None
+            self._waiter = waiter = new_waiter()
+            return waiter
 
-    def _take(self, waiter: Waiter) -> tuple[list[ChoiceDelta], bool]:
+    def _take(self) -> list[ChoiceDelta]:
         with self._lock:
             if self._error is not None:
                 raise self._error
-            deltas, ended = self._deltas, self._ended
-            if not deltas:
-                self._waiter, self._wakes_on_deltas = waiter, True
-                return [], ended
-            was_behind, self._deltas, self._unread_bytes = self.is_behind, deque(), 0
-        if was_behind and not ended:
+            deltas, was_behind = self._deltas, self.is_behind
+            self._deltas, self._unread_bytes = [], 0
+        if was_behind and not self._ended:
             self.notify()
+        if len(deltas) == 1:
+            return deltas
         merged: dict[int, ChoiceDelta] = {}
         for delta in deltas:
             if (earlier := merged.setdefault(delta.index, delta)) is not delta:
                 earlier.absorb(delta)
-        return [merged[index] for index in sorted(merged)], ended
+        return [merged[index] for index in sorted(merged)]
 
     def post(
         self, deltas: list[ChoiceDelta], ended: bool, error: RequestError | None = None
@@ -102,9 +93,8 @@ class OutputStream:
             self._deltas += deltas
             for delta in () if ended else deltas:
                 self._unread_bytes += delta.size
-            self._ended, self._error = ended, error
-            if not (ended or self._wakes_on_deltas):
-                return None
+            # Last, since a reader looks at `_ended` without the lock.
+            self._error, self._ended = error, ended
             waiter, self._waiter = self._waiter, None
         return waiter
 

@@ -1,5 +1,6 @@
 """The plain values in which the host's side of a step meets the device's."""
 
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,13 +12,20 @@ from .errors import RequestError
 from .token_mask import TokenMask
 
 PAGE_SIZE = 16
-# In place of a token id: whatever the step before draws for this row.
+# The device keeps the tokens that a row drew for its last 16 positions.
+LONGEST_DRAFT = 15
+# In place of a token id: whatever the step before draws for this row and position.
 STILL_ON_DEVICE = -1
 # In place of a draw's target: choose a token.
 FREE = -1
 # In place of the slot of a recurrent state: zeros, or what the row's position before left.
 EMPTY_STATE, ROWS_LAST_STATE = -1, -2
 _DRAW_NUMBERS = 5
+
+
+def integers(numbers: list[int], code: str = "i") -> NDArray[Any]:
+    """A list as a read-only array of that C type, in a third of the time that numpy takes."""
+    return np.frombuffer(struct.Struct(f"{len(numbers)}{code}").pack(*numbers), code)
 
 
 class RowFill(NamedTuple):
@@ -66,9 +74,9 @@ class ForwardPlan:
         self.spans += (row, start, len(tokens), owner, shared, rope_offset)
         self.token_ids += tokens
 
-    def span_columns(self) -> NDArray[np.int64]:
+    def span_columns(self) -> NDArray[np.int32]:
         """Rows, starts, sizes, owners, shared positions and rope offsets."""
-        return np.array(self.spans, np.int64).reshape(-1, 6).T
+        return integers(self.spans).reshape(-1, 6).T
 
 
 def pack_bias(bias: Mapping[int, float]) -> NDArray[np.int32] | None:
@@ -153,10 +161,10 @@ class DrawPlan:
         self.draws += (hidden, row, length, target, key)
         self.configs.append(config)
 
-    def draw_columns(self, run: range) -> NDArray[np.int64]:
-        """The hidden indexes, rows, lengths, targets and keys of some draws."""
+    def draw_numbers(self, run: range) -> NDArray[np.int64]:
+        """For each of some draws, its hidden index, row, length, target and key."""
         numbers = self.draws[_DRAW_NUMBERS * run.start : _DRAW_NUMBERS * run.stop]
-        return np.array(numbers, np.int64).reshape(-1, _DRAW_NUMBERS).T
+        return integers(numbers, "q").reshape(-1, _DRAW_NUMBERS)
 
     def drop_from(self, draw: int) -> None:
         """Takes back what a job had added before it failed."""
@@ -190,8 +198,8 @@ class DrawResult:
     # Negative where there is none: every token was ruled out, or the draw is in `failures`.
     tokens: list[int]
     logprobs: list[float]
-    # Packed as in `Logprobs`.
-    top_logprobs: dict[int, bytes]
+    # Packed as in `Logprobs`, and empty where none were asked for.
+    top_logprobs: list[bytes]
     failures: dict[int, RequestError]
     # Keyed by a beam search's first draw.
     candidates: dict[int, Candidates]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import cast
+from time import monotonic
 
 from .device.memory import is_out_of_memory, release_spare_memory
 from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
@@ -11,8 +11,9 @@ from .execution.runner import Runner
 from .output_stream import OutputStream, Waiter, wake
 from .plan import BeamMove, DrawPlan
 from .sampling.sampler import PendingDraws
-from .scheduling.batch_builder import Ready, Step
+from .scheduling.batch_builder import Step
 from .scheduling.scheduler import Scheduler
+from .scheduling.sequence_group import Sequence
 from .search.beams import BeamSearch
 from .search.call import RunningCall
 from .search.drafts import SuffixDrafter
@@ -35,22 +36,29 @@ class _InFlight:
     """Who each of a step's draws is for: the last number is the index of a generation's first."""
 
     scored: list[tuple[Generation, range, int]] = field(default_factory=list)
-    drawing: list[tuple[Generation, list[Ready], int]] = field(default_factory=list)
+    drawing: list[tuple[Generation, list[Sequence], int]] = field(default_factory=list)
     draws: PendingDraws | None = None
-    # Drafts and host-side selection leave lengths or parents unknown until the step is read.
+    # Whether it is read before the next step is planned.
     blocks_planning: bool = False
 
 
 class Stepper:
-    """Takes calls through steps. `turn_s` is the host's time that a step gives each call."""
+    """Takes calls through steps. `turn_s` is the host's time that a step gives each call.
 
-    def __init__(self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float) -> None:
-        self.scheduler, self.runner, self._turn_s = scheduler, runner, turn_s
+    Unless the device `overlaps` its work with the host's, drafts gain by being read at once.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float, overlaps: bool
+    ) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self._turn_s, self._overlaps = turn_s, overlaps
         self.totals = Totals()
         self.calls: dict[OutputStream, RunningCall] = {}
-        # The calls with prompts that have not begun, and those with work for the host.
+        # The calls with prompts that have not begun, with work for the host, and with unsent news.
         self._feeding: dict[RunningCall, None] = {}
         self._working: dict[RunningCall, None] = {}
+        self._with_news: dict[RunningCall, None] = {}
         self._in_flight = _InFlight()
         self._waiters: list[Waiter | None] = []
         self._moves: list[BeamMove] = []
@@ -107,9 +115,9 @@ class Stepper:
             self._start_over()
         if step.forward.token_ids:
             self.totals.steps += 1
-            self.totals.drafted_tokens += step.drafted
             if self.totals.steps % _STEPS_A_MEASURE == 0:
                 self._check_sizes()
+        self._send_news()
         self._wake()
 
     def _feed(self, call: RunningCall) -> None:
@@ -118,7 +126,7 @@ class Stepper:
             call.generations[generation] = None
             self.scheduler.add(generation)
             self.totals.prompt_tokens += len(generation.prompt)
-            self._begin(call, generation, generation.prepare_draws())
+            self._begin(generation, generation.prepare_draws())
         if not call.unstarted:
             self._feeding.pop(call, None)
 
@@ -137,16 +145,16 @@ class Stepper:
         if self._retries >= _MOST_RETRIES and running:
             largest = max(running, key=lambda generation: generation.size * len(generation.prompt))
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
-            self._end(_call_of(largest), InternalError("worker", problem))
+            self._end(largest.call, InternalError("worker", problem))
 
     def _draw(self, step: Step[Generation]) -> None:
-        plan, flight = DrawPlan(), _InFlight(blocks_planning=step.drafted > 0)
+        plan, flight = DrawPlan(), _InFlight(blocks_planning=step.has_drafts and not self._overlaps)
         for generation, positions, first_token in step.scored:
             if not generation.done:
                 flight.scored.append((generation, positions, len(plan.configs)))
                 generation.plan_scoring(positions, first_token, plan)
         for generation, ready in step.ready.items():
-            call, first_draw = _call_of(generation), len(plan.configs)
+            call, first_draw = generation.call, len(plan.configs)
             if generation.is_held:
                 # Its masks are late. A recurrent state cannot take back the token just computed.
                 call.is_slow = True
@@ -159,7 +167,9 @@ class Stepper:
                 except Exception as error:
                     plan.drop_from(first_draw)
                     self._fail(call, error)
-                flight.blocks_planning |= generation.selects_on_host or call.is_slow
+                # The host's selection leaves parents unknown, and slow masks cannot be hurried.
+                if generation.selects_on_host or call.is_slow:
+                    flight.blocks_planning = True
         if plan.configs:
             flight.draws = self.runner.sampler.launch(plan)
         self._in_flight = flight
@@ -171,7 +181,7 @@ class Stepper:
             return ()
         result, working = flight.draws.result(), {}
         for generation, positions, first_draw in flight.scored:
-            if generation in (call := _call_of(generation)).generations:
+            if generation in (call := generation.call).generations:
                 try:
                     generation.record_scoring(positions, first_draw, result)
                     if not generation.is_held:
@@ -180,25 +190,25 @@ class Stepper:
                     self._fail(call, error)
         for generation, ready, first_draw in flight.drawing:
             if not generation.done:
-                call = _call_of(generation)
-                self._begin(
-                    call, generation, generation.record(ready, first_draw, result, self.totals)
-                )
+                self._begin(generation, generation.record(ready, first_draw, result, self.totals))
                 if generation.is_held:
-                    working[call] = True
+                    working[generation.call] = True
         return working
 
-    def _begin(self, call: RunningCall, generation: Generation, task: Iterator[None]) -> None:
+    def _begin(self, generation: Generation, task: Iterator[None]) -> None:
         """Does a generation's task at once, or leaves it to the call's turn."""
-        if call.host_cost is not HostCost.SLIGHT and not generation.done:
+        call = generation.call
+        if call.takes_turns and not generation.done:
             call.work.add(generation, task)
             self._working[call] = None
             return
         try:
             for _ in task:
                 pass
-            if generation.deltas or generation.ended:
+            if generation.ended or generation.done:
                 self._follow_up(call, generation)
+            elif call.stream:
+                self._with_news[call] = None
         except Exception as error:
             self._fail(call, error)
 
@@ -235,20 +245,33 @@ class Stepper:
     def _follow_up(self, call: RunningCall, generation: Generation) -> None:
         while generation.ended:
             self.scheduler.finish(generation, generation.ended.pop())
-        deltas, generation.deltas = generation.deltas, []
+        if generation.deltas:
+            call.keep(generation.deltas)
+            generation.deltas = []
         if generation.done:
             self.scheduler.remove(generation)
             del call.generations[generation]
         elif generation.selects_on_host and (move := generation.take_move()):
             self._moves.append(move)
         if not (call.generations or call.unstarted):
-            call.answers += deltas
             self._end(call, None)
-        elif not call.stream:
-            call.keep(deltas)
-        elif deltas:
-            self._waiters.append(call.outputs.post(deltas, False))
-            call.update_pause()
+        elif call.stream:
+            self._with_news[call] = None
+
+    def _send_news(self) -> None:
+        """Posts to the streams that are due, or to all if no step is to follow."""
+        if not self._with_news:
+            return
+        now, is_last = monotonic(), not self.busy
+        for call in [each for each in self._with_news if each.news_due <= now or is_last]:
+            del self._with_news[call]
+            try:
+                if news := call.take_news():
+                    call.news_due = now + call.outputs.interval_s
+                    self._waiters.append(call.outputs.post(news, False))
+                    call.update_pause()
+            except Exception as error:
+                self._fail(call, error)
 
     def _fail(self, call: RunningCall, error: Exception) -> None:
         error = as_request_error(error)
@@ -267,6 +290,7 @@ class Stepper:
         del self.calls[call.outputs]
         self._feeding.pop(call, None)
         self._working.pop(call, None)
+        self._with_news.pop(call, None)
         self._waiters.append(call.outputs.post(call.answers, True, error))
 
     def _wake(self) -> None:
@@ -279,7 +303,3 @@ def _generation_for(call: RunningCall, request: PreparedRequest) -> Generation:
     if request.params.use_beam_search and request.max_tokens:
         return BeamSearch(call, request, call.stream)
     return ParallelSampling(call, request, call.stream, SuffixDrafter)
-
-
-def _call_of(generation: Generation) -> RunningCall:
-    return cast(RunningCall, generation.call)

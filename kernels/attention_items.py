@@ -1,11 +1,12 @@
 """Cuts a step's attention into the items that the kernel's programs take."""
 
 import bisect
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .tables import ITEM, Records
+from .tables import ITEM, TOKEN, Records
 
 Integers = NDArray[np.integer]
 
@@ -14,6 +15,36 @@ LONGEST_SPLIT_SPAN = 64
 # Items fork at multiples of this, as every tile of keys that the kernel takes divides it.
 KEY_TILE = 64
 _ALL = 2**30
+
+
+class ItemPlanner:
+    """Plans the items of one kind of layer, step after step. The arguments are `plan_items`'.
+
+    While each token is only one position further on, the items stay the same until one of them
+    enters a new segment or, where keys are shared, a new tile. Until then they are used again.
+    """
+
+    def __init__(self, tile_tokens: int, segment: int, most_partials: int, window: int) -> None:
+        self._settings = (tile_tokens, segment, most_partials, window)
+        self._steps = 0
+        self._key: list[bytes] = []
+        self._tokens, self._items = np.empty(0, TOKEN), np.empty(0, ITEM)
+
+    def plan(self, tokens: Records, span_sizes: Integers, span_shared: Integers) -> Records:
+        _, segment, _, window = self._settings
+        self._steps = (self._steps + 1) % _ALL
+        positions = tokens["position"]
+        grain = math.gcd(segment, KEY_TILE) if np.count_nonzero(span_shared) else segment
+        parts = [span_sizes, span_shared, positions - self._steps, positions // grain]
+        if window:
+            parts += [(positions - window) // grain, (positions - window + 1) // grain]
+        if (key := [part.tobytes() for part in parts]) == self._key:
+            tokens["partials"] = self._tokens["partials"]
+            tokens["first_partial"] = self._tokens["first_partial"]
+        else:
+            self._items = plan_items(tokens, span_sizes, span_shared, *self._settings)
+            self._key, self._tokens = key, tokens
+        return self._items
 
 
 def plan_items(
@@ -31,24 +62,24 @@ def plan_items(
     are those of the span before it. An item has at most `tile_tokens` tokens. With a `window`,
     a token has no item for the segments before it.
     """
-    split = np.repeat(span_sizes <= LONGEST_SPLIT_SPAN, span_sizes)
+    split = (span_sizes <= LONGEST_SPLIT_SPAN).repeat(span_sizes)
     segments = np.where(split, tokens["position"] // segment + 1, 1)
     lead = _leading_segments(segments, most_partials)
     partials = np.maximum(segments - lead, 0) + 1
     stored = np.where(partials > 1, partials, 0)
     tokens["partials"] = partials
-    tokens["first_partial"] = np.cumsum(stored) - stored
+    tokens["first_partial"] = stored.cumsum() - stored
 
     # The positions, in whole tiles, that a token shares with the one before it.
     shared = np.full(len(tokens), _ALL)
-    span_starts = np.cumsum(span_sizes) - span_sizes
+    span_starts = span_sizes.cumsum() - span_sizes
     joins = split[span_starts] & split[span_starts - 1]
     shared[span_starts] = np.where(joins, span_shared // KEY_TILE * KEY_TILE, 0)
 
     # One pair for each partial of each token, ordered so that those of one segment are adjacent.
-    token = np.repeat(np.arange(len(tokens)), partials)
-    partial = np.arange(len(token)) - np.repeat(np.cumsum(partials) - partials, partials)
-    order = np.argsort(partial.astype(np.uint16), kind="stable")
+    token = np.arange(len(tokens)).repeat(partials)
+    partial = np.arange(len(token)) - (partials.cumsum() - partials).repeat(partials)
+    order = partial.astype(np.uint16).argsort(kind="stable")
     if window:
         oldest = np.where(split, tokens["position"] - window + 1, 0)
         order = order[((lead + partial) * segment > oldest[token])[order]]
@@ -76,7 +107,7 @@ def plan_items(
     in_run = index - np.maximum.accumulate(np.where(continues, 0, index))
     starts = np.flatnonzero(in_run % most_tokens == 0)
 
-    first, counts = token[starts], np.diff(starts, append=len(token))
+    first, counts = token[starts], np.append(starts[1:], len(token)) - starts
     is_split = split[first]
     items = np.empty(len(starts), ITEM)
     items["first_token"] = first
@@ -87,7 +118,7 @@ def plan_items(
     items["fork"] = fork = np.where(is_split & (counts > 1), fork[starts], key_end)
     # The longest first, so that no long item starts last.
     end = np.minimum(key_end, position[starts] + 1)
-    return items[np.argsort(key_start - end - (counts - 1) * np.maximum(end - fork, 0))]
+    return items[(key_start - end - (counts - 1) * np.maximum(end - fork, 0)).argsort()]
 
 
 def window_section(items: Records) -> list[Records]:

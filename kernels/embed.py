@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, launch, operation
-from .tables import TOKEN, main_records, offsets, token_record
+from .tables import DRAWN_POSITIONS, TOKEN, drawn_token, main_records, offsets, token_record
 
 ID, ROW, POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "id", "row", "position", "slot", "side_slot")
 
@@ -21,11 +21,11 @@ def _embed(
     if token < tl.load(table):
         record = token_record(table, token)
         row = tl.load(record + ROW).to(tl.int64)
-        token_id = tl.load(record + ID)
+        token_id, position = tl.load(record + ID), tl.load(record + POSITION)
         if token_id < 0:
-            token_id = tl.load(next_tokens + row)
+            token_id = tl.load(drawn_token(next_tokens, row, position))
         slot = tl.load(record + SLOT)
-        place = row * context + tl.load(record + POSITION)
+        place = row * context + position
         tl.store(slot_table + place, slot)
         tl.store(side_table + place, tl.load(record + SIDE_SLOT), has_side != 0)
         tl.store(slot_tokens + slot, token_id)
@@ -51,7 +51,7 @@ def _twin(
     ids, rows, positions, slots = (
         torch.tensor(tokens[name]) for name in ("id", "row", "position", "slot")
     )
-    ids = torch.where(ids < 0, next_tokens[rows], ids)
+    ids = torch.where(ids < 0, next_tokens[rows, positions % DRAWN_POSITIONS], ids)
     slot_table[rows, positions] = slots
     if side_table is not None:
         side_table[rows, positions] = torch.tensor(tokens["side_slot"])
@@ -70,7 +70,7 @@ def embed(
     side_table: Tensor | None = None,
     gain: float = 1.0,
 ) -> None:
-    """hidden = embedding[id] * gain. A negative id stands for the row's last drawn token."""
+    """hidden = embedding[id] * gain. A negative id stands for what was drawn for its place."""
     launch(
         _embed, (len(hidden),), hidden, embedding, table, slot_table, slot_tokens, next_tokens,
         slot_table if side_table is None else side_table,

@@ -5,7 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, launch, operation
-from .tables import BEAMS, ENTRY, ENTRY_WORDS, HEADER, main_records, offsets, words
+from .tables import (
+    BEAMS,
+    DRAWN_POSITIONS,
+    ENTRY,
+    ENTRY_WORDS,
+    HEADER,
+    drawn_token,
+    main_records,
+    offsets,
+    words,
+)
 
 ENTRIES_AT, WIDTH, ROWS_AT, START, END = offsets(
     BEAMS, "entries_at", "width", "rows_at", "start", "end"
@@ -31,9 +41,9 @@ def _follow_beams(
     all_rows = table + tl.load(group + ROWS_AT)
     rows = tl.load(all_rows + beams, inside, 0).to(tl.int64)
     parents = tl.load(all_rows + tl.load(chosen + BEAM, inside, 0)).to(tl.int64)
-    if tl.program_id(1) + tl.program_id(2) == 0:
-        tl.store(next_tokens + rows, tl.load(chosen + TOKEN, inside), inside)
     start, end = tl.load(group + START) + tl.program_id(1) * COLUMNS, tl.load(group + END)
+    if tl.program_id(1) + tl.program_id(2) == 0:
+        tl.store(drawn_token(next_tokens, rows, end), tl.load(chosen + TOKEN, inside), inside)
     for first in range(start, end, tl.num_programs(1) * COLUMNS):
         positions = first + tl.arange(0, COLUMNS)[None, :]
         moving = inside[:, None] & (positions < end)
@@ -55,7 +65,7 @@ def _twin(
         rows, chosen = table[rows_at:][:width], entries[entries_at:][:width]
         for slots in [slot_table] if side_table is None else [slot_table, side_table]:
             slots[rows, start:end] = slots[rows[chosen[:, BEAM.value]], start:end]
-        next_tokens[rows] = chosen[:, TOKEN.value]
+        next_tokens[rows, end % DRAWN_POSITIONS] = chosen[:, TOKEN.value]
 
 
 @operation(_twin)

@@ -15,10 +15,12 @@ from .normaliser import CHUNK, MOST_CHUNKS, log_normaliser
 from .tables import (
     BROKEN_LOGITS,
     DRAW,
+    DRAWN_POSITIONS,
     NO_TOKEN,
     OUTCOME,
     Records,
     draw_record,
+    drawn_token,
     float_bits,
     load_float,
     main_records,
@@ -88,8 +90,8 @@ def _gumbel_sample(
     outcomes, next_tokens, leaders, logits, chunk_sums, table, vocab, chunks, EARLY: tl.constexpr
 ):
     await_inputs(EARLY)
-    draw, count = tl.program_id(0), tl.load(table)
-    if draw < count:
+    draw = tl.program_id(0)
+    if draw < tl.load(table):
         record = draw_record(table, draw)
         index = tl.arange(0, MOST_CHUNKS)
         leader = leaders + 2 * (draw * chunks + tl.minimum(index, chunks - 1))
@@ -98,10 +100,8 @@ def _gumbel_sample(
         token = tl.where(target >= 0, target, tl.where(best > -INF, token, NOTHING))
         token = tl.where(best < INF, token, BROKEN)
         usable = tl.maximum(token, 0)
-        # With a draft, a row has several draws. Only its last writes, or they would race.
-        row = tl.load(record + ROW)
-        next_row = tl.load(draw_record(table, draw + 1) + ROW, draw + 1 < count, -1)
-        tl.store(next_tokens + row, usable, (target < 0) & (row != next_row))
+        row, position = tl.load(record + ROW), tl.load(record + LENGTH)
+        tl.store(drawn_token(next_tokens, row, position), usable, target < 0)
         outcome = outcomes + draw * OUTCOME_WORDS
         tl.store(outcome + TOKEN, token)
         tl.store(outcome + LOGIT, float_bits(tl.load(logits + draw * vocab + usable)))
@@ -146,7 +146,7 @@ def _twin(
         elif values[token] == -np.inf:
             token = NO_TOKEN
         if draw["target"] < 0:
-            next_tokens.numpy()[draw["row"]] = max(token, 0)
+            next_tokens.numpy()[draw["row"], draw["length"] % DRAWN_POSITIONS] = max(token, 0)
         results["token"][index], results["logit"][index] = token, rows[index, max(token, 0)]
 
 
@@ -159,8 +159,9 @@ def gumbel_sample(
     chunk_sums: Tensor,
     table: Tensor,
 ) -> None:
-    """Writes each draw's outcome, and each row's last free draw to `next_tokens`. A row's free
-    draws must be consecutive, after any with a target. leaders: int32 [draws, chunks, 2], scratch.
+    """Writes each draw's outcome, and a free draw's token to its place in `next_tokens`.
+
+    leaders: int32 [draws, chunks, 2], scratch.
     """
     (draws, chunks), vocab = chunk_sums.shape, logits.shape[1]
     launch(

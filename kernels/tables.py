@@ -4,6 +4,7 @@ A table is one int32 tensor: a header, then records. Counts are read on the devi
 sized for a bucket serves every batch in it, and the programs past the count end at once.
 """
 
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ Records = NDArray[Any]
 HEADER_WORDS = 4
 # Word 0 counts the main records (tokens, draws or beam groups); words 1 and 2 count and locate
 # the second kind (attention items or top-k requests); word 3 differs from one step to the next.
-HEADER = tl.constexpr(HEADER_WORDS)
+HEADER, _HEADER = tl.constexpr(HEADER_WORDS), Struct(f"{HEADER_WORDS}i")
 SECOND_COUNT, SECOND_AT, STAMP = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 
 
@@ -35,7 +36,7 @@ def offsets(layout: np.dtype, *names: str) -> list[Any]:
 
 
 TOKEN = _layout(
-    "id",  # negative: the token that was last drawn for this row
+    "id",  # negative: the token that was drawn for this row and position
     "row",
     "position",
     "rope_offset",  # added to the position, to find its row in the table of angles
@@ -102,6 +103,9 @@ OUTCOME = _layout("token", "logit.", "normaliser.")
 ENTRY = _layout("score.", "token", "logit.", "beam")
 # In place of a token: every token was ruled out, or a logit was not finite.
 NO_TOKEN, BROKEN_LOGITS = -1, -2
+# `next_tokens` holds this many of each row's drawn tokens, by their positions: a draft's, and one.
+DRAWN_POSITIONS = 16
+DRAWN = tl.constexpr(DRAWN_POSITIONS)
 
 TOKEN_WORDS, DRAW_WORDS = tl.constexpr(words(TOKEN)), tl.constexpr(words(DRAW))
 ENTRY_WORDS = tl.constexpr(words(ENTRY))
@@ -109,10 +113,11 @@ ENTRY_WORDS = tl.constexpr(words(ENTRY))
 
 def pack(main: Records, second: Records, extra: list[Records], stamp: int = 0) -> Records:
     """Header, main records, `extra` (which starts at `extra_at`), then the second kind."""
-    parts = [part.view(np.int32) for part in (main, *extra)]
-    second_at = HEADER_WORDS + sum(map(len, parts))
-    header = np.array([len(main), len(second), second_at, stamp % 2**31], np.int32)
-    return np.concatenate([header, *parts, second.view(np.int32)])
+    # Joining bytes is quicker than numpy's concatenation, and keeps the GIL.
+    parts = [part.tobytes() for part in (main, *extra)]
+    second_at = HEADER_WORDS + sum(map(len, parts)) // 4
+    header = _HEADER.pack(len(main), len(second), second_at, stamp % 2**31)
+    return np.frombuffer(bytearray().join([header, *parts, second.tobytes()]), np.int32)
 
 
 def extra_at(layout: np.dtype, count: int) -> int:
@@ -137,6 +142,11 @@ def token_record(table, index):
 @triton.jit
 def draw_record(table, index):
     return table + HEADER + index * DRAW_WORDS
+
+
+@triton.jit
+def drawn_token(next_tokens, row, position):
+    return next_tokens + row * DRAWN + position % DRAWN
 
 
 @triton.jit

@@ -38,7 +38,7 @@ _FIELDS = {"name": {"type": "string"}, "count": {"type": "integer"}, "sold": {"t
 _ITEM = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
 # No answer is short enough to end before its limit.
 _SCHEMA = {"type": "array", "items": _ITEM | {"additionalProperties": False}, "minItems": 20}
-_KINDS = {
+_KINDS: dict[str, Job] = {
     "plain": {},
     "stream": {},
     "logprobs": {"logprobs": 5},

@@ -1,6 +1,6 @@
 """The process whose CPU time `benchmarks.counts.host` takes, of whichever commit is on its path.
 
-It is a worker or a server that prints its CPU time on SIGUSR1. With `handler`, it calls the handler.
+It is a worker or a server that prints its CPU time on SIGUSR1. With `handler`, it calls that.
 """
 
 import asyncio

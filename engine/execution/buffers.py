@@ -12,7 +12,7 @@ from prong.kernels.convolution import TAPS
 from prong.kernels.normaliser import CHUNK
 from prong.kernels.operands import Staging
 from prong.kernels.routing import Routes
-from prong.kernels.tables import ENTRY, OUTCOME, words
+from prong.kernels.tables import DRAWN_POSITIONS, ENTRY, OUTCOME, words
 
 from ..models.config.description import ModelDescription
 from ..models.layers.memory import Cache, RecurrentStates, Scratch
@@ -102,7 +102,7 @@ def allocate_buffers(
             keys_and_values=empty(*cached, model.full_heads.head_dim, of=cache_dtype),
             slot_tokens=integers(slots),
             slot_table=integers(capacity.rows, whole_pages),
-            next_tokens=integers(capacity.rows),
+            next_tokens=integers(capacity.rows, DRAWN_POSITIONS),
             scales=floats(*cached) if model.fp8_cache else None,
             side_table=integers(capacity.rows, whole_pages) if has_side else None,
             window_keys_and_values=empty(*windowed, model.sliding_heads.head_dim, of=cache_dtype),

@@ -1,6 +1,5 @@
 """The device's side of a step. A step's calls only queue work."""
 
-import itertools
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..models.network import Network
 from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig, StateSlots
 from ..sampling.sampler import Sampler
 from .buffers import Buffers, Capacity, allocate_buffers
-from .step_table import tile_sizes, write_step_table
+from .step_table import StepTables, tile_sizes
 
 
 class Runner(Protocol):
@@ -37,16 +36,14 @@ class PlanUploader:
     """Brings forward plans to the device, into the step's table and the rows' tables of slots."""
 
     def __init__(self, model: ModelDescription, capacity: Capacity, buffers: Buffers) -> None:
-        self._capacity, self._table, self._cache = capacity, buffers.table, buffers.cache
-        self._tiles, self._stamps = tile_sizes(model), itertools.count()
+        self._table, self._cache = buffers.table, buffers.cache
+        self._tables = StepTables(tile_sizes(model), capacity.segment, capacity.partials)
 
     def upload(self, plan: ForwardPlan) -> None:
         for fill in plan.fills:
             self._fill(fill)
         if plan.token_ids:
-            capacity, stamp = self._capacity, next(self._stamps)
-            table = write_step_table(plan, self._tiles, capacity.segment, capacity.partials, stamp)
-            upload(table, self._table)
+            upload(self._tables.write(plan), self._table)
 
     def _fill(self, fill: RowFill) -> None:
         cache, device = self._cache, self._table.device

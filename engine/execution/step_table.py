@@ -1,17 +1,21 @@
 """Writes a forward plan as the table that the decoder's kernels read."""
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
 
 from prong.kernels.attention import tile_rows
-from prong.kernels.attention_items import plan_items, window_section
+from prong.kernels.attention_items import ItemPlanner, window_section
 from prong.kernels.recurrent_spans import most_span_words, span_section
 from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
 
 from ..errors import StartupError
 from ..models.config.description import ModelDescription
-from ..plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan
+from ..plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan, integers
+
+_NO_ITEMS = np.empty(0, ITEM)
+_Index = Records | slice
 
 
 def most_words(tokens: int, partials: int) -> int:
@@ -32,41 +36,52 @@ def tile_sizes(model: ModelDescription) -> dict[int, int]:
     return sizes
 
 
-def write_step_table(
-    plan: ForwardPlan, tiles: Mapping[int, int], segment: int, partials: int, stamp: int
-) -> Records:
-    """The int32 table that describes one forward pass. `tiles` is from `tile_sizes`."""
-    rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
-    span = np.repeat(np.arange(len(sizes)), sizes)
-    first_tokens = np.cumsum(sizes) - sizes
-    positions = np.arange(len(span)) + (starts - first_tokens)[span]
+class StepTables:
+    """Writes the int32 table that describes each forward pass. `tiles` is from `tile_sizes`."""
+
+    def __init__(self, tiles: Mapping[int, int], segment: int, partials: int) -> None:
+        self._planners = {
+            window: ItemPlanner(size, segment, partials, window) for window, size in tiles.items()
+        }
+        self._stamps = itertools.count()
+
+    def write(self, plan: ForwardPlan) -> Records:
+        rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
+        span, positions, page_index = _lay_out(starts, sizes, len(plan.token_ids))
+        in_page = positions % PAGE_SIZE
+
+        def slots(pages: list[int]) -> Records:
+            return integers(pages)[page_index] * PAGE_SIZE + in_page
+
+        tokens = np.empty(len(positions), TOKEN)
+        tokens["id"] = integers(plan.token_ids)
+        tokens["row"] = rows[span]
+        tokens["owner"] = owners[span]
+        tokens["position"] = positions
+        tokens["rope_offset"] = rope_offsets[span]
+        tokens["slot"] = own_slots = slots(plan.pages)
+        items = {
+            window: each.plan(tokens, sizes, shared) for window, each in self._planners.items()
+        }
+        if plan.state_slots:
+            sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])
+            tokens["side_slot"] = targets[span]
+            firsts, inherits = sizes.cumsum() - sizes, sources == ROWS_LAST_STATE
+            fields = [firsts, sizes, rows, starts, inherits, sources, targets, *checkpoints]
+            extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
+        else:
+            tokens["side_slot"] = slots(plan.window_pages) if plan.window_pages else own_slots
+            extra = window_section(items[max(items)]) if max(items) else []
+        return pack(tokens, items.get(0, _NO_ITEMS), extra, next(self._stamps))
+
+
+def _lay_out(starts: Records, sizes: Records, tokens: int) -> tuple[_Index, Records, _Index]:
+    """For each token: its span, its position, and its page among those that the spans list."""
+    if tokens == len(sizes):
+        return slice(tokens), starts, slice(tokens)
+    span = np.arange(len(sizes)).repeat(sizes)
+    positions = np.arange(tokens) + (starts + sizes - sizes.cumsum())[span]
     first_pages = starts // PAGE_SIZE
     page_counts = (starts + sizes - 1) // PAGE_SIZE - first_pages + 1
-    listed_at = np.cumsum(page_counts) - page_counts - first_pages
-    page_index = listed_at[span] + positions // PAGE_SIZE
-
-    def slots(pages: list[int]) -> Records:
-        return np.array(pages)[page_index] * PAGE_SIZE + positions % PAGE_SIZE
-
-    tokens = np.zeros(len(span), TOKEN)
-    tokens["id"] = plan.token_ids
-    tokens["row"] = rows[span]
-    tokens["owner"] = owners[span]
-    tokens["position"] = positions
-    tokens["rope_offset"] = rope_offsets[span]
-    tokens["slot"] = slots(plan.pages)
-    items = {
-        window: plan_items(tokens, sizes, shared, size, segment, partials, window)
-        for window, size in tiles.items()
-    }
-    extra = []
-    if plan.state_slots:
-        sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])
-        tokens["side_slot"] = targets[span]
-        inherits = sources == ROWS_LAST_STATE
-        fields = [first_tokens, sizes, rows, starts, inherits, sources, targets, *checkpoints]
-        extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
-    else:
-        tokens["side_slot"] = slots(plan.window_pages) if plan.window_pages else tokens["slot"]
-        extra = window_section(items[max(items)]) if max(items) else []
-    return pack(tokens, items.get(0, np.empty(0, ITEM)), extra, stamp)
+    listed_at = page_counts.cumsum() - page_counts - first_pages
+    return span, positions, listed_at[span] + positions // PAGE_SIZE

@@ -1,12 +1,13 @@
 """Writes a run of draws as the table that the sampling kernels read."""
 
 import math
+from struct import Struct
 
 import numpy as np
 
 from prong.kernels.tables import DRAW, HEADER_WORDS, TOP_K_REQUEST, Records, extra_at, pack, words
 
-from ..plan import DrawPlan, SamplerConfig
+from ..plan import DrawPlan, SamplerConfig, integers
 from ..request import MAX_BIAS_ENTRIES
 from ..token_mask import TokenMask, mask_words
 
@@ -17,9 +18,45 @@ _MOST_MASKS = 3
 # Those two, the tokens that do not finish it, and the top logprobs.
 _MOST_TOP_K_REQUESTS = 4
 
-# With its mask still to be placed: draw, k, entries_at, mask, excluded bit, beam, offset.
-# A negative beam reads the model's own logits, and any other the processed scores.
-TopKRequest = tuple[int, int, int, TokenMask | None, int, int, float]
+_TOP_K_REQUEST = Struct("".join(TOP_K_REQUEST[name].char for name in TOP_K_REQUEST.names or ()))
+
+
+class TopKRequests:
+    """The top-k requests over the logits of one run of draws, whose copies start at `copies_at`."""
+
+    def __init__(self, vocab_size: int, copies_at: int) -> None:
+        self._vocab_size, self._copies_at = vocab_size, copies_at
+        self._packed: list[bytes] = []
+        # By the request's index. They have yet to be placed in the table.
+        self.masks: dict[int, TokenMask] = {}
+
+    def add_logprobs(self, draw: int, k: int, entries_at: int) -> None:
+        """Lists the best of the model's own logits."""
+        size = self._vocab_size
+        at = draw * size
+        self._packed.append(_TOP_K_REQUEST.pack(at, size, k, entries_at, 0, 0, at, -1, 0.0))
+
+    def add_beam(
+        self,
+        draw: int,
+        k: int,
+        entries_at: int,
+        mask: TokenMask | None,
+        inside: bool,
+        beam: int,
+        total: float,
+    ) -> None:
+        """Lists the best processed scores inside, or outside, the mask, with `total` added."""
+        if mask is not None:
+            self.masks[len(self._packed)] = mask
+        size, excluded = self._vocab_size, mask is not None and not inside
+        copy_at = (draw + self._copies_at) * size
+        self._packed.append(
+            _TOP_K_REQUEST.pack(copy_at, size, k, entries_at, 0, excluded, draw * size, beam, total)
+        )
+
+    def records(self) -> Records:
+        return np.frombuffer(bytearray().join(self._packed), TOP_K_REQUEST)
 
 
 def most_words(draws: int, vocab_size: int) -> int:
@@ -30,7 +67,6 @@ def most_words(draws: int, vocab_size: int) -> int:
 
 def _record(config: SamplerConfig) -> bytes:
     """A config's part of a draw's record. `scores_row` says only whether logits are copied."""
-    record = np.zeros(1, DRAW)
     filters = config.temperature > 0
     truncates = filters and (config.top_k or config.min_p or config.top_p < 1)
     penalises = (
@@ -38,7 +74,7 @@ def _record(config: SamplerConfig) -> bytes:
     )
     biases = 0 if config.bias is None else len(config.bias) // 2
     copies = biases or penalises or config.beams or (truncates and config.top_logprobs)
-    for name, value in {
+    fields = {
         "prompt_length": config.prompt_length,
         "scores_row": bool(copies),
         "biases": biases,
@@ -53,9 +89,10 @@ def _record(config: SamplerConfig) -> bytes:
         "log_min_p": math.log(config.min_p) if filters and config.min_p else -math.inf,
         "top_k": config.top_k if filters else 0,
         "top_p": max(config.top_p, 1e-30) if filters else 1,
-    }.items():
-        record[name] = value
-    config.record = record.tobytes()
+    }
+    config.record = np.array(
+        tuple([fields.get(name, 0) for name in DRAW.names or ()]), DRAW
+    ).tobytes()
     return config.record
 
 
@@ -78,34 +115,27 @@ class _Extras:
 
 
 def write_draw_table(
-    plan: DrawPlan, run: range, requests: list[TopKRequest], copies_at: int, vocab_size: int
+    plan: DrawPlan, run: range, requests: TopKRequests, copies_at: int
 ) -> tuple[Records, Records]:
     """Returns the table, and the row that holds each draw's scores."""
     configs = plan.configs[run.start : run.stop]
-    draws = np.frombuffer(
-        bytearray().join([each.record or _record(each) for each in configs]), DRAW
-    )
-    columns = plan.draw_columns(run)
-    for name, column in zip(("hidden", "row", "length", "target", "key_low"), columns, strict=True):
-        draws[name] = column
-    draws["key_high"] = columns[-1] >> 32
+    packed = bytearray().join([each.record or _record(each) for each in configs])
+    draws, numbers = np.frombuffer(packed, DRAW), plan.draw_numbers(run)
+    # A record starts with the plan's numbers, of which the last takes two words.
+    columns = np.frombuffer(packed, np.int32).reshape(len(run), -1)
+    columns[:, :4], columns[:, 4:6] = numbers[:, :4], numbers.view(np.int32)[:, 8:]
 
-    extras = _Extras(extra_at(DRAW, len(run)))
+    extras, copied = _Extras(extra_at(DRAW, len(run))), draws["scores_row"]
     if plan.masks:
-        draws["mask_at"] = [extras.place(plan.masks.get(index)) for index in run]
-    for index in np.flatnonzero(draws["biases"]):
+        draws["mask_at"] = places = [extras.place(plan.masks.get(index)) for index in run]
+        copied |= integers(places) != 0
+    for index in draws["biases"].nonzero()[0].tolist():
         draws["bias_at"][index] = extras.place(configs[index].bias)
-    copied = (draws["scores_row"] | draws["mask_at"]) != 0
     if plan.hooks:
         copied |= [index in plan.hooks for index in run]
     scores_rows = draws["scores_row"] = np.arange(len(run)) + copies_at * copied
 
-    records = []
-    for draw, k, entries_at, mask, excluded_bit, beam, offset in requests:
-        logits_at = (draw - run.start) * vocab_size
-        source_at = logits_at if beam < 0 else logits_at + copies_at * vocab_size
-        mask_at = extras.place(mask)
-        records.append(
-            (source_at, vocab_size, k, entries_at, mask_at, excluded_bit, logits_at, beam, offset)
-        )
-    return pack(draws, np.array(records, TOP_K_REQUEST), extras.arrays), scores_rows
+    records = requests.records()
+    if requests.masks:
+        records["mask_at"][[*requests.masks]] = [*map(extras.place, requests.masks.values())]
+    return pack(draws, records, extras.arrays), scores_rows

@@ -1,5 +1,6 @@
 """Runs a step's draws through one chain of processors, a bounded run of them at a time."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from prong.kernels.follow_beams import follow_beams
 from prong.kernels.gumbel_sample import gumbel_sample
 from prong.kernels.normaliser import sum_chunks
 from prong.kernels.penalties import apply_penalties
-from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME
+from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME, Records
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
 
@@ -43,7 +44,7 @@ class SamplingBuffers:
     shortlists: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class PendingDraws:
     """A step's draws, queued on the device. `result` waits for them and reads them."""
 
@@ -56,25 +57,30 @@ class PendingDraws:
 
     def result(self) -> DrawResult:
         self.fence.wait()
-        outcomes = np.concatenate([run.numpy() for run in self.outcomes]).view(OUTCOME)[:, 0]
-        tokens, normalisers = outcomes["token"], outcomes["normaliser"]
-        broken = (tokens == BROKEN_LOGITS) | ~np.isfinite(normalisers)
-        for draw in np.flatnonzero(broken).tolist():
+        outcomes = np.frombuffer(b"".join([run.numpy().data for run in self.outcomes]), OUTCOME)
+        tokens, normalisers = outcomes["token"].tolist(), outcomes["normaliser"]
+        if BROKEN_LOGITS in tokens or not math.isfinite(sum(normalisers.tolist())):
+            normalisers = self._find_failures(tokens, normalisers)
+        for draw in self.failures:
+            tokens[draw] = NO_TOKEN
+        logprobs = (outcomes["logit"] - normalisers).tolist()
+        result = DrawResult(tokens, logprobs, [b""] * len(tokens), self.failures, {})
+        if self.entries is not None:
+            entries = self.entries.numpy().view(ENTRY)[:, 0]
+            result.top_logprobs = self.top_k.top_logprobs(entries, normalisers)
+            result.candidates = self.top_k.candidates(entries, normalisers)
+        return result
+
+    def _find_failures(self, tokens: list[int], normalisers: Records) -> Records:
+        """Fails the draws whose logits are broken. Returns normalisers that are all finite."""
+        is_finite = np.isfinite(normalisers)
+        for draw in np.flatnonzero(np.equal(tokens, BROKEN_LOGITS) | ~is_finite).tolist():
             # The normaliser is taken before any processor runs.
-            if draw in self.hooked and np.isfinite(normalisers[draw]):
+            if draw in self.hooked and is_finite[draw]:
                 self.failures.setdefault(draw, RequestError(*RETURNED_NAN))
             else:
                 self.failures[draw] = BrokenLogitsError()
-        if self.failures:
-            tokens[list(self.failures)] = NO_TOKEN
-        with np.errstate(invalid="ignore"):
-            logprobs = (outcomes["logit"] - normalisers).tolist()
-            result = DrawResult(tokens.tolist(), logprobs, {}, self.failures, {})
-            if self.entries is not None:
-                entries = self.entries.numpy().view(ENTRY)[:, 0]
-                result.top_logprobs = self.top_k.top_logprobs(entries, normalisers)
-                result.candidates = self.top_k.candidates(entries, normalisers)
-        return result
+        return np.where(is_finite, normalisers, np.float32(0))
 
 
 class Sampler:
@@ -117,7 +123,7 @@ class Sampler:
     ) -> None:
         length = self._run_length
         own_requests = top_k.of_run[run.start // length]
-        table, scores_rows = write_draw_table(plan, run, own_requests, length, self._vocab_size)
+        table, scores_rows = write_draw_table(plan, run, own_requests, length)
         upload(table, self._buffers.table)
         draws = bucket(len(run), length)
         self._graphs.run(("score", draws), lambda: self._score(draws))

@@ -5,7 +5,7 @@ from the far end.
 """
 
 from collections import defaultdict
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,13 @@ from ..logprobs import ABSENT
 from ..plan import BeamDraw, BeamRows, Candidate, Candidates, DrawPlan
 from ..request import MAX_CHOICES, MAX_TOP_LOGPROBS
 from ..token_mask import TokenMask
-from .draw_table import TopKRequest
+from .draw_table import TopKRequests
 
 # How many of the tokens that are wanted of a beam are listed: the likeliest.
 MOST_WANTED = 8
 # For each unit of width: the best of all, of the furthest stage, and of the others, rounded up.
 _SELECTED = 4
+_LOGPROB = np.dtype([("token", "<i4"), ("logprob", "<f4")])
 
 
 def most_entries(draws: int, rows: int) -> int:
@@ -46,31 +47,32 @@ class TopKPlan:
     def __init__(self, plan: DrawPlan, capacity: int, vocab_size: int, run_length: int) -> None:
         self._vocab_size, self._run_length = vocab_size, run_length
         # The top-k requests over logits, for each run of draws.
-        self.of_run: dict[int, list[TopKRequest]] = defaultdict(list)
+        self._draws = len(plan.configs)
+        self.of_run = [
+            TopKRequests(vocab_size, run_length) for _ in range(0, self._draws, run_length)
+        ]
         # The requests that select a group's best from its beams' candidates, and those groups.
         self.selections: list[tuple[float, ...]] = []
         self.groups: list[tuple[BeamRows, int]] = []
         self.visible, self._hidden = 0, capacity
-        # By k: each draw, and where its top logprobs start.
-        self._top: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        # By k: the draws that list so many top logprobs. Their entries come first, in this order.
+        self._top: dict[int, list[int]] = defaultdict(list)
         self._candidates: list[tuple[BeamDraw, slice, slice]] = []
         for draw, config in enumerate(plan.configs):
-            if k := config.top_logprobs:
-                start = self._reserve(k, visible=True).start
-                self._top[k].append((draw, start))
-                self._add((draw, k, start, None, 0, -1, 0.0))
+            if config.top_logprobs:
+                self._top[config.top_logprobs].append(draw)
+        for k, draws in self._top.items():
+            for draw, start in zip(draws, count(self._reserve(k * len(draws), True).start, k)):
+                self.of_run[draw // run_length].add_logprobs(draw % run_length, k, start)
         for beams in plan.beams:
             self._add_beams(beams)
 
-    def _add(self, request: TopKRequest) -> None:
-        self.of_run[request[0] // self._run_length].append(request)
-
-    def _reserve(self, count: int, visible: bool) -> slice:
+    def _reserve(self, size: int, visible: bool) -> slice:
         if visible:
-            self.visible += count
-            return slice(self.visible - count, self.visible)
-        self._hidden -= count
-        return slice(self._hidden, self._hidden + count)
+            self.visible += size
+            return slice(self.visible - size, self.visible)
+        self._hidden -= size
+        return slice(self._hidden, self._hidden + size)
 
     def _add_beams(self, beams: BeamDraw) -> None:
         width, first = len(beams.place.rows), self.visible
@@ -97,10 +99,8 @@ class TopKPlan:
         bounds = list(accumulate(sizes, initial=self._reserve(sum(sizes), visible).start))
         for beam, (mask, size, score) in enumerate(zip(masks, sizes, beams.scores, strict=True)):
             if size:
-                excluded = int(mask is not None and not inside)
-                self._add(
-                    (beams.first_draw + beam, size, bounds[beam], mask, excluded, beam, score)
-                )
+                run, draw = divmod(beams.first_draw + beam, self._run_length)
+                self.of_run[run].add_beam(draw, size, bounds[beam], mask, inside, beam, score)
         return bounds
 
     def _select(self, beams: BeamDraw, bounds: list[int]) -> None:
@@ -116,18 +116,22 @@ class TopKPlan:
                 best = self._reserve(k, visible=True)
                 self.selections.append((bounds[start], length, k, best.start, 0, 0, 0, 0, 0.0))
 
-    def top_logprobs(self, entries: Records, normalisers: NDArray[np.float32]) -> dict[int, bytes]:
+    def top_logprobs(self, entries: Records, normalisers: NDArray[np.float32]) -> list[bytes]:
         """By draw, most likely first, packed as in `Logprobs`."""
-        found: dict[int, bytes] = {}
-        for k, places in self._top.items():
-            draws, starts = np.array(places).T
-            listed = entries[starts[:, None] + np.arange(k)]
-            logits = np.where(listed["score"] > -np.inf, listed["logit"], -np.inf)
-            tokens = np.where(listed["score"] > -np.inf, listed["token"], ABSENT)
-            logprobs = (logits - normalisers[draws, None]).view(np.int32)
-            order = np.argsort(-logits, kind="stable")[..., None]
-            packed = np.take_along_axis(np.stack([tokens, logprobs], 2), order, 1)
-            found.update(zip(draws.tolist(), map(np.ndarray.tobytes, packed), strict=True))
+        found, start = [b""] * self._draws, 0
+        for k, draws in self._top.items():
+            listed = entries[start : start + k * len(draws)]
+            start += len(listed)
+            is_there = listed["score"] > -np.inf
+            logits = np.where(is_there, listed["logit"], -np.inf).reshape(-1, k)
+            order = (-logits).argsort(kind="stable") + np.arange(0, len(listed), k)[:, None]
+            rows = np.empty(order.shape, _LOGPROB)
+            rows["token"] = np.where(is_there, listed["token"], ABSENT)[order]
+            rows["logprob"] = logits.ravel()[order] - normalisers[draws][:, None]
+            for draw, row in zip(
+                draws, rows.view(f"V{k * _LOGPROB.itemsize}").ravel().tolist(), strict=True
+            ):
+                found[draw] = row
         return found
 
     def candidates(

@@ -8,16 +8,12 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ..plan import PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
+from ..plan import LONGEST_DRAFT, PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
 from .kv_cache_manager import KVCacheManager
 from .pages import pages_for
-from .sequence_group import Sequence, SequenceGroup, Stem
+from .sequence_group import NO_DRAFT, Sequence, SequenceGroup, Stem
 
 G = TypeVar("G", bound=SequenceGroup)
-
-# A sequence that draws, the index of its last token in the step, and the draft that follows it.
-Ready = tuple[Sequence, int, list[int]]
-_NO_DRAFT: list[int] = []
 
 
 @dataclass(slots=True)
@@ -27,8 +23,9 @@ class Step(Generic[G]):
     forward: ForwardPlan = field(default_factory=ForwardPlan)
     # A group, prompt positions to score, and the index in the step of the first one's token.
     scored: list[tuple[G, range, int]] = field(default_factory=list)
-    ready: dict[G, list[Ready]] = field(default_factory=dict)
-    drafted: int = 0
+    # The sequences that draw.
+    ready: dict[G, list[Sequence]] = field(default_factory=dict)
+    has_drafts: bool = False
 
 
 class BatchBuilder(Generic[G]):
@@ -43,7 +40,7 @@ class BatchBuilder(Generic[G]):
         self._cache_manager, self._caches = cache_manager, cache_manager.cache_groups
         self._is_paged = all(each.is_paged for each in self._caches)
         self._budget, self._kept_back = budget, kept_back
-        self._longest_draft = min(longest_draft, PAGE_SIZE - 1) if self._is_paged else 0
+        self._longest_draft = max(min(longest_draft, LONGEST_DRAFT), 0) if self._is_paged else 0
         self._last_stem: Stem | None = None
 
     def budget_for(self, group: G) -> int:
@@ -59,15 +56,14 @@ class BatchBuilder(Generic[G]):
                 return
         if self._caches and not all(each.is_settled(stem) for each in self._caches):
             return
-        last_position = len(group.prompt) - 1
         caught_up = []
         for sequence in sequences:
             if sequence.drawn < group.draw_limit:
-                behind = last_position + sequence.drawn - sequence.computed
+                behind = group.last_position + sequence.drawn - sequence.computed
                 if not behind or (self._catch_up(group, stem, sequence, behind) and self._is_paged):
                     caught_up.append(sequence)
         if caught_up and not (group.lockstep and len(caught_up) < group.size):
-            self.step.ready.setdefault(group, []).extend(self._last_tokens(group, stem, caught_up))
+            self._add_last_tokens(group, stem, caught_up)
 
     def _extend_stem(self, group: G, stem: Stem) -> None:
         start = stem.computed
@@ -105,36 +101,65 @@ class BatchBuilder(Generic[G]):
         for each in self._caches:
             each.add_span(forward, group, stem, own, range(start, end))
 
-    def _last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> list[Ready]:
-        ready = []
+    def _add_last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> None:
+        """Nearly every span is one of these, so each is written with no further call."""
+        forward, ready = self.step.forward, self.step.ready
+        token_ids, shared = forward.token_ids, self._shared_with_last(stem)
         for sequence in sequences:
-            output_ids = sequence.output_ids
+            output_ids, start = sequence.output_ids, sequence.computed
+            sequence.hidden = len(token_ids)
             if sequence.drawn > len(output_ids):
-                token = STILL_ON_DEVICE
+                token_ids.append(STILL_ON_DEVICE)
             else:
-                token = output_ids[-1] if output_ids else group.prompt[-1]
-            draft = self._draft(group, stem, sequence) if self._longest_draft > 0 else _NO_DRAFT
-            ready.append((sequence, len(self.step.forward.token_ids), draft))
-            self._add_span(group, stem, sequence.row, sequence.computed, [token, *draft], sequence)
-            sequence.computed += 1
+                token_ids.append(output_ids[-1] if output_ids else group.prompt[-1])
+            page = start // PAGE_SIZE - stem.first_own_page
+            forward.pages.append(sequence.pages[page])
+            sequence.draft = self._draft(group, stem, sequence) if self._longest_draft else NO_DRAFT
+            size = 1 + len(sequence.draft)
+            if size > 1:
+                token_ids += sequence.draft
+                last_page = pages_for(start + size) - stem.first_own_page
+                forward.pages += sequence.pages[page + 1 : last_page]
+            forward.spans += (sequence.row, start, size, group.number, shared, group.rope_offset)
+            for each in self._caches:
+                each.add_span(forward, group, stem, sequence, range(start, start + size))
+            shared = stem.computed
+            sequence.computed = start + 1
             sequence.drawn += 1
-        return ready
+        ready[group] = ready[group] + sequences if group in ready else sequences
 
     def _draft(self, group: G, stem: Stem, sequence: Sequence) -> list[int]:
-        most = min(self._longest_draft, self._budget, group.draw_limit - sequence.drawn - 1)
+        """What the step on the device draws after each token of its draft, and then new guesses.
+
+        However much of that draft is right, the span then holds the sequence's true last token.
+        """
+        most = min(self._budget, group.draw_limit - sequence.drawn - 1)
         if sequence.drafter is None or most < 1:
-            return _NO_DRAFT
+            return NO_DRAFT
         unseen = sequence.drawn - len(sequence.output_ids)
-        draft = sequence.drafter.propose(sequence.output_ids, unseen, most)
+        assumed = sequence.checked if unseen else NO_DRAFT
+        draft = [STILL_ON_DEVICE] * min(len(assumed), most)
+        if (new := min(self._longest_draft, most - len(assumed))) > 0:
+            draft += sequence.drafter.propose(sequence.output_ids, assumed, unseen, new)
+        if draft:
+            del draft[self._room_for(len(draft), group, stem, sequence) :]
+            self._budget -= len(draft)
+            self.step.has_drafts = True
+        return draft
+
+    def _room_for(self, count: int, group: G, stem: Stem, sequence: Sequence) -> int:
+        """How many tokens can follow the sequence's last. It takes pages for up to `count`."""
         room = (stem.first_own_page + len(sequence.pages)) * PAGE_SIZE - sequence.computed - 1
         # A draft takes another page only when no other sequence could miss it, and not where
         # that would free a window's pages, which this step may still read.
-        may_grow = self._cache_manager.free_share > 0.1 and not self._caches
-        if len(draft) > room and not (may_grow and self._cache_manager.grow(group, stem, sequence)):
-            draft = draft[:room]
-        self._budget -= len(draft)
-        self.step.drafted += len(draft)
-        return draft
+        while (
+            room < count
+            and not self._caches
+            and self._cache_manager.free_share > 0.1
+            and self._cache_manager.grow(group, stem, sequence)
+        ):
+            room += PAGE_SIZE
+        return room
 
     def _shared_with_last(self, stem: Stem) -> int:
         last, self._last_stem = self._last_stem, stem

@@ -33,7 +33,7 @@ class KVCacheManager:
     @property
     def free_share(self) -> float:
         """The share that is free, of the rows or of a pool of the cache, whichever is scarcest."""
-        return min(self.free_rows / self._rows, *(pool.free / pool.total for pool in self._pools))
+        return min([self.free_rows / self._rows] + [pool.free / pool.total for pool in self._pools])
 
     @property
     def admissible_share(self) -> float:
@@ -132,8 +132,10 @@ class KVCacheManager:
 
     def grow(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Gives a running sequence another page, if there is one."""
-        made_way = all(each.make_way(group, stem, sequence) for each in self.cache_groups)
-        if not (made_way and self.pool.free):
+        for each in self.cache_groups:
+            if not each.make_way(group, stem, sequence):
+                return False
+        if not self.pool.free:
             return False
         sequence.pages.append(self.pool.take())
         for each in self.cache_groups:

@@ -139,7 +139,7 @@ class Scheduler(Generic[G]):
             if stem is None or stem.computed < len(stem.tokens):
                 small_prompt_waits |= group.call.is_small and not group.call.is_paused
                 continue
-            last_position = len(group.prompt) - 1 - stem.first_own_page * PAGE_SIZE
+            last_position = group.last_position - stem.first_own_page * PAGE_SIZE
             for sequence in group.running:
                 while (
                     last_position + sequence.drawn >= len(sequence.pages) * PAGE_SIZE

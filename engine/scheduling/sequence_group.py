@@ -10,13 +10,18 @@ from .pages import salted
 # A call within both of these is small: it may pass a large one.
 FEW_SEQUENCES = 16
 _SHORT_PROMPT = 1024
+# Shared, as a draft is never changed in place.
+NO_DRAFT: list[int] = []
 
 
 class Drafter(Protocol):
     """Guesses one sequence's next tokens. A wrong guess costs time and changes nothing else."""
 
-    def propose(self, output_ids: list[int], unseen: int, most: int) -> list[int]:
-        """At most `most` tokens to follow `output_ids` and `unseen` (0 or 1) unknown ones."""
+    def propose(
+        self, output_ids: list[int], assumed: list[int], unseen: int, most: int
+    ) -> list[int]:
+        """At most `most` tokens to follow `output_ids`, then its last draft if that is still
+        `assumed`, and then `unseen` (0 or 1) unknown ones."""
 
     def learn(self, proposed: int, accepted: int) -> None: ...
 
@@ -40,6 +45,25 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     # No other sequence holds the start of its first page, so later prompts can use its pages.
     contiguous: bool = False
+    # In the step that was planned last: the index of its last token, and the draft after that.
+    hidden: int = 0
+    draft: list[int] = field(default_factory=lambda: NO_DRAFT)
+    # The draft that its draws on the device are checking.
+    checked: list[int] = field(default_factory=lambda: NO_DRAFT)
+
+    def accept(self, count: int) -> None:
+        """Follows `output_ids`, which has gained `count` tokens of the checked draft, and one more.
+
+        A step that was planned meanwhile holds those tokens too, as far as it reaches. The sequence
+        draws from the last of them, and has a draft there only if all of this one was right.
+        """
+        if self.drawn > len(self.output_ids) - count:
+            reaches = count <= len(self.draft)
+            self.hidden += count
+            self.draft = self.draft[count:] if count == len(self.checked) else NO_DRAFT
+            count -= not reaches
+        self.drawn += count
+        self.computed += count
 
 
 @dataclass(slots=True, eq=False)
@@ -89,11 +113,19 @@ class Call:
 class SequenceGroup:
     """The sequences that grow from one prompt: its choices, or its beams."""
 
+    # Every step reads these for every group, and past 30 attributes Python keeps a slow dict.
+    __slots__ = (
+        "_short_context", "call", "digests", "draw_limit", "is_held", "last_position", "lockstep",
+        "max_tokens", "number", "outgrown", "prompt", "rope_offset", "running", "salt", "size",
+        "stem", "unscored", "waiting",
+    )  # fmt: skip
+
     def __init__(
         self, call: Call, prompt: Prompt, max_tokens: int, sequences: list[Sequence], lockstep: bool
     ) -> None:
         self.call = call
         self.prompt = prompt.token_ids
+        self.last_position = len(prompt) - 1
         self.max_tokens = max_tokens
         self.size = len(sequences)
         # Beams start, step and are preempted together.
@@ -139,5 +171,5 @@ class SequenceGroup:
 
     def pages_needed(self, sequence: Sequence, stem_length: int) -> int:
         """Own pages for all its tokens, the one in flight included."""
-        last_position = len(self.prompt) + sequence.drawn - 1
+        last_position = self.last_position + sequence.drawn
         return last_position // PAGE_SIZE - stem_length // PAGE_SIZE + 1

@@ -10,7 +10,6 @@ from ..constraints.phrases import PhraseProgress
 from ..errors import RequestError
 from ..plan import BeamDraw, BeamMove, BeamRows, Candidate, DrawPlan, DrawResult, Hook
 from ..request import ChoiceDelta
-from ..scheduling.batch_builder import Ready
 from ..scheduling.sequence_group import Call, Sequence
 from ..stats import Totals
 from .beam_banks import select_by_bank
@@ -67,17 +66,17 @@ class BeamSearch(Generation):
             self._hook = self.request.make_hook()
         yield from self._masks.prepare([(beam.output, beam.phrases) for beam in self._beams])
 
-    def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
+    def plan_draws(self, ready: list[Sequence], plan: DrawPlan) -> list[Sequence]:
         sampler_config, masks = self.request.sampler_config, self._masks
         first_draw = len(plan.configs)
         length = len(self.prompt) + self._length
         for (output, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
-            sequence, token, _ = ready[seat]
+            sequence = ready[seat]
             if mask is not None:
                 plan.masks[len(plan.configs)] = mask
             if self._hook is not None:
                 plan.hooks[len(plan.configs)] = (self._hook, self.prompt + output.tokens)
-            plan.add_draw(sampler_config, token, sequence.row, length)
+            plan.add_draw(sampler_config, sequence.hidden, sequence.row, length)
 
         place, totals = self._place(self._seats, self._length + 1), [b.total for b in self._beams]
         stages = [len(list(run)) for _, run in groupby(each.stage for each in self._progress())]
@@ -92,7 +91,7 @@ class BeamSearch(Generation):
         return [beam.phrases for beam in self._beams if beam.phrases is not None]
 
     def record(
-        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+        self, ready: list[Sequence], first_draw: int, result: DrawResult, totals: Totals
     ) -> Iterator[None]:
         for draw, failure in result.failures.items():
             if first_draw <= draw < first_draw + len(self._beams):
@@ -115,7 +114,7 @@ class BeamSearch(Generation):
             children[parent] -= 1
             if children[parent]:
                 output = output.fork()
-            output.append(token, logprob, result.top_logprobs.get(first_draw + parent, b""))
+            output.append(token, logprob, result.top_logprobs[first_draw + parent])
             return output
 
         for candidate in finishing:
@@ -141,8 +140,6 @@ class BeamSearch(Generation):
             self._conclude()
         else:
             self._reseat()
-            if self.stream:
-                self._send_what_is_certain()
             yield from self.prepare_draws()
 
     def _offer(self, output: SequenceOutput, total: float) -> None:
@@ -161,8 +158,8 @@ class BeamSearch(Generation):
                 self._sequences[seat].output_ids = self._beams[0].output.tokens
                 self._seats.append(seat)
 
-    def _send_what_is_certain(self) -> None:
-        """The winner will be the best result so far, or will grow from a running beam."""
+    def gather_news(self) -> None:
+        """What is certain: the winner is the best result so far, or grows from a running beam."""
         contenders = [beam.output for beam in self._beams]
         contenders += [finished.output for finished in self._results.ranked[:1]]
         texts = [each.text for each in contenders]

@@ -39,11 +39,14 @@ class RunningCall(Call):
         self.unstarted = deque(requests)
         self.generations: dict[Generation, None] = {}
         self.host_cost, self.work = first.host_cost, HostWork()
+        self.takes_turns = first.host_cost is not HostCost.SLIGHT
         # Its work has once outlasted its turn. From then on, that is done before a step is planned.
         self.is_slow = False
-        # Of the prompts that have ended, in a call that does not stream.
+        # Not yet posted: a stream's news, or else the answers of the prompts that have ended.
         self.answers: list[ChoiceDelta] = []
         self._answered_tokens = self._answered_chars = 0
+        # When its stream may next be posted to, by the monotonic clock.
+        self.news_due = 0.0
 
     def next_requests(self, step_tokens: int) -> Iterator[PreparedRequest]:
         """As many as keep one step's worth of its prompts waiting."""
@@ -61,9 +64,19 @@ class RunningCall(Call):
 
     def keep(self, answers: list[ChoiceDelta]) -> None:
         self.answers += answers
-        for delta in answers if self.limits else ():
+        for delta in answers if self.limits and not self.stream else ():
             self._answered_tokens += delta.output_tokens
             self._answered_chars += len(delta.text)
+
+    def take_news(self) -> list[ChoiceDelta]:
+        """All that its stream has yet to be sent."""
+        news, self.answers = self.answers, []
+        for generation in self.generations:
+            if generation.stream and not generation.is_held:
+                generation.gather_news()
+                news += generation.deltas
+                generation.deltas = []
+        return news
 
     def check_size(self) -> None:
         """Raises RequestError if the output that it holds back has passed a limit."""
@@ -71,7 +84,7 @@ class RunningCall(Call):
         for generation in self.generations:
             for output, copies in generation.unsent():
                 tokens += copies * len(output.tokens)
-                chars += copies * len(output.text)
+                chars += copies * output.decoded_chars
         for most_bytes, token_bytes, problem in self.limits:
             if tokens * token_bytes + chars > most_bytes:
                 raise RequestError("output", problem)

@@ -2,10 +2,11 @@
 
 from array import array
 
-_WIDTH = array("i").itemsize
-# Longest first. A longer match earns a longer draft.
-_MATCH_LENGTHS = (16, 8, 4, 2, 1)
+# A longer match earns a longer draft.
+_MATCH_LENGTHS = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE = 64
+# A search that finds nothing has read the whole history: it sits out a step for so many tokens.
+_SEARCHED_A_STEP = 16384
 
 
 class SuffixDrafter:
@@ -13,42 +14,35 @@ class SuffixDrafter:
 
     def __init__(self, prompt: list[int]) -> None:
         self._prompt = prompt
-        # The prompt and the output as bytes, which Python searches at the speed of C.
-        self._history = bytearray()
+        # The prompt and the output, a character a token, which Python searches at the speed of C.
+        self._history = ""
         # Steps to sit out now, and after the next draft of which nothing is accepted.
         self._pause, self._next_pause = 0, 1
         self._boost = 0
 
-    def propose(self, output_ids: list[int], unseen: int, most: int) -> list[int]:
+    def propose(
+        self, output_ids: list[int], assumed: list[int], unseen: int, most: int
+    ) -> list[int]:
         if self._pause:
             self._pause -= 1
             return []
-        history = self._history
-        if not history:
-            history += array("i", self._prompt)
-        history += array("i", output_ids[len(history) // _WIDTH - len(self._prompt) :])
+        history = self._history or _as_text(self._prompt)
+        self._history = history + _as_text(output_ids[len(history) - len(self._prompt) :])
+        history = self._history + _as_text(assumed) if assumed else self._history
 
-        matched, follows = 0, 0
-        for length in reversed(_MATCH_LENGTHS):
-            if (end := self._last_occurrence(length)) < 0:
+        # `end` is where the last `matched` tokens ended the time before. More end there or earlier.
+        matched, end = 0, len(history) - 1
+        for length in _MATCH_LENGTHS:
+            if (start := history.rfind(history[-length:], 0, end)) < 0:
                 break
-            matched, follows = length, end
+            matched, end = length, start + length
         if not matched:
+            self._pause = len(history) // _SEARCHED_A_STEP
             return []
         count = unseen + min(most, matched + self._boost)
-        following = array("i", history[follows : follows + count * _WIDTH]).tolist()
+        following = [*map(ord, history[end : end + count])]
         # A match that runs into the end of the history is a loop, which goes on.
         return (following * -(-count // len(following)))[unseen:count]
-
-    def _last_occurrence(self, length: int) -> int:
-        """Where the last `length` tokens ended the time before, in bytes; -1 if they never did."""
-        history = self._history
-        suffix, limit = history[-length * _WIDTH :], len(history) - _WIDTH
-        while (start := history.rfind(suffix, 0, limit)) >= 0:
-            if start % _WIDTH == 0:
-                return start + len(suffix)
-            limit = start + len(suffix) - 1
-        return -1
 
     def learn(self, proposed: int, accepted: int) -> None:
         self._boost = accepted if accepted == proposed else 0
@@ -57,3 +51,7 @@ class SuffixDrafter:
         else:
             self._pause = self._next_pause - 1
             self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
+
+
+def _as_text(tokens: list[int]) -> str:
+    return array("i", tokens).tobytes().decode("utf-32-le", "surrogatepass")

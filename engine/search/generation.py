@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 from ..logprobs import Logprobs
 from ..plan import BeamMove, DrawPlan, DrawResult, SamplerConfig
 from ..request import ChoiceDelta
-from ..scheduling.batch_builder import Ready
 from ..scheduling.sequence_group import Call, Sequence, SequenceGroup
 from ..stats import Totals
 from .prepared_request import PreparedRequest
@@ -25,6 +25,14 @@ class Generation(SequenceGroup, ABC):
     Those that return an iterator do their work as it is read, and yield between sequences.
     """
 
+    __slots__ = (
+        "_introduced", "_prompt_logprobs", "_scoring_config", "deltas", "done", "ended", "request",
+        "selects_on_host", "stream",
+    )  # fmt: skip
+
+    # The stepper's own kind of `Call`.
+    call: Any
+
     def __init__(
         self,
         call: Call,
@@ -37,7 +45,7 @@ class Generation(SequenceGroup, ABC):
         self.request = request
         self.stream = stream
         self.done = False
-        # What the engine's loop takes after each `record`.
+        # What the stepper takes after `record` and `gather_news`.
         self.deltas: list[ChoiceDelta] = []
         self.ended: list[Sequence] = []
         # Whether the next step cannot be planned until this one has been read.
@@ -59,7 +67,7 @@ class Generation(SequenceGroup, ABC):
         for draw in range(first_draw, first_draw + len(positions)):
             if draw in result.failures:
                 raise result.failures[draw]
-            top = result.top_logprobs.get(draw, b"")
+            top = result.top_logprobs[draw]
             self._prompt_logprobs.append(result.tokens[draw], result.logprobs[draw], top)
         self.settle()
 
@@ -94,15 +102,19 @@ class Generation(SequenceGroup, ABC):
         """The output that it holds back, and how many choices each part stands for."""
 
     @abstractmethod
+    def gather_news(self) -> None:
+        """In a stream: announces what has been recorded since it last did."""
+
+    @abstractmethod
     def prepare_draws(self) -> Iterator[None]:
         """Works out the masks of the next draws: at the start, and as the last part of `record`."""
 
     @abstractmethod
-    def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        """Adds its draws to `plan`. Returns those that draw: some may have ended meanwhile."""
+    def plan_draws(self, ready: list[Any], plan: DrawPlan) -> list[Any]:
+        """Adds its ready sequences' draws. Returns those that draw: some may have ended."""
 
     @abstractmethod
     def record(
-        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+        self, ready: list[Any], first_draw: int, result: DrawResult, totals: Totals
     ) -> Iterator[None]:
         """Takes in the tokens that were drawn, and counts them."""

@@ -2,11 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import RequestError
 from ..plan import FREE, DrawPlan, DrawResult, Hook
-from ..scheduling.batch_builder import Ready
 from ..scheduling.sequence_group import Call, Drafter, Sequence
 from ..stats import Totals
 from ..token_mask import TokenMask
@@ -20,11 +19,14 @@ def noise_key(seed: int, index: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-@dataclass(slots=True)
-class _Choice:
-    output: SequenceOutput
-    key: int
-    hook: Hook | None
+@dataclass(slots=True, eq=False, repr=False)
+class _Choice(Sequence):
+    """A sampled sequence. `output` and `key` are made when it begins."""
+
+    has_begun: bool = False
+    output: SequenceOutput = field(init=False)
+    key: int = 0
+    hook: Hook | None = None
     tokens_sent: int = 0
     # Of its next draw, unless that is quick to work out.
     mask: TokenMask | None = None
@@ -32,6 +34,11 @@ class _Choice:
 
 class ParallelSampling(Generation):
     """One prompt's sampled or greedy choices, each an independent sequence on the shared stem."""
+
+    __slots__ = (
+        "_choices", "_config", "_copies", "_is_free", "_make_drafter", "_masks_ahead", "_ranked",
+        "_unfinished", "_unprepared",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -48,27 +55,28 @@ class ParallelSampling(Generation):
             request.sampler_config.temperature or request.make_hook
         )
         self._copies = params.n if alike and not params.use_beam_search else 1
-        sequences = [Sequence(index) for index in range(1 if alike else request.width)]
+        choices = [_Choice(index) for index in range(1 if alike else request.width)]
         # The best of one is known from the start, and clients send that as a default.
         waits_for_all = self._ranked and request.width > 1
-        super().__init__(call, request, stream and not waits_for_all, sequences, lockstep=False)
-        self._unfinished = len(sequences)
+        super().__init__(call, request, stream and not waits_for_all, [*choices], lockstep=False)
+        self._config, self._unfinished = request.sampler_config, len(choices)
+        # Whether its draws have neither masks nor hooks.
+        self._is_free = request.filter.is_open and not request.make_hook
+        # Those that have begun, but for a stream's that have ended.
         self._choices: dict[int, _Choice] = {}
         self._masks_ahead = request.host_cost is not HostCost.SLIGHT
-        self._unprepared = sequences if self._masks_ahead and request.max_tokens else []
+        self._unprepared = choices if self._masks_ahead and request.max_tokens else []
         # A grammar and the operator's processors have state that a rejected draft would spoil.
         self._make_drafter = None if request.constraint or request.make_hook else make_drafter
 
-    def _begin(self, sequence: Sequence) -> _Choice:
+    def _begin(self, choice: _Choice) -> None:
         request = self.request
-        choice = self._choices[sequence.index] = _Choice(
-            SequenceOutput.start(request, sequence.output_ids),
-            noise_key(request.seed, sequence.index),
-            request.make_hook() if request.make_hook else None,
-        )
+        choice.output = SequenceOutput.start(request, choice.output_ids)
+        choice.key = noise_key(request.seed, choice.index)
+        choice.hook = request.make_hook() if request.make_hook else None
         if self._make_drafter is not None:
-            sequence.drafter = self._make_drafter(self.prompt)
-        return choice
+            choice.drafter = self._make_drafter(self.prompt)
+        choice.has_begun, self._choices[choice.index] = True, choice
 
     def unsent(self) -> list[tuple[SequenceOutput, int]]:
         choices = () if self.stream else list(self._choices.values())
@@ -76,95 +84,108 @@ class ParallelSampling(Generation):
 
     def prepare_draws(self) -> Iterator[None]:
         self.settle()
-        sequences, self._unprepared, mask = self._unprepared, [], None
-        for at, sequence in enumerate(sequences):
-            if at:
+        choices, self._unprepared, mask = self._unprepared, [], None
+        for choice in choices:
+            if is_later := choice is not choices[0]:
                 yield
-            choice = self._choices.get(sequence.index) or self._begin(sequence)
+            if not choice.has_begun:
+                self._begin(choice)
             # Every choice starts with the same mask.
-            if sequence.output_ids or not at:
-                mask = self.request.filter.allowed(sequence.output_ids, choice.output.constraint)
+            if choice.output_ids or not is_later:
+                mask = self.request.filter.allowed(choice.output_ids, choice.output.constraint)
             choice.mask = mask
 
-    def plan_draws(self, ready: list[Ready], plan: DrawPlan) -> list[Ready]:
-        sampler_config, token_filter, drawing = self.request.sampler_config, self.request.filter, []
-        for entry in ready:
-            sequence, token, draft = entry
-            if sequence.finished:
+    def plan_draws(self, ready: list[_Choice], plan: DrawPlan) -> list[_Choice]:
+        drawing = []
+        for choice in ready:
+            known = len(choice.output_ids)
+            # The last step's draft may have taken it past all that this step computed.
+            if choice.finished or choice.drawn == known:
                 continue
-            drawing.append(entry)
-            choice = self._choices.get(sequence.index) or self._begin(sequence)
-            output_ids, mask = sequence.output_ids, choice.mask
-            length = len(self.prompt) + len(output_ids)
-            for ahead in range(len(draft) + 1):
-                if not token_filter.is_open and (ahead or not self._masks_ahead):
-                    mask = token_filter.allowed(
-                        output_ids + draft[:ahead] if ahead else output_ids, None
-                    )
-                if mask is not None:
-                    plan.masks[len(plan.configs)] = mask
-                if choice.hook is not None:
-                    plan.hooks[len(plan.configs)] = (choice.hook, self.prompt + output_ids)
-                plan.add_draw(
-                    sampler_config, token + ahead, sequence.row, length + ahead, FREE, choice.key
-                )
+            drawing.append(choice)
+            if not choice.has_begun:
+                self._begin(choice)
+            if not self._is_free:
+                self._restrict(choice, plan)
+            hidden, length = choice.hidden, self.last_position + known + 1
+            plan.add_draw(self._config, hidden, choice.row, length, FREE, choice.key)
+            choice.checked = choice.draft
+            for at in range(1, len(choice.draft) + 1) if choice.draft else ():
+                plan.add_draw(self._config, hidden + at, choice.row, length + at, FREE, choice.key)
         return drawing
 
+    def _restrict(self, choice: _Choice, plan: DrawPlan) -> None:
+        """Adds the masks and the hook of the draws that the choice is about to add."""
+        first, output_ids, token_filter = len(plan.configs), choice.output_ids, self.request.filter
+        mask = choice.mask if self._masks_ahead else token_filter.allowed(output_ids, None)
+        if mask is not None:
+            plan.masks[first] = mask
+        if choice.hook is not None:
+            plan.hooks[first] = (choice.hook, self.prompt + output_ids)
+        for ahead in range(1, len(choice.draft) + 1):
+            if (mask := token_filter.allowed(output_ids + choice.draft[:ahead], None)) is not None:
+                plan.masks[first + ahead] = mask
+
     def record(
-        self, ready: list[Ready], first_draw: int, result: DrawResult, totals: Totals
+        self, ready: list[_Choice], first_draw: int, result: DrawResult, totals: Totals
     ) -> Iterator[None]:
-        for at, (sequence, _, draft) in enumerate(ready):
-            if at:
+        next_draw = first_draw
+        for choice in ready:
+            if self._masks_ahead and next_draw > first_draw:
                 yield
-            choice = self._choices[sequence.index]
-            output, accepted = choice.output, 0
+            output, draft, draw = choice.output, choice.checked, next_draw
+            next_draw += len(draft) + 1
+            accepted = 0
             while True:
-                draw = first_draw + accepted
                 if (token := result.tokens[draw]) < 0:
                     raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
-                output.append(token, result.logprobs[draw], result.top_logprobs.get(draw, b""))
+                output.append(token, result.logprobs[draw], result.top_logprobs[draw])
+                draw += 1
                 # The next draw saw the draft, and stands only if that was the token drawn here.
-                if output.finish_reason or accepted == len(draft) or token != draft[accepted]:
+                if draw == next_draw or output.finish_reason or token != draft[accepted]:
                     break
                 accepted += 1
-            first_draw += len(draft) + 1
-            if draft and sequence.drafter is not None:
-                sequence.drafter.learn(len(draft), accepted)
-                sequence.drawn += accepted
-                sequence.computed += accepted
+            if draft and choice.drafter is not None:
+                choice.accept(accepted)
+                choice.drafter.learn(len(draft), accepted)
+                totals.drafted_tokens += len(draft)
                 totals.accepted_tokens += accepted
             totals.generated_tokens += accepted + 1
-            if self.stream:
-                self._send_deltas(sequence.index, choice)
             if output.finish_reason:
-                self._finish(sequence, choice)
+                self._finish(choice)
             elif self._masks_ahead:
-                self._unprepared.append(sequence)
+                self._unprepared.append(choice)
         if not self._unfinished:
             self._conclude()
         elif self._unprepared:
             yield from self.prepare_draws()
 
-    def _finish(self, sequence: Sequence, choice: _Choice) -> None:
-        self.ended.append(sequence)
+    def _finish(self, choice: _Choice) -> None:
+        self.ended.append(choice)
         self._unfinished -= 1
-        choice.mask = choice.hook = choice.output.constraint = None
+        choice.mask = choice.hook = choice.drafter = choice.output.constraint = None
         if self.stream:
-            del self._choices[sequence.index]
+            self._announce_news(self._choices.pop(choice.index))
 
-    def _send_deltas(self, index: int, choice: _Choice) -> None:
+    def gather_news(self) -> None:
+        for choice in self._choices.values():
+            if len(choice.output_ids) > choice.tokens_sent:
+                self._announce_news(choice)
+
+    def _announce_news(self, choice: _Choice) -> None:
         output = choice.output
         score = output.score(output.cumulative_logprob) if self._ranked else None
-        for copy in range(index, index + self._copies):
+        for copy in range(choice.index, choice.index + self._copies):
             self.announce(output.delta(copy, choice.tokens_sent, score))
-        choice.tokens_sent, output.text = len(output.tokens), ""
-        if output.logprobs is not None:
-            output.logprobs.packed.clear()
+        choice.tokens_sent = len(output.tokens)
+        output.forget_sent()
 
     def settle(self) -> None:
         if not self.max_tokens and self.is_scored:
-            (sequence,) = (*self.running, *self.waiting)
-            self._begin(sequence).output.finish_reason = "length"
+            (choice,) = (*self.running, *self.waiting)
+            assert isinstance(choice, _Choice)
+            self._begin(choice)
+            choice.output.finish_reason = "length"
             self.stream = False
             self._conclude()
 

@@ -87,6 +87,16 @@ class Detokenizer:
             self.stop_reason,
         )
 
+    @property
+    def has_stops(self) -> bool:
+        return self._stops is not None or self._watch is not None
+
+    def push_all(self, token_ids: list[int]) -> str:
+        """The text that these tokens release, in a choice that has no stops."""
+        if not self._skipped_ids.isdisjoint(token_ids):
+            token_ids = [each for each in token_ids if each not in self._skipped_ids]
+        return self._whole_characters(b"".join(map(self._vocabulary.__getitem__, token_ids)))
+
     def push(self, token_id: int, may_stop: bool) -> str:
         """Returns the text that this token releases. Without `may_stop`, no stop fires."""
         text = self._decode(token_id, may_stop)
@@ -101,16 +111,19 @@ class Detokenizer:
                 return ""
             text, _ = utf_8_decode(data, "replace", False)
             return self._release(self._match_state, text, NOT_TEXT * len(text), may_stop)
+        text = self._whole_characters(data)
+        if self._match_state is None:
+            return text
+        return self._release(self._match_state, text, text, may_stop)
 
+    def _whole_characters(self, data: bytes) -> str:
         if self._strip_space and data:
             self._strip_space = False
             data = data.removeprefix(b" ")
         data = self._unfinished + data
         text, finished = utf_8_decode(data, "replace", False)
         self._unfinished = data[finished:]
-        if self._match_state is None:
-            return text
-        return self._release(self._match_state, text, text, may_stop)
+        return text
 
     def flush(self) -> str:
         """What is still held when the choice ends."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -44,12 +43,8 @@ async def run_job(
             if check:
                 for answer in check.finished(deltas):
                     await loop.run_in_executor(_CHECKING, check.verify, answer)
-            began = time.monotonic()
+            outputs.interval_s = transport.interval_s()
             yield deltas
-            rest_s = transport.rest_s(time.monotonic() - began)
-            # A chunk that ends a choice may be the last, and then nothing is left to gather.
-            if rest_s and not deltas[-1].finish_reason:
-                await outputs.rest(rest_s)
 
 
 @contextmanager

@@ -1,27 +1,26 @@
 """The way that replies leave by: what it can carry, and how often it is worth using."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Self
 
 from prong.service.tally import Tally
 
-_LEAST_REST_S, _MOST_REST_S = 0.004, 0.1
+_LEAST_INTERVAL_S, _MOST_INTERVAL_S = 0.004, 0.1
 
 
 @dataclass
 class Transport:
     """The way out for one event loop's replies. The default is a caller in this process.
 
-    Sending a chunk takes the GIL from the engine. So with many streams open, each rests between
-    two chunks, while its tokens gather, to keep all together near `chunks_per_s`.
+    Sending a chunk takes the GIL from the engine. So with many streams open, each one's tokens
+    gather between two chunks, to keep all together near `chunks_per_s`.
     """
 
     # Whether the worker's memory is shared with other callers.
     is_shared: bool = False
     # Whether RunPod's limits on chunks and results apply.
     limited: bool = False
-    chunks_per_s: float = math.inf
+    chunks_per_s: float = 10_000
     streams: Tally = field(default_factory=Tally)
 
     @classmethod
@@ -33,7 +32,7 @@ class Transport:
         # Each chunk is a whole HTTP request.
         return cls(is_shared=True, limited=True, chunks_per_s=500)
 
-    def rest_s(self, sending_s: float) -> float:
-        """How long a stream should wait, after a chunk that took `sending_s` to send."""
-        rest_s = min(self.streams.count / self.chunks_per_s, _MOST_REST_S) - sending_s
-        return rest_s if rest_s > _LEAST_REST_S else 0.0
+    def interval_s(self) -> float:
+        """The time that a stream should now leave between two chunks."""
+        interval_s = min(self.streams.count / self.chunks_per_s, _MOST_INTERVAL_S)
+        return interval_s if interval_s > _LEAST_INTERVAL_S else 0.0

@@ -1,30 +1,48 @@
 import asyncio
 
+import pytest
+
+from prong.engine import stepper
+from prong.engine.errors import RequestError
 from prong.engine.output_stream import OutputStream, wake
 from prong.engine.request import ChoiceDelta
+from tests.support.rig import Rig, assert_same_choices
 
 
-def test_a_rest_gathers_news_and_ends_with_the_job():
+def test_news_wakes_a_reader_and_is_merged_until_it_reads():
     async def scenario():
         reply = OutputStream(lambda _: None)
-        resting = asyncio.ensure_future(reply.rest(3600))
-        await asyncio.sleep(0)
-        assert reply.post([ChoiceDelta(0, "a", [1], 1)], ended=False) is None
-        wake([reply.post([ChoiceDelta(0, "b", [2], 2, finish_reason="stop")], ended=True)])
-        await resting
-        await reply.rest(3600)
-        return [news async for news in reply]
-
-    assert asyncio.run(scenario()) == [[ChoiceDelta(0, "ab", [1, 2], 2, finish_reason="stop")]]
-
-
-def test_news_wakes_a_reader_whose_rest_ran_out():
-    async def scenario():
-        reply = OutputStream(lambda _: None)
-        await reply.rest(0)
         reading = asyncio.ensure_future(anext(aiter(reply)))
         await asyncio.sleep(0)
-        wake([reply.post([ChoiceDelta(0, "a", [1], 1)], ended=False)])
+        wake([reply.post([ChoiceDelta(0, text, [1], 1)], ended=False) for text in "ab"])
         return await reading
 
-    assert asyncio.run(scenario()) == [ChoiceDelta(0, "a", [1], 1)]
+    assert asyncio.run(scenario()) == [ChoiceDelta(0, "ab", [1, 1], 1)]
+
+
+def test_an_error_between_two_reads_is_raised():
+    reply = OutputStream(lambda _: None)
+    reply.post([ChoiceDelta(0, "a", [1], 1)], ended=False)
+    reading = iter(reply)
+    next(reading)
+    reply.post([], True, RequestError("job", "it broke"))
+    with pytest.raises(RequestError, match="it broke"):
+        next(reading)
+
+
+@pytest.mark.parametrize("search", [{"n": 2}, {"n": 2, "stop": ("never",), "logprobs": 2}])
+def test_tokens_gather_for_a_streams_interval_but_the_first_and_last(tiny, monkeypatch, search):
+    job, rig = {"max_tokens": 25, "ignore_eos": True, "seed": 0} | search, Rig(tiny)
+    expected = rig.run([5] * 9, **job)
+    monkeypatch.setattr(stepper, "monotonic", lambda: rig.stepper.totals.steps)
+    reply, counts, post = rig.submit([5] * 9, stream=True, **job), [], OutputStream.post
+    reply.interval_s = 10
+
+    def counted(self, deltas, *rest):
+        counts.append([len(delta.token_ids) for delta in deltas])
+        return post(self, deltas, *rest)
+
+    monkeypatch.setattr(OutputStream, "post", counted)
+    rig.drain()
+    assert counts == [[1, 1], [10, 10], [10, 10], [4, 4]]
+    assert_same_choices(*reply, expected)

@@ -103,6 +103,7 @@ def simulate(model, seed, patch):
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
+        overlaps=seed % 4 != 3,
         **side,
     )
     check_sharing_at_each_step(rig)

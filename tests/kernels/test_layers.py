@@ -205,7 +205,8 @@ def test_embed_takes_unknown_tokens_from_the_device(device):
     embedding = noise(10, 5000, dtype=torch.float16, device=device)
     hidden = torch.zeros_like(embedding[:3])
     slot_table, slot_tokens = (torch.zeros(shape, device=device).int() for shape in [(3, 8), 40])
-    next_tokens = torch.tensor([1, 2, 9], device=device).int()
+    next_tokens = torch.ones(3, 16, device=device).int()
+    next_tokens[2, 7] = 9
     table = table_of(TOKEN, 2, device, id=[4, -1], row=[0, 2], position=[3, 7], slot=[19, 33])
     embed(hidden, embedding, table, slot_table, slot_tokens, next_tokens, gain=1.5)
     assert torch.equal(hidden[:2], 1.5 * embedding[[4, 9]]) and not hidden[2].any()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
 
-from prong.engine.execution.step_table import write_step_table
+from prong.engine.execution.step_table import StepTables
 from prong.engine.plan import EMPTY_STATE, ROWS_LAST_STATE, ForwardPlan
 from prong.kernels.convolution import Filters, Projected, convolve
 from prong.kernels.delta_rule import delta_rule
@@ -19,7 +19,7 @@ SLOTS, ROWS, LENGTH = 8, 3, 40
 
 
 def table_for(plan, device):
-    return torch.from_numpy(write_step_table(plan, {0: 64}, 64, 64, 0)).to(device)
+    return torch.from_numpy(StepTables({0: 64}, 64, 64).write(plan)).to(device)
 
 
 class Layer:
@@ -152,17 +152,17 @@ def test_embed_notes_side_slots(device, recurrent, side, slots):
     slot_table, side_table = (torch.zeros(3, 32, device=device).int() for _ in range(2))
     hidden, embedding, ids = (torch.zeros(48, 16, device=device) for _ in range(3))
     table, ids = table_for(plan, device), ids[:, 0].int()
-    embed(hidden[:3], embedding, table, slot_table, ids, ids.clone(), side_table)
+    embed(hidden[:3], embedding, table, slot_table, ids, ids.clone().view(3, 16), side_table)
     assert side_table[[2, 2, 0], [15, 16, 2]].tolist() == slots
     assert side_table.count_nonzero() == 3
 
 
 def test_beams_take_their_parents_side_slots(device):
     tables = torch.arange(2 * 4 * 32, device=device).int().view(2, 4, 32)
-    expected, next_tokens = tables.clone(), torch.zeros(4, device=device).int()
+    expected, next_tokens = tables.clone(), torch.zeros(4, 16, device=device).int()
     entries = table_of(ENTRY, 3, device, token=[7, 8, 9], beam=[1, 0, 0])[4:].view(3, 4)
     table = table_of(BEAMS, 1, device, width=3, rows_at=9, start=2, end=21)
     table = torch.cat([table, table.new_tensor([3, 0, 1])])
     follow_beams(tables[0], next_tokens, entries, table, 1, tables[1])
     expected[:, [3, 0, 1], 2:21] = expected[:, [0, 3, 3], 2:21]
-    assert torch.equal(tables, expected) and next_tokens.tolist() == [8, 9, 0, 7]
+    assert torch.equal(tables, expected) and next_tokens[:, 21 % 16].tolist() == [8, 9, 0, 7]

@@ -28,10 +28,10 @@ class Bench:
 
     def __init__(self, logits, device, history=()):
         model = described(dense(64, 16) | {"vocab_size": logits.shape[1]})
-        capacity = Capacity(pages=64, rows=8, context=1024, prefill_tokens=8, partials=1)
+        capacity = Capacity(pages=64, rows=15, context=1024, prefill_tokens=1, partials=1)
         buffers = allocate_buffers(model, capacity, torch.float32, device)
         self.buffers, self.cache, self._logits = buffers.sampling, buffers.cache, logits.to(device)
-        self.cache.slot_table.copy_(torch.arange(8 * 1024).view(8, 1024).flip(1))
+        self.cache.slot_table.copy_(torch.arange(15 * 1024).view(15, 1024).flip(1))
         self.cache.slot_tokens[1024 - len(history) :] = torch.tensor(history[::-1]).int()
         self.sampler = Sampler(self, self.buffers, Graphs(None))
 
@@ -39,7 +39,7 @@ class Bench:
         logits[: len(self._logits)] = self._logits
 
     def draw(self, configs, length=1, key=0, **more):
-        draws = [n for draw in range(len(configs)) for n in (0, 0, length, FREE, key + draw)]
+        draws = [n for draw in range(len(configs)) for n in (0, draw, length, FREE, key + draw)]
         return self.sampler.launch(DrawPlan(draws, configs, **more)).result()
 
 
@@ -182,7 +182,7 @@ def test_masks_biases_and_penalties(device):
         exact[token] -= 0.4 * times - 0.7 * bool(times)
     copy = bench.buffers.logits[len(bench.buffers.counts)]
     torch.testing.assert_close(copy.double().cpu(), exact, atol=1e-5, rtol=0)
-    assert result.tokens == [exact.argmax()] == bench.cache.next_tokens[:1].tolist()
+    assert result.tokens == [exact.argmax()] == [bench.cache.next_tokens[0, 690 % 16]]
     models_own = logits[0].log_softmax(0)[exact.argmax()].item()
     assert result.logprobs[0] == pytest.approx(models_own, abs=1e-5)
     assert not bench.buffers.counts.any()
@@ -198,14 +198,15 @@ def test_kernel_and_twin_draw_the_same_tokens(gpu):
     assert len(set(from_twin)) > 8
 
 
-def test_a_row_with_a_draft_is_left_its_last_draw(device):
-    logits, rows = logits_of("normal", 500, 7), [0, 3, 3, 3, 0, 5, 5]
-    bench, targets = Bench(logits, device), [9, *[FREE] * 6]
-    bench.cache.next_tokens.fill_(-1)
-    draws = [n for row, target in zip(rows, targets, strict=True) for n in (0, row, 1, target, 0)]
-    tokens = bench.sampler.launch(DrawPlan(draws, [SamplerConfig()] * 7)).result().tokens
-    assert tokens == [9, *logits[1:].argmax(1)] and len(set(tokens)) == 7
-    assert bench.cache.next_tokens.tolist() == [tokens[4], -1, -1, tokens[3], -1, tokens[6], -1, -1]
+def test_each_free_draw_leaves_its_token_at_its_position(device):
+    logits, rows, lengths = logits_of("normal", 500, 6), [0, 3, 3, 3, 0, 5], [4, 31, 32, 33, 5, 5]
+    bench, targets = Bench(logits, device), [9, *[FREE] * 5]
+    expected = bench.cache.next_tokens.fill_(-1).cpu().clone()
+    draws = [n for place in zip(rows, lengths, targets, strict=True) for n in (0, *place, 0)]
+    tokens = bench.sampler.launch(DrawPlan(draws, [SamplerConfig()] * 6)).result().tokens
+    assert tokens == [9, *logits[1:].argmax(1)] and len(set(tokens)) == 6
+    expected[rows[1:], [15, 0, 1, 5, 5]] = torch.tensor(tokens[1:]).int()
+    assert torch.equal(bench.cache.next_tokens.cpu(), expected)
 
 
 @pytest.mark.parametrize("temperature", [1e-9, 1e-300])
@@ -224,7 +225,7 @@ def test_bad_rows_fail_alone(device):
     result = bench.draw(configs, masks={3: mask_of([], 5000)})
     assert set(result.failures) == {0, 1, 2}
     assert max(result.tokens[:4]) < 0 and result.tokens[4] == logits[4].argmax()
-    assert 0 <= bench.cache.next_tokens[0] < 5000
+    assert 0 <= bench.cache.next_tokens[0, 1] < 5000
 
 
 @pytest.mark.parametrize(("kind", "allowed"), [("normal", None), ("tied", None), ("normal", [5])])
@@ -258,7 +259,7 @@ def test_beams_are_selected_and_take_their_parents_rows(device, kind, allowed):
     expected = before.clone()
     for row, candidate in zip(rows, result.candidates[0].unfinished, strict=False):
         expected[row, 5:90] = before[rows[candidate.beam], 5:90]
-        assert bench.cache.next_tokens[row] == candidate.token
+        assert bench.cache.next_tokens[row, 90 % 16] == candidate.token
     if allowed:
         expected[rows[3], 5:90] = before[rows[0], 5:90]
     assert torch.equal(bench.cache.slot_table, expected)
@@ -269,7 +270,7 @@ def test_the_widest_beams_take_rows_that_other_warps_overwrite(device):
     rows = torch.randperm(width, generator=generator)
     parents = torch.randint(width, (width,), generator=generator)
     before = torch.arange(width * 20).int().view(width, 20)
-    slot_table, next_tokens = before.clone().to(device), torch.zeros(width, device=device).int()
+    slot_table, next_tokens = before.clone().to(device), torch.zeros(width, 16, device=device).int()
     entries = table_of(ENTRY, width, device, beam=parents)[HEADER_WORDS:].view(width, -1)
     table = to_device(beam_table([(BeamRows(rows.tolist(), 3, 17), 0)], []), device)
     follow_beams(slot_table, next_tokens, entries, table, 1)

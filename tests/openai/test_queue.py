@@ -106,17 +106,15 @@ def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
     assert chunks[-1].endswith("data: [DONE]\n\n")
 
 
-def test_streams_rest_only_when_many_are_open_and_the_link_is_quick():
+def test_tokens_gather_only_when_many_streams_are_open():
     transport = Transport.queue()
     with ExitStack() as stack:
-        stack.enter_context(transport.streams)
-        assert transport.rest_s(0) == 0
-        for _ in range(499):
+        intervals = {}
+        for count in range(1, 501):
             stack.enter_context(transport.streams)
-        assert (transport.rest_s(0), transport.rest_s(0.03), transport.rest_s(1)) == pytest.approx(
-            (0.1, 0.07, 0)
-        )
-    assert transport.rest_s(0) == 0
+            intervals[count] = transport.interval_s()
+    assert [intervals[count] for count in (1, 10, 500)] == pytest.approx([0, 0.02, 0.1])
+    assert transport.interval_s() == 0
 
 
 def test_a_parser_that_is_lacking_stops_the_start(native):

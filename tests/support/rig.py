@@ -39,6 +39,7 @@ class Rig:
         processors=(),
         settings=None,
         turn_s=600,
+        overlaps=True,
         **sizes,
     ):
         config = EngineConfig(str(model), **(settings or {}))
@@ -65,7 +66,9 @@ class Rig:
         ):
             tensor.fill_(torch.nan)
         loaded = Loaded(self.model, self.tokenizer, self.runner, Processors(processors))
-        self.preparer, self.stepper = assemble(loaded, prefix_caching, draft_tokens, turn_s)
+        self.preparer, self.stepper = assemble(
+            loaded, prefix_caching, draft_tokens, turn_s, overlaps
+        )
         self.scheduler = self.stepper.scheduler
         self.cache_manager = self.scheduler.cache_manager
 

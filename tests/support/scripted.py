@@ -77,11 +77,8 @@ class _Reply:
         self._engine, self._params, self._stream = engine, request.params, stream
         self.script = bytes(request.prompt.token_ids).decode()
         self._started = time.monotonic()
-        self.aborted = False
+        self.aborted, self.interval_s = False, 0
         print(f"submitted {self.script} at {self._started}", flush=True)
-
-    async def rest(self, seconds):
-        await asyncio.sleep(seconds)
 
     def abort(self):
         if not self.aborted:
@@ -106,6 +103,7 @@ class _Reply:
                 continue
             yield [self._delta(index, made - sent, made) for index in range(self._params.n)]
             sent = made
+            await asyncio.sleep(self.interval_s * (sent < total))
 
     def _delta(self, index, count, made):
         top = self._params.logprobs

@@ -27,7 +27,7 @@ class Cache:
     window_keys_and_values: Tensor  # the same for sliding-window layers, with their own slots
     slot_tokens: Tensor  # [slots]: the token id in each
     slot_table: Tensor  # [rows, positions]: the slot of each
-    next_tokens: Tensor  # [rows]: the token last drawn
+    next_tokens: Tensor  # [rows, 16]: the tokens last drawn, by position
     scales: Tensor | None = None  # [layers, 2, slots, kv_heads], for keys and values in FP8
     window_scales: Tensor | None = None
     side_table: Tensor | None = None  # [rows, positions]: each one's slot in a cache group

@@ -14,7 +14,7 @@ from prong.engine.scheduling.sliding_window import SlidingWindowCache, least_pag
 
 
 class Guesser:
-    def propose(self, output_ids, unseen, most):
+    def propose(self, output_ids, assumed, unseen, most):
         return [1] * most
 
 
@@ -45,8 +45,8 @@ class Ledger:
         for group, ready in step.ready.items():
             if group.lockstep:
                 self._follow_parents(group)
-            for sequence, _, draft in ready:
-                accepted = draft[: self.rng.randint(0, len(draft))]
+            for sequence in ready:
+                accepted = sequence.draft[: self.rng.randint(0, len(sequence.draft))]
                 sequence.output_ids += [*accepted, self.rng.randrange(2, 4)]
                 sequence.computed += len(accepted)
                 sequence.drawn += len(accepted)

@@ -77,7 +77,7 @@ def equal_texts_kept():
     offer = BeamResults.offer
 
     def offer_as_distinct(self, transcript, total):
-        transcript.text += str(transcript.tokens)
+        transcript._text = transcript.text + str(transcript.tokens)
         offer(self, transcript, total)
 
     with patch.object(BeamResults, "offer", offer_as_distinct):

@@ -61,7 +61,7 @@ def test_a_stream_joins_to_the_unstreamed_answer(tiny, solo):
         reply, chunks, joined = rig.submit(prompt, stream=True, **params), [], {}
         while rig.stepper.busy:
             rig.step()
-            chunks += filter(None, [reply._take(None)[0]])
+            chunks += filter(None, [reply._take()])
         for chunk in chunks[:-1]:
             assert [(delta.index, delta.finish_reason) for delta in chunk] == [(0, None)]
             early_chunks += 1
