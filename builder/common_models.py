@@ -15,7 +15,7 @@ from prong.engine.models.config.description import ModelDescription, parse_descr
 
 Config = dict[str, Any]
 
-_HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 8192)
+_HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 5120, 8192)
 _FLOAT16: Config = {"dtype": "float16"}
 _FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _INT4: Config = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
@@ -51,7 +51,7 @@ def _configs() -> Iterator[Config]:
     for shape in itertools.product(_HIDDEN_SIZES, (64, 128)):
         yield from (dense(*shape), dense(*shape) | _FLOAT16)
     # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
-    for hidden_size, form in itertools.product((2048, 4096, 8192), (_FP8, _INT4, _INT4 | _FLOAT16)):
+    for hidden_size, form in itertools.product((2048, 4096, 5120, 8192), (_FP8, _INT4, _INT4 | _FLOAT16)):
         yield dense(hidden_size) | form
     # A vocabulary with a few added tokens has rows that are not aligned.
     yield dense(4096) | {"vocab_size": 32_001}

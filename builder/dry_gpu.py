@@ -14,7 +14,8 @@ from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.network import Network
 from prong.engine.plan import PAGE_SIZE
-from prong.kernels import launch
+from prong.kernels import cards, launch
+from prong.kernels.cards import Card
 from prong.kernels.compile_cache import use_checked_cache
 
 _TENSOR_MEMORY_COLUMNS = 512
@@ -23,8 +24,12 @@ _TENSOR_MEMORY_COLUMNS = 512
 class _Driver:
     """All that Triton asks of a driver in order to compile."""
 
-    def __init__(self, capability: int) -> None:
-        self._capability = capability
+    def __init__(self, card: Card) -> None:
+        self._capability, self._multiprocessors = card
+        self.utils = self
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"multiprocessor_count": self._multiprocessors}
 
     def get_current_target(self) -> Any:
         return GPUTarget("cuda", self._capability, 32)
@@ -37,11 +42,11 @@ class _Driver:
         return 0
 
 
-def pretend_gpu(capability: int) -> None:
-    """Makes Triton compile for that compute capability, for the rest of this process."""
+def pretend_gpu(card: Card) -> None:
+    """Makes Triton compile for that card, for the rest of this process."""
     use_checked_cache()
-    triton.runtime.driver.set_active(_Driver(capability))
-    launch.capability.cache_clear()
+    triton.runtime.driver.set_active(_Driver(card))
+    cards.card.cache_clear()
 
 
 def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
@@ -55,17 +60,18 @@ def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
 def compiled_kernels() -> Iterator[Any]:
     """Every variant that has been launched for the present target."""
     for kernel in launch.launched:
-        yield from kernel.device_caches[launch.capability()][0].values()
+        yield from kernel.device_caches[cards.card().capability][0].values()
 
 
 def check_shared_memory() -> None:
+    card = cards.card()
     for kernel in compiled_kernels():
         if (kernel.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
             raise RuntimeError(
                 f"{kernel.name} needs too much tensor memory: {kernel.src.constants}"
             )
-        if kernel.metadata.shared > launch.shared_memory():
+        if kernel.metadata.shared > card.shared_memory:
             raise RuntimeError(
                 f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory, and "
-                f"sm_{launch.capability()} has {launch.shared_memory()}: {kernel.src.constants}"
+                f"sm_{card.capability} has {card.shared_memory}: {kernel.src.constants}"
             )

@@ -21,6 +21,7 @@ from pathlib import Path
 import triton
 from triton.backends.nvidia import driver
 
+from builder.common_cards import common_cards
 from builder.common_models import common_models
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
 from prong.config.settings import Settings
@@ -28,7 +29,7 @@ from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
 from prong.engine.loading import read_model
 from prong.engine.models.config.description import ModelDescription
-from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.cards import SHARED_MEMORY
 
 Wanted = list[tuple[ModelDescription, EngineConfig]]
 
@@ -63,10 +64,11 @@ def _build_launchers() -> None:
 
 def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
     """Compiles the models' kernels, and counts them. This process can launch none afterwards."""
-    pretend_gpu(capability)
-    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
-        for model, config in wanted:
-            dry_runner(model, config).load_kernels()
+    for card in common_cards(capability):
+        pretend_gpu(card)
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
+            for model, config in wanted:
+                dry_runner(model, config).load_kernels()
     check_shared_memory()
     _build_launchers()
     return len(list(compiled_kernels()))

@@ -1,8 +1,8 @@
 """Paged attention, for prefill, split decode and shared prefixes alike.
 
 Keys are cut into segments at absolute positions. Each segment starts from an empty softmax state,
-and states are folded left to right, either inside one program or from stored partials. Every
-tile of queries runs the same compiled code, so a token's bits depend on its own context alone.
+and states are folded left to right, either inside one program or from stored partials. No sum's
+order depends on the tile of queries, so a token's bits depend on its own context alone.
 """
 
 import math
@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import fp8
+from .attention_tiles import Height, attention_tile
 from .attention_twin import attend_in_torch
 from .launch import await_inputs, launch, operation
 from .soft_cap import capped
 from .tables import ITEM, SECOND_AT, SECOND_COUNT, TOKEN, offsets, token_record, words
 
-TILE_ROWS = 64
 _MOST_PROGRAMS = 4096
 _HEADS_A_MERGE = 4
 
@@ -39,11 +39,6 @@ class Partials(NamedTuple):
 
     sums: Tensor  # room for [partials, heads, head_dim]
     stats: Tensor  # [partials, heads, 2]: the peak score, and the total weight under it
-
-
-def tile_rows(head_dim: int) -> int:
-    """The queries in a tile. Wide heads have fewer, so that their sums fit in registers."""
-    return TILE_ROWS if head_dim <= 256 else TILE_ROWS // 2
 
 
 @triton.jit
@@ -90,9 +85,25 @@ def _load_cached(
 
 
 @triton.jit
-def _is_seen(behind, window):
-    """One comparison: a key that is ahead of the query wraps round, far behind it."""
-    return behind.to(tl.uint32) < window.to(tl.uint32)
+def _is_within(offset, size):
+    """0 <= offset < size, in one comparison: a negative offset wraps round."""
+    return offset.to(tl.uint32) < size.to(tl.uint32)
+
+
+@triton.jit
+def _weight_unit(dtype: tl.constexpr):
+    return 1.0 if dtype == tl.float32 else 2.0**-22
+
+
+@triton.jit
+def _row_sums(shares, dtype: tl.constexpr):
+    """In whole numbers of `_weight_unit`, so that they do not depend on how a tile lies among its
+    threads. float32 has one tile, and needs more bits."""
+    if dtype == tl.float32:
+        return tl.sum(shares, 1)
+    else:
+        # Beside 2, a float's last bit is that unit. The bits of the twos overflow and vanish.
+        return tl.sum((shares + 2.0).to(tl.int32, bitcast=True), 1).to(tl.float32)
 
 
 @triton.jit
@@ -104,15 +115,15 @@ def _absorb_tile(
     columns = tl.arange(0, queries.shape[1])[None, :]
     dtype: tl.constexpr = queries.dtype
     key_tile = _load_cached(keys, key_scales, entries, present, columns, HEAD_DIM, dtype)
-    scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+    scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
     if cap is not None:
-        scores = capped(scores, cap)
+        scores, scale = capped(scores * scale, cap), 1.0
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    joint = tl.maximum(peak, tl.max(scores, 1))
+    joint = tl.maximum(peak, tl.max(scores, 1) * scale)
     decay = tl.exp2(peak - joint)
-    shares = tl.exp2(scores - joint[:, None])
-    weight = tl.fma(weight, decay, tl.sum(shares, 1))
+    shares = tl.exp2(tl.fma(scores, scale, -joint[:, None]))
+    weight = tl.fma(weight, decay, _row_sums(shares, dtype))
     value_tile = _load_cached(values, value_scales, entries, present, columns, HEAD_DIM, dtype)
     total = tl.dot(shares.to(dtype), value_tile, total * decay[:, None], input_precision="ieee")
     return joint, weight, total
@@ -133,7 +144,7 @@ def _absorb_keys(
         behind = positions[:, None] - at[None, :]
         peak, weight, total = _absorb_tile(
             peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
-            _is_seen(behind, window) if MASKED else None, scale, cap, HEAD_DIM,
+            _is_within(behind, window) if MASKED else None, scale, cap, HEAD_DIM,
         )  # fmt: skip
     return peak, weight, total
 
@@ -141,17 +152,17 @@ def _absorb_keys(
 @triton.jit
 def _absorb_own_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table, context,
-    kv_heads, kv_head, table, token, item, start, end, window, scale, cap,
+    kv_heads, kv_head, table, group, item, start, end, window, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Adds each token's own keys from `start` to `end` to its queries' states. The tokens take
     turns in one loop, so that the next one's tile is fetched ahead."""
     first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
-    for step in range(tl.cdiv(end - start, KEYS) * count):
-        turn, first = first_token + step % count, start + step // count * KEYS
-        record = token_record(table, turn)
+    turn, first = 0, start
+    for _ in range(tl.cdiv(end - start, KEYS) * count):
+        record = token_record(table, first_token + turn)
         behind = tl.load(record + POSITION) - first - tl.arange(0, KEYS)
-        present = _is_seen(behind, window)
+        present = _is_within(behind, window)
         slots = slot_table + tl.load(record + ROW).to(tl.int64) * context
         entries = _entries(slots + first, present, kv_heads, kv_head)
         next_peak, next_weight, next_total = _absorb_tile(
@@ -159,9 +170,11 @@ def _absorb_own_keys(
             present[None, :], scale, cap, HEAD_DIM,
         )  # fmt: skip
         # A mask on the scores would not do: a share of 0 in another token's NaN is NaN.
-        mine = token == turn
+        mine = _is_within(tl.arange(0, queries.shape[0]) - turn * group, group)
         peak, weight = tl.where(mine, next_peak, peak), tl.where(mine, next_weight, weight)
         total = tl.where(mine[:, None], next_total, total)
+        first += tl.where(turn + 1 == count, KEYS, 0)
+        turn = tl.where(turn + 1 == count, 0, turn + 1)
     return peak, weight, total
 
 
@@ -186,9 +199,8 @@ def _attend(
     out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
     partial_sums, partial_stats, context, heads, kv_heads, window, window_items, segment, scale,
     cap, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    FORKS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     group = heads // kv_heads
     columns = tl.arange(0, BLOCK)[None, :]
     items, item_count = table + tl.load(table + SECOND_AT), tl.load(table + SECOND_COUNT)
@@ -202,7 +214,6 @@ def _attend(
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
-        queries = tl.load(qkv + query_at + columns, live[:, None] & (columns < HEAD_DIM), 0.0)
         earliest, latest = tl.min(positions), tl.max(positions)
         # Rows that are further on may have given up the slots that the earliest token still sees.
         row = tl.max(tl.where(positions == earliest, tl.load(records + ROW), 0))
@@ -210,8 +221,13 @@ def _attend(
 
         oldest = earliest - window + 1
         start = tl.maximum(tl.load(item + KEY_START), oldest) // KEYS * KEYS
-        end = tl.minimum(tl.load(item + KEY_END), latest + 1)
+        key_end, is_first = tl.load(item + KEY_END), tl.load(item + PARTIAL) == 0
+        end = tl.minimum(key_end, latest + 1)
         fork = tl.minimum(tl.maximum(tl.load(item + FORK), start), end)
+        # A token whose keys are all in this item has no partials.
+        finishes, splits = is_first & (earliest < key_end), ~is_first | (latest >= key_end)
+        await_inputs(EARLY)
+        queries = tl.load(qkv + query_at + columns, live[:, None] & (columns < HEAD_DIM), 0.0)
         peak, weight, total = _empty_state(ROWS, BLOCK)
         for boundary in range(start // segment * segment, fork, segment):
             low, high = tl.maximum(boundary, start), tl.minimum(boundary + segment, fork)
@@ -227,32 +243,31 @@ def _attend(
                     HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
-        if fork < end:
+        if FORKS and fork < end:
             # There was one segment, and folding it into an empty state changed nothing.
-            token, head, live = _queries_of(item, kv_head, group, ROWS)
             peak, weight, total = _absorb_own_keys(
                 peak, weight, total, queries, keys, values, key_scales, value_scales, slot_table,
-                context, kv_heads, kv_head, table, token, item, fork, end, window, scale, cap,
+                context, kv_heads, kv_head, table, group, item, fork, end, window, scale, cap,
                 HEAD_DIM, KEYS,
             )  # fmt: skip
 
-        # A token whose keys are all in this item has no partials.
-        partial, key_end = tl.load(item + PARTIAL), tl.load(item + KEY_END)
-        if (partial == 0) & (earliest < key_end):
+        weight *= _weight_unit(queries.dtype)
+        if finishes:
             token, head, live = _queries_of(item, kv_head, group, ROWS)
             live &= tl.load(token_record(table, token) + PARTIALS) == 1
             target = out + (token * heads + head).to(tl.int64)[:, None] * HEAD_DIM + columns
             attended = _finish(peak, weight, total, sinks, head, live)
             tl.store(target, attended, live[:, None] & (columns < HEAD_DIM))
-        if (partial > 0) | (latest >= key_end):
+        if splits:
             token, head, live = _queries_of(item, kv_head, group, ROWS)
             records = token_record(table, token)
             live &= tl.load(records + PARTIALS) > 1
-            state = (tl.load(records + FIRST_PARTIAL) + partial) * heads + head
+            state = (tl.load(records + FIRST_PARTIAL) + tl.load(item + PARTIAL)) * heads + head
             tl.store(partial_stats + 2 * state, peak, live)
             tl.store(partial_stats + 2 * state + 1, weight, live)
             sums = partial_sums + state[:, None] * HEAD_DIM + columns
             tl.store(sums, total, live[:, None] & (columns < HEAD_DIM))
+    await_inputs(EARLY)
 
 
 @triton.jit(do_not_specialize=["heads", "window"])
@@ -260,15 +275,16 @@ def _merge(
     out, sinks, table, partial_sums, partial_stats, heads, window, segment,
     HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     token = tl.program_id(0)
     record = token_record(table, token)
-    partials = tl.load(record + PARTIALS, token < tl.load(table), 1)
+    live = token < tl.load(table)
+    partials, position = tl.load(record + PARTIALS, live, 1), tl.load(record + POSITION, live)
+    end = tl.load(record + FIRST_PARTIAL, live) + partials
+    await_inputs(EARLY)
     if partials > 1:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
         columns = tl.arange(0, BLOCK)[None, :]
         inside = (head < heads)[:, None] & (columns < HEAD_DIM)
-        end, position = tl.load(record + FIRST_PARTIAL) + partials, tl.load(record + POSITION)
         # The last partial is the token's own segment. Those before its window are empty, or were
         # never written.
         seen = position // segment - tl.maximum(position - window + 1, 0) // segment + 1
@@ -301,26 +317,26 @@ def attend(
     scale: float | None = None,
     window_items: bool = False,
     cap: float = 0.0,
+    height: Height = "usual",
 ) -> None:
     """Attends to the cache from qkv's queries. out: [tokens, heads, head_dim]. `window` is 0 for
     full attention; `segment` is a multiple of 64, and the one that the table's items were planned
     with. `scale` multiplies the scores, in place of 1 / sqrt(head_dim). `window_items`: take the
-    items of `window_section`. With a `cap`, scaled scores become cap * tanh(score / cap)."""
+    items of `window_section`. With a `cap`, scaled scores become cap * tanh(score / cap).
+    No item may have more queries than a tile of that `height`, nor fork if that is tall."""
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
-    row_bytes = block * out.itemsize
+    tile = attention_tile(head_dim, out.itemsize, height)
     window, scale = window or 2**30, scale or head_dim**-0.5
     programs = min(max(2 * tokens, 32) * kv_heads, _MOST_PROGRAMS)
-    # The tile depends on the model alone, and fits the 99 KB cards. Slots are loaded before keys
-    # are, so it takes five stages to have two tiles of keys in flight.
     launch(
         _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,
         slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window,
         int(window_items), segment, LOG2_E.value * scale, LOG2_E.value * cap or None,
-        HEAD_DIM=head_dim, BLOCK=block, ROWS=tile_rows(head_dim),
-        KEYS=16 if out.itemsize == 4 else 64 if row_bytes <= 256 else 32,
-        num_warps=4 if row_bytes <= 256 else 8,
-        num_stages=1 if out.itemsize == 4 else 5 if row_bytes <= 256 else 3,
+        HEAD_DIM=head_dim, BLOCK=block, ROWS=tile.rows, KEYS=tile.keys, FORKS=height != "tall",
+        num_warps=tile.warps, num_stages=tile.stages,
+        # Left to itself, ptxas spills from a short tile to fit one more program.
+        maxnreg=255 if height == "short" else None,
     )  # fmt: skip
     launch(
         _merge, (tokens, triton.cdiv(heads, _HEADS_A_MERGE)), out, sinks, table, *partials, heads,

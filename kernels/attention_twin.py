@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import fp8
+from .attention_tiles import Height
 from .tables import STAMP, TOKEN, main_records
 
 # Bounds the mask, which has an element for each pair of a token and a key.
@@ -102,6 +103,7 @@ def attend_in_torch(
     scale: float | None = None,
     window_items: bool = False,
     cap: float = 0.0,
+    height: Height = "usual",
 ) -> None:
     def cached(index: int, slots: Tensor) -> Tensor:
         cache = (keys, values)[index]

@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import Activation, activate, activate_in_torch
-from .launch import SHARED_MEMORY, await_inputs, capability, launch, operation, shared_memory
+from .cards import SHARED_MEMORY, card
+from .launch import await_inputs, launch, operation
 from .matrix import Matrix, as_rows, tile_product
 from .operands import Staging, operands
 from .routing import Routes, expert_block
-from .tiles import Tile, choose_tile
+from .tiles import Problem, Tile, choose_tile
 
 # Enough to fill a large card. One program for each possible tile would leave thousands with
 # nothing to do when a single token decodes, and each takes a turn on a multiprocessor.
@@ -107,11 +108,11 @@ def _tile(out: Tensor, experts: int, gated: bool, form: str) -> Tile:
     rows = min(tokens, triton.cdiv(2 * tokens * chosen, experts))
     # The smallest launch may hold one token; the others are at least half full.
     busy = chosen if tokens <= 16 else min(experts, tokens * chosen // 4)
-    memory = shared_memory()
+    memory = card().shared_memory
     if rows <= 64 and form == "plain":
         # Experts are shallow: where two tiles fit a multiprocessor, each hides the other's start.
         memory = min(memory, max(SHARED_MEMORY.values()) // 2)
-    return choose_tile(rows, busy * width, out.itemsize, gated, capability(), memory, form)
+    return choose_tile(Problem(card(), form, gated, rows, busy * width, memory), out.itemsize)
 
 
 @operation(_twin)

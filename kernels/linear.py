@@ -6,23 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import SILU, Activation, activate, activate_in_torch
-from .launch import await_inputs, capability, launch, operation, shared_memory
+from .cards import card
+from .launch import await_inputs, launch, operation
 from .matrix import Matrix, as_rows, tile_product
 from .operands import Staging, operands
-from .tiles import choose_tile
+from .prefetch import prefetch_sizes, prefetch_weights
+from .tiles import Problem, choose_tile
 
 # Neighbouring programs walk this many row tiles together, and find their operands in L2.
 BAND = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["group_bits", "scale_rows", "biased", "residual"])
+@triton.jit(do_not_specialize=["group_bits", "scale_rows", "biased", "residual", "line", "ahead"])
 def _linear(
     out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
-    bias, table, width, biased, residual, slope, bend, gain,
+    bias, table, width, biased, residual, slope, bend, gain, line, ahead,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     count = tl.load(table)
     program = tl.program_id(0)
     row_tiles, column_tiles = tl.cdiv(count, ROWS), tl.cdiv(width, COLUMNS)
@@ -31,7 +32,12 @@ def _linear(
         band_size = tl.minimum(row_tiles - band_start, BAND)
         in_band = program % (BAND * column_tiles)
         rows = (band_start + in_band % band_size) * ROWS + tl.arange(0, ROWS)
-        columns = in_band // band_size * COLUMNS + tl.arange(0, COLUMNS)
+        first = in_band // band_size * COLUMNS
+        columns = first + tl.arange(0, COLUMNS)
+        if EARLY:  # noqa: SIM102
+            if (ahead > 0) & (in_band % band_size == 0):
+                prefetch_weights(values, first, width, line, ahead, COLUMNS, GATED)
+        await_inputs(EARLY)
         total, up = tile_product(
             x, x_scales, values, scales, height, depth, group_bits, scale_rows,
             rows, rows < count, 0, columns, FORMAT, GATED, SWAPPED, DEPTH, STAGES,
@@ -47,9 +53,12 @@ def _linear(
             total = activate(total, slope, bend) * up
         else:
             total *= gain
-            if residual != 0:
+            # Float32 logits are never a sum, and room for one would spill their registers.
+            if out.dtype == bias.dtype and residual != 0:
                 total += tl.load(target, inside).to(tl.float32)
         tl.store(target, total, inside)
+    else:
+        await_inputs(EARLY)
 
 
 def _cpu_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -103,12 +112,14 @@ def linear(
     """out = (x @ weight.T + bias) * gain, for the table's tokens. `residual`: out +=. `gated`: the
     weight is gate rows, then up rows, and out = activation(gate) * up, with no gain."""
     rows, width = out.shape
+    assert not residual or out.dtype == x.dtype
     arguments, form = operands(x, weight, table, staging)
-    tile = choose_tile(rows, width, x.itemsize, gated, capability(), shared_memory(), form)
+    tile = choose_tile(Problem(card(), form, gated, rows, width, card().shared_memory), x.itemsize)
     launch(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
-        int(bias is not None), int(residual), *activation, gain, FORMAT=form,
+        int(bias is not None), int(residual), *activation, gain,
+        *prefetch_sizes(weight, rows, tile, gated), FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

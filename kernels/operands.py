@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import fp8
-from .launch import await_inputs, capability, launch
+from .cards import card
+from .launch import await_inputs, launch
 from .matrix import RUN, Matrix
 
 _BLOCK = tl.constexpr(4096)
@@ -19,6 +20,8 @@ class Staging(NamedTuple):
 
     values: Tensor  # uint8 [at least the inputs' bytes]
     scales: Tensor  # float32 [rows]
+    # The norm that wrote the inputs has already rounded them into it.
+    is_filled: bool = False
 
 
 @triton.jit(do_not_specialize=["rows_each"])
@@ -50,7 +53,14 @@ def _reorder_inputs(out, order, x, table, depth, rows_each, EARLY: tl.constexpr)
 
 
 def multiplies_in_fp8(dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 2 and capability() >= 89
+    return dtype.itemsize == 2 and card().capability >= 89
+
+
+def filled_by_norm(staging: Staging | None, x: Tensor, matrix: Matrix) -> Staging | None:
+    """The staging, if the norm that writes x can save its matmul the launch that rounds it."""
+    if staging is None or x.is_cpu or matrix.kind != "fp8" or not multiplies_in_fp8(x.dtype):
+        return None
+    return staging._replace(is_filled=True)
 
 
 def operands(
@@ -67,7 +77,10 @@ def operands(
         scale_rows = matrix.out_features // scales.shape[-1]
         if staging is not None and multiplies_in_fp8(x.dtype):
             codes, x_scales = staging.values[: x.numel()], staging.scales
-            launch(_round_inputs, grid, codes, x_scales, x, table, depth, rows_each, num_warps=16)
+            if not staging.is_filled:
+                launch(
+                    _round_inputs, grid, codes, x_scales, x, table, depth, rows_each, num_warps=16
+                )
             x, values = codes.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
         else:
             form = "fp8_weights"

@@ -40,7 +40,6 @@ def _rotate_and_cache(
     HALF: tl.constexpr, TURNING: tl.constexpr, SPREAD: tl.constexpr, BLOCK: tl.constexpr,
     HEADS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
     token = tl.program_id(0)
     if token < tl.load(table):
         record = token_record(table, token)
@@ -61,6 +60,14 @@ def _rotate_and_cache(
         gates = tl.maximum(given - heads - 2 * kv_heads, 0)
         source_head = tl.where(head < given, head + tl.minimum(head, gates), head - kv_heads)
         source = projected + (token.to(tl.int64) * given + source_head) * (2 * HALF)
+        position, slot = tl.load(record + POSITION), tl.load(record + slot_at)
+        angle_row = position + tl.load(record + ROPE_OFFSET)
+        angle = angles + angle_row.to(tl.int64) * (2 * TURNING) + column
+        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + TURNING, turns, 0.0)
+        low_scales = _scales(query_scale, key_scale, low_at, in_half & (normed != 0), is_query)
+        high_scales = _scales(query_scale, key_scale, high_at, in_half & (normed != 0), is_query)
+
+        await_inputs(EARLY)
         raw_low = tl.load(source + low_at, inside, 0.0)
         raw_high = tl.load(source + high_at, inside, 0.0)
         low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
@@ -70,16 +77,12 @@ def _rotate_and_cache(
             if normed > 1:
                 raw_low = (low * factor).to(raw_low.dtype)
                 raw_high = (high * factor).to(raw_low.dtype)
-            low *= factor * (_scales(query_scale, key_scale, low_at, in_half, is_query) + offset)
-            high *= factor * (_scales(query_scale, key_scale, high_at, in_half, is_query) + offset)
+            low *= factor * (low_scales + offset)
+            high *= factor * (high_scales + offset)
 
-        position = tl.load(record + POSITION)
-        angle_row = position + tl.load(record + ROPE_OFFSET)
-        angle = angles + angle_row.to(tl.int64) * (2 * TURNING) + column
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + TURNING, turns, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
 
-        entry = tl.load(record + slot_at).to(tl.int64) * kv_heads + head - heads
+        entry = slot.to(tl.int64) * kv_heads + head - heads
         cached = entry * (2 * HALF)
         key, value = keys + cached, values + cached - kv_heads * (2 * HALF)
         is_key = inside & ~is_query & ~is_value
@@ -99,6 +102,8 @@ def _rotate_and_cache(
         tl.store(key + high_at, high, is_key)
         tl.store(value + low_at, raw_low, inside & is_value)
         tl.store(value + high_at, raw_high, inside & is_value)
+    else:
+        await_inputs(EARLY)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, launch, operation
-
-_COLUMNS_A_PROGRAM = 512
+from .norm import load_factors, normalised, rounding, row_configuration, store_normalised
+from .operands import Staging
 
 
 class Routes(NamedTuple):
@@ -96,51 +96,79 @@ def route(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["experts", "residual"])
+class NextNorm(NamedTuple):
+    """`rms_norm`'s arguments, for a norm of the sum that `combine` does in the same launch."""
+
+    out: Tensor
+    scale: Tensor
+    epsilon: float
+    offset: float
+    staging: Staging | None
+
+
+@triton.jit(do_not_specialize=["experts", "residual", "normed", "rounds"])
 def _combine(
     hidden, results, counts, shares, table, width, experts, residual,
-    CHOSEN: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    normed, out, scale, epsilon, offset, codes, scales, rounds,
+    CHOSEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    token, count, columns = tl.program_id(0), tl.load(table), tl.arange(0, BLOCK)
+    factors = load_factors(scale, columns, width * normed, offset)
     await_inputs(EARLY)
-    token, part = tl.program_id(0), tl.program_id(1)
-    if token < tl.load(table):
-        columns = part * COLUMNS + tl.arange(0, COLUMNS)
+    if token < count:
         inside = columns < width
-        total = tl.zeros((COLUMNS,), tl.float32)
+        total = tl.zeros((BLOCK,), tl.float32)
         # Unrolled, so that all the loads are in flight together.
         for place in tl.static_range(CHOSEN):
             pair = token.to(tl.int64) * CHOSEN + place
-            result = tl.load(results + pair * width + columns, inside).to(tl.float32)
+            result = tl.load(results + pair * width + columns, inside, 0.0).to(tl.float32)
             total = tl.fma(result, tl.load(shares + pair), total)
         target = hidden + token.to(tl.int64) * width + columns
         total += tl.load(target, inside & (residual != 0), 0.0).to(tl.float32)
-        tl.store(target, total, inside)
-    if token + part == 0:
-        for first in range(0, experts, COLUMNS):
-            ids = first + tl.arange(0, COLUMNS)
-            tl.store(counts + ids, 0, ids < experts)
+        values = tl.where(inside, total, 0.0).to(hidden.dtype.element_ty)
+        tl.store(target, values, inside)
+        if normed != 0:
+            store_normalised(
+                values, factors, token, columns, width, epsilon, out, codes, scales, rounds
+            )
+    if token == 0:
+        for first in range(0, experts, BLOCK):
+            tl.store(counts + first + columns, 0, first + columns < experts)
 
 
 def _combine_in_torch(
-    hidden: Tensor, results: Tensor, routes: Routes, table: Tensor, residual: bool = True
+    hidden: Tensor,
+    results: Tensor,
+    routes: Routes,
+    table: Tensor,
+    residual: bool = True,
+    norm: NextNorm | None = None,
 ) -> None:
     count = table.numpy()[0]
     if not residual:
         hidden[:count] = 0
     hidden[:count].add_((results[:count] * routes.shares[:count, :, None]).sum(1))
     routes.counts.zero_()
+    if norm:
+        norm.out[:count] = normalised(hidden[:count], norm.scale, norm.epsilon, norm.offset)
 
 
 @operation(_combine_in_torch)
 def combine(
-    hidden: Tensor, results: Tensor, routes: Routes, table: Tensor, residual: bool = True
+    hidden: Tensor,
+    results: Tensor,
+    routes: Routes,
+    table: Tensor,
+    residual: bool = True,
+    norm: NextNorm | None = None,
 ) -> None:
     """hidden += its results [tokens, chosen, width] by their shares, summed best first in
     float32; without `residual`, hidden = that sum. Also empties the experts' lists, which saves
     the next `route` a launch."""
     tokens, chosen, width = results.shape
+    *arguments, staging = norm or NextNorm(hidden, hidden, 0.0, 0.0, None)
     launch(
-        _combine, (tokens, triton.cdiv(width, _COLUMNS_A_PROGRAM)), hidden, results,
-        routes.counts, routes.shares, table, width, len(routes.counts), int(residual),
-        CHOSEN=chosen, COLUMNS=_COLUMNS_A_PROGRAM, num_warps=2,
+        _combine, (tokens,), hidden, results, routes.counts, routes.shares, table, width,
+        len(routes.counts), int(residual), int(norm is not None), *arguments,
+        *rounding(staging, table), CHOSEN=chosen, **row_configuration(width),
     )  # fmt: skip

@@ -16,14 +16,14 @@ from pydantic import ValidationError
 from benchmarks import children
 from benchmarks.card.options import Options
 from benchmarks.card.privacy import redactor
-from benchmarks.card.report import markdown, summary, trials_of
+from benchmarks.card.report import markdown, summary, trials_of, tunings_of
 from benchmarks.card.stages import FACTS, Stages, source_digest
 from benchmarks.card.staging import Staging
 from benchmarks.card.state import State, read_state, write_whole
 from benchmarks.card.tile_choice import updated
 from benchmarks.offline import ROOT
 from benchmarks.protocol import VIRTUAL_GPU
-from prong.kernels import tiles
+from prong.kernels import cards, tiles
 
 WORK_REMAINS = os.EX_TEMPFAIL
 # For ending the last child, and writing the report.
@@ -91,12 +91,14 @@ def _run_stages(options: Options, staging: Staging) -> None:
     if any(stage.ready and staging.work(stage) for stage in stages):
         staging.enrol(prepare)
         stages.insert(0, prepare)
-    swept = trials_of(state)
+    swept, tuned = trials_of(state), tunings_of(state)
     try:
         staging.run(stages)
     finally:
         if trials_of(state) != swept and _may_ship(options, state):
             write_whole(tiles.TABLE, _table(options, state))
+        if tunings_of(state) != tuned and _may_ship(options, state):
+            write_whole(cards.TUNINGS, _tunings(options, state))
 
 
 def _may_ship(options: Options, state: State) -> bool:
@@ -106,6 +108,11 @@ def _may_ship(options: Options, state: State) -> bool:
 def _table(options: Options, state: State) -> str:
     trials = trials_of(state) if _may_ship(options, state) else []
     return tiles.table_text(updated(tiles.measured_tiles(), trials))
+
+
+def _tunings(options: Options, state: State) -> str:
+    found = tunings_of(state) if _may_ship(options, state) else {}
+    return cards.tunings_text(cards.measured_tunings() | found)
 
 
 def _publish(options: Options, state: State) -> None:
@@ -118,6 +125,7 @@ def _publish(options: Options, state: State) -> None:
         "state.json": state.model_dump_json(),
         "report.md": redactor(os.environ)(page),
         "tiles.json": _table(options, state),
+        "tunings.json": _tunings(options, state),
     }
     for name, text in files.items():
         write_whole(options.results / name, text)

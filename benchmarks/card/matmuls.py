@@ -16,6 +16,7 @@ from builder.dry_gpu import dry_runner, pretend_gpu
 from prong.engine.config import EngineConfig
 from prong.engine.models.config.description import ModelDescription
 from prong.kernels import experts, linear, tiles
+from prong.kernels.cards import Card
 from prong.kernels.matrix import Matrix
 from prong.kernels.operands import Staging
 from prong.kernels.routing import Routes, route
@@ -70,10 +71,9 @@ def matmuls_of(model: ModelDescription) -> dict[Problem, list[Matmul]]:
     found: dict[Problem, dict[object, Matmul]] = {}
     asked: list[Problem] = []
 
-    def choose(*arguments: Any) -> Tile:
-        rows, columns, _, gated, capability, shared_memory, form = arguments
-        asked.append(Problem(capability, form, gated, rows, columns, shared_memory))
-        return tiles.choose_tile(*arguments)
+    def choose(problem: Problem, itemsize: int) -> Tile:
+        asked.append(problem)
+        return tiles.choose_tile(problem, itemsize)
 
     def spy(name: str) -> Callable[..., None]:
         def record(*args: Any, **kwargs: Any) -> None:
@@ -97,33 +97,44 @@ def matmuls_of(model: ModelDescription) -> dict[Problem, list[Matmul]]:
     return {problem: list(matmuls.values()) for problem, matmuls in found.items()}
 
 
-def compile_dry(capability: int, tile: Tile, matmul: Matmul) -> None:
+def compile_dry(card: Card, tile: Tile, matmul: Matmul) -> None:
     """Puts its kernel in Triton's cache, from a process that never opens the card."""
-    pretend_gpu(capability)
+    pretend_gpu(card)
     matmul.run(tile, [matmul.weight])
 
 
 def _filled(value: Any) -> Any:
     if isinstance(value, Matrix):
         return random_matrix(value)
-    if isinstance(value, Routes | Staging):
-        return type(value)(*map(_filled, value))
+    if isinstance(value, Routes):
+        return Routes(*map(_filled, value))
+    if isinstance(value, Staging):
+        codes, scales = _random_codes(_filled(value.values)), _filled(value.scales)
+        return value._replace(values=codes, scales=scales.uniform_(1 / 16, 1 / 8))
     if not isinstance(value, Tensor):
         return value
     blank = torch.zeros(value.shape, dtype=value.dtype, device="cuda")
     return blank.normal_() if value.is_floating_point() else blank
 
 
+def _random_codes(codes: Tensor) -> Tensor:
+    """FP8 below 0x60, of either sign: none is NaN."""
+    return codes.random_(0, 256).bitwise_and_(0xDF)
+
+
 def random_matrix(like: Matrix) -> Matrix:
-    """In one of the formats that the benchmark's shapes have."""
-    values, scales, size = _filled(like.values), _filled(like.scales), like.in_features**-0.5
-    if like.kind == "plain":
-        values.mul_(size)
-    elif like.kind == "fp8":
-        # Codes below 0x60 of either sign: none is NaN.
-        values.random_(0, 256).bitwise_and_(0xDF)
+    return randomise(replace(like, values=_filled(like.values), scales=_filled(like.scales)))
+
+
+def randomise(matrix: Matrix) -> Matrix:
+    """Fills it in place. It is in one of the formats that the benchmark's shapes have."""
+    values, scales, size = matrix.values, matrix.scales, matrix.in_features**-0.5
+    if scales is None:
+        values.normal_(0, size)
+    elif matrix.kind == "fp8":
+        _random_codes(values)
         scales.uniform_(size / 16, size / 8)
     else:
         values.random_(-(2**15), 2**15)
         scales.uniform_(size / 8, size / 4)[..., 1] = 8
-    return replace(like, values=values, scales=scales)
+    return matrix

@@ -9,7 +9,18 @@ from pathlib import Path
 from benchmarks.offline import ROOT
 from benchmarks.shapes import SHAPES
 
-STAGES = ("job", "tests", "floor", "times", "profile", "sweep", "vllm", "memcheck", "racecheck")
+STAGES = (
+    "job",
+    "tests",
+    "floor",
+    "times",
+    "profile",
+    "tuning",
+    "sweep",
+    "vllm",
+    "memcheck",
+    "racecheck",
+)
 _REHEARSAL_SCALE = 0.01
 
 _DESCRIPTION = """\

@@ -14,6 +14,7 @@ from benchmarks.protocol import COLD_START, VIRTUAL_GPU, Figures
 from benchmarks.report import number, rates, table, tables
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import WORKLOADS
+from prong.kernels.cards import Card, Tuning
 from prong.kernels.tiles import Tile
 
 _ORDER = ("facts", "prepare", *STAGES)
@@ -37,6 +38,7 @@ def markdown(options: Options, state: State) -> str:
         "Skipped": _skipped(state),
         "Times" if has_clock else "Workloads": _times(options, state),
         "Profile by kernel": _profile(state) if has_clock else _counts(state),
+        "Tuning": _tuning(state) if has_clock else [],
         "Sweep of tiles": _sweep(options, state, has_clock),
     }
     for title, parts in sections.items():
@@ -61,6 +63,11 @@ def trials_of(state: State) -> list[Trial]:
     units = state.records["sweep"].units.values() if "sweep" in state.records else ()
     firsts = (next((each.figures for each in tries if each.figures), None) for tries in units)
     return [Trial.from_figures(figures) for figures in firsts if figures]
+
+
+def tunings_of(state: State) -> dict[Card, Tuning]:
+    found = _figures(state, "tuning").values()
+    return {Card.named(each["card"]): Tuning(**each["tuning"]) for each in found}
 
 
 def _records(state: State) -> dict[str, Record]:
@@ -217,6 +224,17 @@ def _counts(state: State) -> list[str]:
     method = "Counts of work in the stage's last process, which docs/virtual-gpu.md explains."
     rows = [line.split() for line in counts[0].splitlines()]
     return [method, table([rows[0], *([f"`{name}`", *cells] for name, *cells in rows[1:])])]
+
+
+def _tuning(state: State) -> list[str]:
+    found = _figures(state, "tuning").get("tuning")
+    if not found:
+        return []
+    rows = [["Field", "Each value's time, as a share of the first's", "Chosen"]]
+    for field, shares in found["shares"].items():
+        cells = ", ".join(f"{value}: {share:.3f}" for value, share in shares)
+        rows.append([f"`{field}`", cells, str(found["tuning"][field])])
+    return [table(rows, "---")]
 
 
 def _sweep(options: Options, state: State, has_clock: bool) -> list[str]:

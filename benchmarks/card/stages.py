@@ -17,6 +17,7 @@ from benchmarks.card.stage import ALONE, AS_IS, NO_DEPENDENT_LAUNCH, NO_GRAPHS, 
 from benchmarks.card.state import UNLISTED, Record
 from benchmarks.protocol import COLD_START, VIRTUAL_GPU, Figures, Plan
 from benchmarks.workloads import WORKLOADS
+from prong.kernels.cards import TUNINGS
 from prong.kernels.tiles import TABLE
 
 # For each process of the tests: its CUDA context, and its share of the few large tests.
@@ -71,6 +72,7 @@ class Stages:
             replace(self._timing("floor", "hardware"), units=("machine",), remedies=(AS_IS,)),
             self._timing("times", "ours"),
             self._profile(),
+            self._tuning(),
             self._sweep(),
             self._vllm(),
             self._sanitizer("memcheck"),
@@ -123,7 +125,7 @@ class Stages:
             command = _module("benchmarks.card.prepare", _json(task | {"units": wanted}))
             return Launch(command, {"TRITON_CACHE_DIR": task["cache"]})
 
-        digest = _digest(task, units, source_digest(), TABLE.read_text())
+        digest = _digest(task, units, source_digest(), TABLE.read_text(), TUNINGS.read_text())
         return Stage(
             "prepare", launch, tuple(units), self._setting(), digest, turn=900, patience=420,
             remedies=(AS_IS,),
@@ -169,6 +171,15 @@ class Stages:
         return replace(
             self._timing("vllm", "vllm_peer"), launch=launch, turn=400, patience=240, least=150,
             remedies=(AS_IS,), absent=absent,
+        )  # fmt: skip
+
+    def _tuning(self) -> Stage:
+        task = {"shapes": self.options.swept, "rehearsal": self.options.is_rehearsal}
+        command = _module("benchmarks.card.tuning", _json(task))
+        launch = Launch(command, {"TRITON_CACHE_DIR": self._cache("sweep")})
+        return Stage(
+            "tuning", lambda *_: launch, ("tuning",), self._setting(is_timed=True), _digest(task),
+            patience=90, least=60, remedies=(AS_IS,),
         )  # fmt: skip
 
     def _sweep(self) -> Stage:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
@@ -17,6 +16,7 @@ from triton.errors import TritonError
 from benchmarks.card.matmuls import Matmul, compile_dry, matmuls_of, random_matrix
 from benchmarks.card.stage import UNITS
 from benchmarks.card.tile_choice import Trial, candidates
+from benchmarks.card.timing import median_microseconds
 from benchmarks.protocol import VIRTUAL_GPU, announce, report
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_config
@@ -25,9 +25,6 @@ from prong.engine.models.config.description import read_description
 from prong.kernels.compile_cache import use_checked_cache
 from prong.kernels.tiles import Problem, Tile
 
-_ROUNDS = 9
-# After the second round, a tile that is this much slower than the best is not timed again.
-_HOPELESS = 1.3
 # A graph launches the matmul on each of several matrices, of about this many bytes in all.
 _WEIGHT_BYTES = 2**30
 _FEWEST_LAUNCHES, _MOST_LAUNCHES = 2, 16
@@ -81,7 +78,7 @@ def _compile_all(problems: dict[Problem, list[Matmul]], tiles: dict[Problem, lis
     """On every core, before any timing. What fails or is missed here is compiled as it is tried."""
     variants = {
         (tile, problem.form, problem.gated, matmul.operation, matmul.out.dtype): (
-            problem.capability, tile, matmul,
+            problem.card, tile, matmul,
         )
         for problem in tiles
         for tile in tiles[problem]
@@ -133,34 +130,15 @@ def same_bits(matmul: Matmul, tiles: list[Tile]) -> dict[Tile, bool]:
 
 
 def _microseconds(matmul: Matmul, tiles: list[Tile]) -> dict[Tile, float]:
-    """Each tile's median for a launch, in a graph, on weights that are not in L2. The tiles take
-    turns, so that a card that warms up slows all alike."""
-    card = torch.cuda.get_device_properties(0)
+    """Each tile's time for a launch, in a graph."""
     launches = _WEIGHT_BYTES // matmul.weight.values.nbytes
-    launches, rounds = min(max(launches, _FEWEST_LAUNCHES), _MOST_LAUNCHES), _ROUNDS
-    if card.name == VIRTUAL_GPU:
-        launches, rounds = 1, 3
+    launches = min(max(launches, _FEWEST_LAUNCHES), _MOST_LAUNCHES)
+    if torch.cuda.get_device_name() == VIRTUAL_GPU:
+        launches = 1
     weights = [random_matrix(matmul.weight) for _ in range(launches)]
-    # Reading it empties L2, and leaves nothing to be written back. It also keeps the card busy
-    # while the host launches the graph.
-    evictor = torch.ones(2 * card.L2_cache_size + 1, device="cuda")
     matmul.set_live(len(matmul.out))
     replays = {tile: capture_cuda_graph(partial(matmul.run, tile, weights)) for tile in tiles}
-    samples: dict[Tile, list[float]] = {tile: [] for tile in tiles}
-    for turn in range(rounds):
-        for tile in tiles:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            evictor.sum()
-            start.record()
-            replays[tile]()
-            end.record()
-            end.synchronize()
-            samples[tile].append(1000 * start.elapsed_time(end) / launches)
-        if turn and tiles:
-            limit = _HOPELESS * min(min(samples[tile]) for tile in tiles)
-            tiles = [tile for tile in tiles if tile == tiles[0] or min(samples[tile]) <= limit]
-    # A graph's first launch also uploads it.
-    return {tile: statistics.median(each[1:]) for tile, each in samples.items()}
+    return {tile: took / launches for tile, took in median_microseconds(replays).items()}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from benchmarks.protocol import Figures
-from prong.kernels.tiles import Problem, Tile, possible_tiles, tile_by_rule
+from prong.kernels.cards import Card, rounds_by_tile
+from prong.kernels.tiles import Problem, Tile, possible_tiles, stage_bytes, tile_by_rule
 
 # A smaller gain is within the noise, and not worth one more kernel in the image.
 LEAST_GAIN = 0.03
@@ -25,7 +26,7 @@ class Trial(NamedTuple):
 
     def as_figures(self) -> Figures:
         return {
-            "for": list(self.problem),
+            "for": [list(self.problem.card), *self.problem[1:]],
             "default": list(self.default),
             "times": [[list(tile), took] for tile, took in self.times.items()],
             "mismatches": [list(tile) for tile in self.mismatches],
@@ -35,14 +36,15 @@ class Trial(NamedTuple):
     def from_figures(cls, figures: Figures) -> Self:
         times = {Tile(*tile): took for tile, took in figures["times"]}
         mismatches = [Tile(*tile) for tile in figures["mismatches"]]
-        return cls(Problem(*figures["for"]), Tile(*figures["default"]), times, mismatches)
+        card, *rest = figures["for"]
+        return cls(Problem(Card(*card), *rest), Tile(*figures["default"]), times, mismatches)
 
 
 def candidates(problem: Problem) -> list[Tile]:
     """The rule's tile first, then the others that the image holds, then new ones. They come from
     one small set for all problems, so that few kernels are compiled and a winner serves many."""
-    capability, form, gated, rows, _, shared_memory = problem
-    known = possible_tiles(gated, capability, shared_memory, form)
+    card, form, gated, rows, _, shared_memory = problem
+    known = possible_tiles(card, form, gated, shared_memory)
     new = _plain_tiles(gated) if form == "plain" else _quantised_tiles()
     fitted = [staged for tile in new for staged in _staged(tile, problem)]
     # A tile of more rows than the launch wastes them, and one of far fewer rereads the weights.
@@ -82,19 +84,15 @@ def _quantised_tiles() -> list[Tile]:
 
 def _staged(tile: Tile, problem: Problem) -> list[Tile]:
     """With as many stages as fit a multiprocessor, and as fit twice."""
-    weight_bytes = 2 if problem.form == "plain" else 1.05 if "fp8" in problem.form else 0.65
-    input_bytes = 1 if problem.form == "fp8" else 2
-    weights = tile.columns * (1 + problem.gated) * weight_bytes
-    stage_bytes = tile.depth * (tile.rows * input_bytes + weights)
-    counts = (int((problem.shared_memory / share - 2048) // stage_bytes) for share in (1, 2))
+    each = stage_bytes(tile, problem.form, problem.gated)
+    counts = ((problem.shared_memory // share - 2048) // each for share in (1, 2))
     return [tile._replace(stages=min(count, _MOST_STAGES)) for count in counts if count >= 3]
 
 
 def _rounds_alike(tile: Tile, problem: Problem) -> bool:
     """Leaves out the tiles that the rules avoid because they take another instruction."""
-    is_picky = problem.capability // 10 == 10 or (
-        problem.capability == 90 and "fp8" in problem.form
-    )
+    card = problem.card
+    is_picky = rounds_by_tile(card) or (card.capability == 90 and "fp8" in problem.form)
     return not is_picky or (tile.columns if tile.swapped else tile.rows) >= 64
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.counts.steps import decode_step, loaded, of_modules, total
+from benchmarks.counts.machine_code import Launch, recorded
+from benchmarks.counts.steps import decode_step, loaded, of_modules, skipping_kernels, total
 from benchmarks.shapes import SHAPES, Shape
 
 Counts = Iterator[tuple[str, float]]
@@ -56,6 +57,31 @@ def launches() -> Counts:
         yield f"for a layer {name}", each
 
 
+def code() -> Counts:
+    """Of all that a worker launches as it starts, for a layer of each kind in each shape."""
+    with recorded() as launches, skipping_kernels():
+        for shape in (each for name, each in SHAPES.items() if name != "tiny"):
+            with loaded(replace(shape, layers=4 if shape.recurrent_heads else 1, tied=True), 256):
+                pass
+
+    def kernels(has: Callable[[Launch], object]) -> int:
+        return len({each.kernel.hash for each in launches if has(each)})
+
+    yield "kernels", kernels(bool)
+    yield "that spill, for decoding", kernels(lambda k: k.is_for_decoding and k.code.stack_bytes)
+    yield "that spill in a loop", kernels(lambda k: any(k.code.spills_by_loop))
+    yield "in which ptxas serialises wgmma", kernels(lambda k: k.is_serialised)
+    thin = {(each.kernel.hash, each.programs) for each in launches if each.has_a_thin_wave}
+    yield "decode matmuls with a second wave under half full", len(thin)
+    attention = {
+        each.constants["ROWS"]: each.code.loops("MMA")[0]
+        for each in launches
+        if each.kernel.name == "_attend" and each.constants["HEAD_DIM"] == 128
+    }
+    for rows, loop in sorted(attention.items()):
+        yield f"instructions in attention's unmasked loop, for {rows} queries", len(loop)
+
+
 GROUPS: dict[str, Callable[[], Counts]] = {
-    each.__name__: each for each in (forks, selection, launches)
+    each.__name__: each for each in (forks, selection, launches, code)
 }

@@ -35,6 +35,16 @@ def loaded(shape: Shape, sequences: int) -> Iterator[Any]:
             yield llm
 
 
+@contextmanager
+def skipping_kernels() -> Iterator[None]:
+    meter.skip_kernels(True)
+    try:
+        yield
+    finally:
+        torch.cuda.synchronize()
+        meter.skip_kernels(False)
+
+
 def decode_step(llm: Any, prompt_tokens: int = 8, **fields: Any) -> Work:
     """The work that a job's second token adds."""
     prompt = random.Random(0).choices(range(1, 256), k=prompt_tokens)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from prong.kernels.tables import HEADER_WORDS
 
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -15,6 +18,11 @@ def staged(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def upload(array: NDArray[Any], target: Tensor) -> None:
     target[: len(array)].copy_(staged(array, target.device), non_blocking=True)
+
+
+def clear_table(table: Tensor) -> None:
+    """Makes it count nothing. By a copy, since no kernel may write a table."""
+    upload(np.zeros(HEADER_WORDS, np.int32), table)
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

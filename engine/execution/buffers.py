@@ -136,7 +136,7 @@ def allocate_buffers(
 
 def total_bytes(value: Any) -> int:
     """The size of every tensor in a nest of dataclasses, tuples and dicts."""
-    if value is None:
+    if value is None or isinstance(value, bool):
         return 0
     if isinstance(value, Tensor):
         return value.nbytes

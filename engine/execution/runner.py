@@ -1,14 +1,15 @@
 """The device's side of a step. A step's calls only queue work."""
 
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, get_args
 
 import numpy as np
 import torch
 
-from prong.kernels.tables import HEADER_WORDS
+from prong.kernels.attention_tiles import Height, heights_for
 
 from ..device.graphs import Capture, Graphs, bucket, buckets
-from ..device.transfer import to_device, upload
+from ..device.transfer import clear_table, to_device, upload
 from ..models.config.description import ModelDescription
 from ..models.decoder import Decoder
 from ..models.network import Network
@@ -37,13 +38,28 @@ class PlanUploader:
 
     def __init__(self, model: ModelDescription, capacity: Capacity, buffers: Buffers) -> None:
         self._table, self._cache = buffers.table, buffers.cache
-        self._tables = StepTables(tile_sizes(model), capacity.segment, capacity.partials)
+        self._capacity, self._hidden = capacity, buffers.scratch.buffers["hidden"]
+        self._tiles = {height: tile_sizes(model, height) for height in get_args(Height)}
 
-    def upload(self, plan: ForwardPlan) -> None:
+    @property
+    def heights(self) -> list[Height]:
+        return heights_for(self._hidden)
+
+    @cached_property
+    def _tables(self) -> StepTables:
+        """Made late, since asking Triton for the card must wait until its cache is set up."""
+        tiles = {height: self._tiles[height] for height in self.heights}
+        return StepTables(tiles, self._capacity.segment, self._capacity.partials)
+
+    def upload(self, plan: ForwardPlan) -> Height:
+        """Returns the height of the tile that the step's attention must take."""
         for fill in plan.fills:
             self._fill(fill)
-        if plan.token_ids:
-            upload(self._tables.write(plan), self._table)
+        if not plan.token_ids:
+            return "usual"
+        table, height = self._tables.write(plan)
+        upload(table, self._table)
+        return height
 
     def _fill(self, fill: RowFill) -> None:
         cache, device = self._cache, self._table.device
@@ -71,17 +87,23 @@ class DecoderRunner:
 
     def load_kernels(self) -> None:
         """Launches every variant on an empty table, so that no job waits for a compile."""
-        self._table[:HEADER_WORDS] = 0
+        clear_table(self._table)
         distinct = {layer.variant: layer for layer in self.decoder.network.layers}
-        for tokens in buckets(self.capacity.tokens):
-            self.decoder.forward(self._table, tokens, distinct.values())
+        # A height has the same kernel at every size.
+        sizes, heights = buckets(self.capacity.tokens), self._uploader.heights
+        for at in range(max(len(sizes), len(heights))):
+            tokens, height = sizes[at % len(sizes)], heights[at % len(heights)]
+            self.decoder.forward(self._table, tokens, height, distinct.values())
         self.sampler.load_kernels()
 
     def forward(self, plan: ForwardPlan) -> None:
-        self._uploader.upload(plan)
+        height = self._uploader.upload(plan)
         if plan.token_ids:
             tokens = bucket(len(plan.token_ids), self.capacity.tokens)
-            self._graphs.run(("forward", tokens), lambda: self.decoder.forward(self._table, tokens))
+            self._graphs.run(
+                ("forward", tokens, height),
+                lambda: self.decoder.forward(self._table, tokens, height),
+            )
 
     def abandon_step(self) -> None:
         # Tokens may be left on the experts' lists.

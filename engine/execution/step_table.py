@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from prong.kernels.attention import tile_rows
 from prong.kernels.attention_items import ItemPlanner, window_section
+from prong.kernels.attention_tiles import Height, tile_rows
 from prong.kernels.recurrent_spans import most_span_words, span_section
 from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
 
@@ -15,6 +15,8 @@ from ..models.config.description import ModelDescription
 from ..plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan, integers
 
 _NO_ITEMS = np.empty(0, ITEM)
+# With fewer tokens of prompts, tall tiles would be too few to fill a card.
+_TALL_FROM = 512
 _Index = Records | slice
 
 
@@ -23,13 +25,13 @@ def most_words(tokens: int, partials: int) -> int:
     return HEADER_WORDS + tokens * words(TOKEN) + max(most_span_words(tokens), 1 + items) + items
 
 
-def tile_sizes(model: ModelDescription) -> dict[int, int]:
+def tile_sizes(model: ModelDescription, height: Height = "usual") -> dict[int, int]:
     """For each of the model's windows, the tokens whose queries fill a tile."""
     sizes = {
-        window: tile_rows(shape.head_dim) // (model.heads // shape.kv_heads)
+        window: tile_rows(shape.head_dim, height) // (model.heads // shape.kv_heads)
         for window, shape in model.head_shapes.items()
     }
-    if not all(sizes.values()):
+    if height == "usual" and not all(sizes.values()):
         raise StartupError(
             "num_key_value_heads is too few for so many query heads: use another model"
         )
@@ -37,15 +39,26 @@ def tile_sizes(model: ModelDescription) -> dict[int, int]:
 
 
 class StepTables:
-    """Writes the int32 table that describes each forward pass. `tiles` is from `tile_sizes`."""
+    """Writes the int32 table that describes each forward pass, and chooses its attention's tile.
 
-    def __init__(self, tiles: Mapping[int, int], segment: int, partials: int) -> None:
-        self._planners = {
-            window: ItemPlanner(size, segment, partials, window) for window, size in tiles.items()
+    `tiles` has `tile_sizes` for each height that may be chosen.
+    """
+
+    def __init__(
+        self, tiles: Mapping[Height, Mapping[int, int]], segment: int, partials: int
+    ) -> None:
+        self._short, self._segment = tiles.get("short"), segment
+        self._planners: dict[Height, dict[int, ItemPlanner]] = {
+            height: {
+                window: ItemPlanner(size, segment, partials, window)
+                for window, size in sizes.items()
+            }
+            for height, sizes in tiles.items()
+            if height != "short"
         }
         self._stamps = itertools.count()
 
-    def write(self, plan: ForwardPlan) -> Records:
+    def write(self, plan: ForwardPlan) -> tuple[Records, Height]:
         rows, starts, sizes, owners, shared, rope_offsets = plan.span_columns()
         span, positions, page_index = _lay_out(starts, sizes, len(plan.token_ids))
         in_page = positions % PAGE_SIZE
@@ -60,9 +73,7 @@ class StepTables:
         tokens["position"] = positions
         tokens["rope_offset"] = rope_offsets[span]
         tokens["slot"] = own_slots = slots(plan.pages)
-        items = {
-            window: each.plan(tokens, sizes, shared) for window, each in self._planners.items()
-        }
+        items, height = self._plan_attention(tokens, sizes, shared)
         if plan.state_slots:
             sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])
             tokens["side_slot"] = targets[span]
@@ -72,7 +83,21 @@ class StepTables:
         else:
             tokens["side_slot"] = slots(plan.window_pages) if plan.window_pages else own_slots
             extra = window_section(items[max(items)]) if max(items) else []
-        return pack(tokens, items.get(0, _NO_ITEMS), extra, next(self._stamps))
+        return pack(tokens, items.get(0, _NO_ITEMS), extra, next(self._stamps)), height
+
+    def _plan_attention(
+        self, tokens: Records, sizes: Records, shared: Records
+    ) -> tuple[dict[int, Records], Height]:
+        is_tall = len(tokens) - len(sizes) >= _TALL_FROM and "tall" in self._planners
+        height: Height = "tall" if is_tall else "usual"
+        if is_tall:
+            # With only whole segments in common, no item forks.
+            shared = shared // self._segment * self._segment
+        planners, short = self._planners[height], self._short
+        items = {window: each.plan(tokens, sizes, shared) for window, each in planners.items()}
+        if short and all(each["tokens"].max() <= short[window] for window, each in items.items()):
+            height = "short"
+        return items, height
 
 
 def _lay_out(starts: Records, sizes: Records, tokens: int) -> tuple[_Index, Records, _Index]:

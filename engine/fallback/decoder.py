@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from prong.kernels.attention import attend
+from prong.kernels.attention_tiles import Height
 from prong.kernels.embed import embed
 from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import DRAW, HEADER_WORDS, TOKEN, extra_at, words
@@ -45,11 +46,12 @@ class PackedDecoder:
         self._coming: Iterator[tuple[int, AttentionCall]] = iter(())
         self._ids = torch.empty(0)
         self._output: Any = None
+        self._height: Height = "usual"
 
     @torch.no_grad()
-    def forward(self, tokens: int) -> None:
+    def forward(self, tokens: int, height: Height) -> None:
         """Runs the body on the table's tokens, of which there are exactly `tokens`."""
-        cache, table = self.cache, self._table
+        cache, table, self._height = self.cache, self._table, height
         embed(
             self._hidden[:tokens], self._no_embedding, table,
             cache.slot_table, cache.slot_tokens, cache.next_tokens,
@@ -91,7 +93,7 @@ class PackedDecoder:
         attended = qkv.new_empty(tokens, layer.heads, head_dim)
         attend(
             attended, qkv, keys, values, cache.slot_table, table, self._partials,
-            layer.window, self._segment, scales, sinks=s_aux,
+            layer.window, self._segment, scales, sinks=s_aux, height=self._height,
         )  # fmt: skip
         return attended[None, ..., : value.shape[3]].to(query.dtype).contiguous()
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
-from prong.kernels.attention import tile_rows
+from prong.kernels.attention_tiles import tile_rows
 
 from ..checkpoint.json_fields import JsonFields, read_fields
 from ..config import EngineConfig

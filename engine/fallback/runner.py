@@ -34,13 +34,15 @@ class FallbackRunner:
         """Launches every variant. One token does it, since none depends on their number."""
         plan = ForwardPlan(pages=[0])
         plan.add_span(row=0, start=0, tokens=[0])
-        self.forward(plan)
+        self._uploader.upload(plan)
+        for height in self._uploader.heights:
+            self.decoder.forward(1, height)
         self.sampler.load_kernels()
 
     def abandon_step(self) -> None:
         """transformers keeps nothing from one step to the next."""
 
     def forward(self, plan: ForwardPlan) -> None:
-        self._uploader.upload(plan)
+        height = self._uploader.upload(plan)
         if plan.token_ids:
-            self.decoder.forward(len(plan.token_ids))
+            self.decoder.forward(len(plan.token_ids), height)

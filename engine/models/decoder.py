@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from prong.kernels.attention_tiles import Height
 from prong.kernels.embed import embed
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
@@ -39,11 +40,13 @@ class Decoder:
         tables = {shape: rope_table(shape, context).to(device) for shape in {*shapes.values()}}
         self._angles = {window: tables[shape] for window, shape in shapes.items()}
 
-    def forward(self, table: Tensor, tokens: int, layers: Iterable[Layer] | None = None) -> None:
+    def forward(
+        self, table: Tensor, tokens: int, height: Height, layers: Iterable[Layer] | None = None
+    ) -> None:
         """Leaves the hidden states in scratch memory. The table holds at most `tokens` tokens."""
         network, cache = self.network, self.cache
         stream = ResidualStream(
-            self._model, cache, self.scratch, self._angles, self._segment, table, tokens
+            self._model, cache, self.scratch, self._angles, self._segment, table, tokens, height
         )
         embed(
             stream.hidden, network.embedding, table, cache.slot_table, cache.slot_tokens,
@@ -54,6 +57,7 @@ class Decoder:
         for layer in layers or network.layers:
             for part in layer.parts:
                 part.forward(stream)
+        stream.settle()
 
     def score(self, logits: Tensor, draw_table: Tensor) -> None:
         model, network, buffers = self._model, self.network, self.scratch.buffers

@@ -10,12 +10,12 @@ from prong.kernels.follow_beams import follow_beams
 from prong.kernels.gumbel_sample import gumbel_sample
 from prong.kernels.normaliser import sum_chunks
 from prong.kernels.penalties import apply_penalties
-from prong.kernels.tables import BROKEN_LOGITS, ENTRY, HEADER_WORDS, NO_TOKEN, OUTCOME, Records
+from prong.kernels.tables import BROKEN_LOGITS, ENTRY, NO_TOKEN, OUTCOME, Records
 from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
 
 from ..device.graphs import Graphs, bucket, buckets
-from ..device.transfer import Fence, download, to_device, upload
+from ..device.transfer import Fence, clear_table, download, to_device, upload
 from ..errors import BrokenLogitsError, RequestError
 from ..models.decoder import Scorer
 from ..plan import BeamMove, BeamRows, DrawPlan, DrawResult
@@ -93,7 +93,7 @@ class Sampler:
 
     def load_kernels(self) -> None:
         buffers = self._buffers
-        buffers.table[:HEADER_WORDS] = 0
+        clear_table(buffers.table)
         for draws in buckets(self._run_length):
             self._score(draws)
             self._choose(draws)

@@ -17,14 +17,21 @@ from benchmarks.card.tile_choice import Trial
 from benchmarks.offline import ROOT
 from benchmarks.protocol import VIRTUAL_GPU
 from benchmarks.workloads import WORKLOADS
-from prong.kernels import tiles
+from prong.kernels import cards, tiles
+from prong.kernels.cards import Card, Tuning
 from prong.kernels.tiles import Problem, Tile
 from tests.benchmarks.staged import CARD, options
 
 PROBLEM, DEFAULT, FAST, WRONG = (
-    Problem(90, "plain", False, 16, 4096, 232448),
+    Problem(Card(90, 132), "plain", False, 16, 4096, 232448),
     *(Tile(16, columns, 64) for columns in (16, 32, 64)),
 )
+TUNING = Tuning(2, 8, True, True)
+TUNED = {
+    "card": PROBLEM.card.name,
+    "tuning": TUNING._asdict(),
+    "shares": {"dependent_launch": [[1, 1.0], [2, 0.9]]},
+}
 
 
 def timed(seconds):
@@ -42,8 +49,13 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(tiles, "TABLE", tmp_path / "shipped.json")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(call.resource, "setrlimit", lambda *_: None)
-    tiles.TABLE.write_text("{}\n")
-    tiles.measured_tiles.cache_clear()
+    monkeypatch.setattr(cards, "TUNINGS", tmp_path / "tuned.json")
+    for table, reader in (
+        (tiles.TABLE, tiles.measured_tiles),
+        (cards.TUNINGS, cards.measured_tunings),
+    ):
+        table.write_text("{}\n")
+        reader.cache_clear()
     real = stages.Stages.all
 
     def play(device="A Card", shape="qwen3-8b", mismatches=(), **changes):
@@ -56,6 +68,7 @@ def run(tmp_path, monkeypatch):
             "floor": {"cold_start": {"seconds": 3.0}, "machine": machine},
             "times": timed(12.5),
             "profile": {name: {"kernels": {"_linear": 40.0}, "idle": 2.0} for name in WORKLOADS},
+            "tuning": {"tuning": TUNED},
             "sweep": {"units": {"names": ["m"]}, "m": trial},
             "vllm": timed(25.0) | {"versions": {"vllm": "0.26.0"}},
         }
@@ -75,6 +88,7 @@ def run(tmp_path, monkeypatch):
         return call.run_call(chosen, time.monotonic()), (tmp_path / "out/report.md").read_text()
 
     yield play
+    cards.measured_tunings.cache_clear()
     tiles.measured_tiles.cache_clear()
 
 
@@ -89,12 +103,16 @@ def test_a_cards_report_has_everything_and_its_sweep_writes_the_table(run, tmp_p
         "| `cold_start` | 12.5 | 25.0 | 3.00 | 2.00x | 4.17x |",
         "| `_linear` | 40.0 |",
         "| All | 42.0 |",
+        "| `dependent_launch` | 1: 1.000, 2: 0.900 | 2 |",
         "| 16x16x64 w4 s3 | 20.0 | 16x32x64 w4 s3 | 15.0 | 16x32x64 w4 s3 | 15.0 |",
     ):
         assert part in page
     assert tiles.read_table(tiles.TABLE.read_text()) == {PROBLEM: FAST}
     assert (tmp_path / "out/tiles.json").read_text() == tiles.TABLE.read_text()
-    assert set(os.listdir(tmp_path / "out")) == {"report.md", "state.json", "tiles.json", "log.txt"}
+    cards.measured_tunings.cache_clear()
+    assert cards.measured_tunings() == {PROBLEM.card: TUNING}
+    files = {"report.md", "state.json", "tiles.json", "tunings.json", "log.txt"}
+    assert set(os.listdir(tmp_path / "out")) == files
 
 
 def test_the_virtual_gpu_gives_no_time_and_no_table(run, tmp_path):
@@ -103,6 +121,7 @@ def test_the_virtual_gpu_gives_no_time_and_no_table(run, tmp_path):
     assert "has no clock" in page
     assert not [each for each in ("12.5", "40.0", "15.0", "Seconds", "TB/s") if each in page]
     assert tiles.TABLE.read_text() == (tmp_path / "out/tiles.json").read_text() == "{}\n"
+    assert cards.TUNINGS.read_text() == "{}\n"
 
 
 def test_a_rehearsal_on_a_card_writes_no_table(run):

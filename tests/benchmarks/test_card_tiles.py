@@ -16,18 +16,16 @@ from benchmarks.card.tile_choice import (
     updated,
     winners,
 )
+from builder.common_cards import common_cards
 from prong.kernels import tiles
-from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.cards import SHARED_MEMORY, Card
 from prong.kernels.tiles import Problem, Tile, choose_tile, possible_tiles, tile_by_rule
 
 FORMS = ("plain", "fp8", "fp8_weights", "int4", "int4_fine", "mxfp4")
 DEFAULT, A, B = (Tile(16, columns, 64) for columns in (16, 32, 64))
-PROBLEM = Problem(90, "plain", False, 16, 4096, SHARED_MEMORY[90])
-
-
-def chosen(problem, itemsize=2):
-    card, form, gated, rows, columns, memory = problem
-    return choose_tile(rows, columns, itemsize, gated, card, memory, form)
+H100, A100 = Card(90, 132), Card(80, 108)
+PROBLEM = Problem(H100, "plain", False, 16, 4096, H100.shared_memory)
+CARDS = [card for capability in SHARED_MEMORY for card in common_cards(capability)]
 
 
 def trial(columns, times, mismatches=()):
@@ -54,38 +52,38 @@ def test_the_shipped_table_is_as_a_sweep_writes_it():
 
 
 def test_the_table_comes_before_the_rules_for_its_own_problem_alone(ship):
-    ship({PROBLEM: A, PROBLEM._replace(capability=80): B})
-    assert chosen(PROBLEM) == A != tile_by_rule(PROBLEM)
-    assert chosen(PROBLEM._replace(capability=80)) == B
-    assert chosen(PROBLEM, itemsize=4) != A
-    changes = Problem(89, "int4", True, 32, 2048, 99 * 1024)._asdict()
+    ship({PROBLEM: A, PROBLEM._replace(card=A100): B})
+    assert choose_tile(PROBLEM) == A != tile_by_rule(PROBLEM)
+    assert choose_tile(PROBLEM._replace(card=A100)) == B
+    assert choose_tile(PROBLEM, itemsize=4) != A
+    changes = Problem(Card(90, 114), "int4", True, 32, 2048, 99 * 1024)._asdict()
     for field, value in changes.items():
         other = PROBLEM._replace(**{field: value})
-        assert chosen(other) == tile_by_rule(other)
+        assert choose_tile(other) == tile_by_rule(other)
 
 
-@pytest.mark.parametrize("card", SHARED_MEMORY)
+@pytest.mark.parametrize("card", CARDS)
 def test_the_possible_tiles_hold_all_that_any_shape_gets(ship, card):
-    memory = SHARED_MEMORY[card]
+    memory = card.shared_memory
     ship({Problem(card, "int4", True, 64, 4096, memory): A})
     for form in FORMS:
         for gated in (False, True):
             reached = {
-                chosen(Problem(card, form, gated, rows, columns, memory))
+                choose_tile(Problem(card, form, gated, rows, columns, memory))
                 for rows in (1, 16, 17, 32, 33, 64, 65, 200, 1024, 9472)
                 for columns in (*range(16, 6400, 240), 2**14, 2**17)
             }
-            assert reached <= set(possible_tiles(gated, card, memory, form))
-            assert (A in possible_tiles(gated, card, memory, form)) == (A in reached)
+            assert reached <= set(possible_tiles(card, form, gated, memory))
+            assert (A in possible_tiles(card, form, gated, memory)) == (A in reached)
 
 
-@pytest.mark.parametrize("card", SHARED_MEMORY)
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("form", FORMS)
 def test_candidates_start_with_the_default_and_are_few_in_all(card, form):
     kernels = set()
     for gated in (False, True):
         for rows in (16, 32, 64, 128, 256, 9472):
-            problem = Problem(card, form, gated, rows, 4096, SHARED_MEMORY[card])
+            problem = Problem(card, form, gated, rows, 4096, card.shared_memory)
             found = candidates(problem)
             assert found[0] == tile_by_rule(problem)
             assert len(set(found)) == len(found) > 1
@@ -143,7 +141,7 @@ def test_winners_are_few_and_each_beats_the_default(seed):
 
 
 def test_a_sweep_replaces_only_what_it_measured():
-    other_card = PROBLEM._replace(capability=80, columns=1)
+    other_card = PROBLEM._replace(card=A100, columns=1)
     old = {other_card: B, trial(1, {}).problem: B, trial(2, {}).problem: B}
     table = updated(old, [trial(1, {B: 100}), trial(2, {A: 50, B: 90})])
     assert table == {other_card: B, trial(2, {}).problem: A}

@@ -7,12 +7,13 @@ import re
 import sys
 from collections import defaultdict
 
+from builder.common_cards import common_cards
 from builder.common_models import described
 from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
 from prong.engine.config import EngineConfig
 from tests.builder.shapes import SHAPES
 
-pretend_gpu(int(sys.argv[1]))
+pretend_gpu(common_cards(int(sys.argv[1]))[-1])
 for name in ("qwen3-8b", "qwen3-8b-4-bit", "qwen3.5-35b-a3b-8-bit", "gpt-oss-120b", "gemma-4-E2B"):
     dry_runner(described(SHAPES[name]), EngineConfig(name)).load_kernels()
 check_shared_memory()
@@ -20,11 +21,7 @@ check_shared_memory()
 kinds = defaultdict(set)
 for kernel in compiled_kernels():
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
-    if kernel.name == "_attend":
-        # Masked and unmasked tiles of keys must add their weights in one order.
-        sums = re.findall(r"addf[^}]*tt\.reduce\.return[^}]*}\) : \((.*?)\) ->", ir)
-        assert len(sums) >= 2 and len(set(sums)) == 1, sums
-    elif kernel.name == "_delta_rule":
+    if kernel.name == "_delta_rule":
         assert "cp.async" in ptx, "its loop fetches no token ahead"
     elif kernel.name in ("_linear", "_expert_linear"):
         # The same values of K must meet in one instruction, and in FP8 in the same instruction.

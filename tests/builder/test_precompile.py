@@ -10,7 +10,7 @@ import shutil
 import pytest
 import torch
 
-from prong.kernels.launch import SHARED_MEMORY
+from prong.kernels.cards import SHARED_MEMORY
 from tests.engine.fallback.tiny_models import save_random, tiny_config
 from tests.support.checkpoints import SHAPE, quantise_model
 from tests.support.models import FAMILIES, write_tiny_model

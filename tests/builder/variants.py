@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import triton
 
+from builder.common_cards import common_cards
 from builder.dry_gpu import dry_runner, pretend_gpu
 from builder.precompile import wanted_models
 from prong.engine.config import EngineConfig
@@ -43,8 +44,11 @@ def runner_of(fields):
 common = [dry_runner(*each) for each in wanted_models([])]
 known = {name: runner_of(fields) for name, fields in SHAPES.items()}
 for capability in sys.argv[1:]:
-    pretend_gpu(int(capability))
-    built = set().union(*map(variants, common))
-    for name, runner in known.items():
-        for variant in variants(runner) - built:
-            print(capability, name, *variant)
+    built, needed = set(), {}
+    for card in common_cards(int(capability)):
+        pretend_gpu(card)
+        built = built.union(*map(variants, common))
+        needed |= {(card.name, name): variants(runner) for name, runner in known.items()}
+    for names, wanted in needed.items():
+        for variant in wanted - built:
+            print(*names, *variant)

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from prong.kernels.attention import TILE_ROWS, Partials, attend, tile_rows
+from prong.kernels.attention import Partials, attend
 from prong.kernels.attention_items import KEY_TILE, plan_items, window_section
+from prong.kernels.attention_tiles import heights_for, tile_rows
 from prong.kernels.tables import TOKEN, pack
 from tests.support.gpu import slow
 from tests.virtual_gpu.meter import counts
 
-SEGMENT, CONTEXT = 64, 320
+SEGMENT, CONTEXT, TILE_ROWS = 64, 320, 64
 _stamps = itertools.count()
 
 
@@ -41,9 +42,11 @@ class Scene:
         self.scale, self.cap = 0.8 / head_dim**0.5, cap
         self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
 
-    def run(self, spans, window=0, most_partials=256, own_items=True, segment=SEGMENT):
+    def run(
+        self, spans, window=0, most_partials=256, own_items=True, segment=SEGMENT, height="usual"
+    ):
         """Outside its window, a row's table points at NaN, as if it had given those pages up."""
-        own_items, rows = own_items and window > 0, tile_rows(self.qkv.shape[2])
+        own_items, rows = own_items and window > 0, tile_rows(self.qkv.shape[2], height)
         tokens, items = plan(spans, self.group, most_partials, window * own_items, rows, segment)
         device, cache = self.cache.device, torch.full_like(self.cache, torch.nan)
         slots = torch.full_like(self.slots, self.slots[3, -1])
@@ -62,6 +65,7 @@ class Scene:
         sections = (items[:0], window_section(items)) if own_items else (items, [])
         table = torch.from_numpy(pack(tokens, *sections, next(_stamps))).to(device)
         options = {"sinks": self.sinks, "scale": self.scale, "window_items": own_items}
+        options["height"] = height
         attend(out, qkv, *cache, slots, table, partials, window, segment, cap=self.cap, **options)
         return out
 
@@ -107,6 +111,26 @@ def test_prefill_decode_and_shared_prefix(
     found = scene.run(MIXED, window, most_partials).double()
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close(found, scene.exact(MIXED, window), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window", "cap"),
+    [
+        (torch.bfloat16, 128, 0, 0),
+        slow(torch.bfloat16, 64, 70, 0),
+        slow(torch.bfloat16, 256, 0, 2.0),
+        slow(torch.float16, 80, 0, 0),
+        slow(torch.float16, 512, 0, 0),
+    ],
+)
+def test_every_height_of_tile_gives_the_same_bits(gpu, dtype, head_dim, window, cap):
+    scene = Scene(gpu, dtype, 4, 1, head_dim, cap=cap)
+    spans = {"tall": [(*span[:3], 0) for span in MIXED]}
+    usual, *others = (
+        scene.run(spans.get(each, MIXED), window, segment=256, height=each)
+        for each in heights_for(scene.qkv)
+    )
+    assert usual.isfinite().all() and all(torch.equal(each, usual) for each in others)
 
 
 @pytest.mark.slow

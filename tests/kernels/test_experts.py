@@ -10,9 +10,9 @@ from prong.kernels import experts as experts_module
 from prong.kernels.experts import Gate, expert_linear
 from prong.kernels.matrix import Matrix, pack_int4
 from prong.kernels.operands import multiplies_in_fp8
-from prong.kernels.routing import Routes, combine, route
+from prong.kernels.routing import NextNorm, Routes, combine, route
 from prong.kernels.tables import TOKEN
-from tests.kernels.test_layers import DTYPES, UNTOUCHED, assert_close, noise, table_of
+from tests.kernels.test_layers import DTYPES, UNTOUCHED, assert_close, noise, rms, table_of
 from tests.kernels.test_quantised_products import CASES, random_matrix, rounded_to_fp8, staging_for
 from tests.support.gpu import ON_CARD, slow
 
@@ -145,6 +145,18 @@ def test_combine_adds_by_share_and_empties_the_lists(device, dtype):
     exact = torch.einsum("tpw,tp->tw", results.double(), routes.shares.double()) + UNTOUCHED
     assert_close(hidden[:3], exact[:3])
     assert (hidden[3] == UNTOUCHED).all() and not routes.counts.any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_combine_does_the_next_norm_too(device, dtype):
+    routes, table = routed(noise(4, 600, dtype=torch.float32, device=device), 3, 5)
+    shapes = (4, 5, 600), (4, 600), (600,)
+    results, hidden, scale = (noise(*shape, dtype=dtype, device=device) for shape in shapes)
+    alone, out = hidden.clone(), torch.full_like(hidden, UNTOUCHED)
+    combine(alone, results, routes, table)
+    combine(hidden, results, routes, table, norm=NextNorm(out, scale, 1e-5, 1.0, None))
+    assert torch.equal(hidden, alone) and (out[3] == UNTOUCHED).all()
+    assert_close(out[:3], rms(hidden[:3], scale.double() + 1))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

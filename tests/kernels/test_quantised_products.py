@@ -6,6 +6,7 @@ import torch
 from prong.kernels import operands
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix, pack_int4
+from prong.kernels.norm import rms_norm
 from prong.kernels.operands import Staging
 from prong.kernels.tables import TOKEN
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, noise, table_of
@@ -90,3 +91,18 @@ def test_inputs_are_rounded_by_token_from_sm_89_on(gpu):
         codes = staging.values[: x.numel()].view(E4M3).view(x.shape)
         found = codes.double() * staging.scales[:, None]
         assert torch.equal(found[:2], rounded_to_fp8(x[:2])) and not found[2].any()
+
+
+def test_inputs_that_their_norm_rounds_give_the_same_product(gpu):
+    hidden, scale = (
+        noise(*shape, dtype=torch.bfloat16, device=gpu) for shape in [(16, 272), (272,)]
+    )
+    matrix, _ = random_matrix(*CASES["fp8_channels"], 80, hidden.dtype, gpu)
+    table, products = table_of(TOKEN, 5, gpu), torch.zeros(2, 16, 80, device=gpu)
+    filled = operands.filled_by_norm(staging_for(hidden), hidden, matrix)
+    assert (filled is not None) == operands.multiplies_in_fp8(hidden.dtype)
+    for product, staging in zip(products, (filled, None), strict=True):
+        normed = torch.full_like(hidden, torch.nan)
+        rms_norm(normed, hidden, scale, table, 1e-5, staging=staging)
+        linear(product, normed, matrix, None, table, staging=staging or staging_for(hidden))
+    assert torch.equal(*products) and products[:, :5].all()

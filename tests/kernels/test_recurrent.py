@@ -19,7 +19,7 @@ SLOTS, ROWS, LENGTH = 8, 3, 40
 
 
 def table_for(plan, device):
-    return torch.from_numpy(StepTables({0: 64}, 64, 64).write(plan)).to(device)
+    return torch.from_numpy(StepTables({"usual": {0: 64}}, 64, 64).write(plan)[0]).to(device)
 
 
 class Layer:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prong.kernels import linear as linear_module
-from prong.kernels.launch import capability, shared_memory
+from prong.kernels.cards import card
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 from prong.kernels.operands import operands
@@ -38,7 +38,7 @@ def test_every_tile_gives_the_same_bits(gpu, monkeypatch, name, gated):
         matrix, weights = random_matrix(kind, DEPTH, group, False, height, x.dtype, gpu)
     staging = staging_for(x) if rounds else None
     _, form = operands(x, matrix, table, staging)
-    tiles = possible_tiles(gated, capability(), shared_memory(), form)
+    tiles = possible_tiles(card(), form, gated, card().shared_memory)
     assert len(tiles) > (8 if form == "plain" else 3)
 
     # Results in float32 keep every bit of the sums.

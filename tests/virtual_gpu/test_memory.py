@@ -142,6 +142,11 @@ def test_an_early_read_is_wrong_only_of_what_the_kernel_before_wrote(start_early
     assert out[0].item() == 10
 
     copy_word[(1,)](written, 8, 0)
+    weights.copy_(weights.clone())
+    start_early(out, written, 0)
+    assert out[0].item() == written[0].item()
+
+    copy_word[(1,)](written, 8, 0)
     start_early(out, written, 0)
     assert "a read, before griddepcontrol.wait" in next_fault()
 

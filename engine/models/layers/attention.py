@@ -43,7 +43,7 @@ class Attention:
         projected, qkv = stream[self._projected], stream[self._qkv]
         attended = stream[self._attended]
         keys, values, scales, slot_table = stream.cache.layer(slides, self._place)
-        stream.project(projected.flatten(1), stream.norm(self.norm), self.qkv)
+        stream.project_normed(projected.flatten(1), self.norm, self.qkv)
         rotate_and_cache(
             qkv, keys, values, stream.angles[window], self.q_norm, self.k_norm, table,
             model.norm_eps, scales, projected, model.traits.norm_offset, slides, self._rotation,
@@ -51,6 +51,7 @@ class Attention:
         attend(
             attended, qkv, keys, values, slot_table, table, stream.scratch.partials, window,
             stream.segment, scales, self.sinks, model.score_scale, slides, model.score_cap,
+            stream.height,
         )  # fmt: skip
         if model.traits.output_gate:
             gate_attended(attended, projected[:, 1 : 2 * model.heads : 2], table)

@@ -7,6 +7,7 @@ from prong.kernels.experts import Gate, expert_linear
 from prong.kernels.gates import gate_by_input
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
+from prong.kernels.operands import Staging
 from prong.kernels.routing import combine, route
 
 from ..config.experts import ExpertConfig
@@ -42,17 +43,19 @@ class _Routed:
         linear(logits, stream.normed, Matrix(self.router), self.router_bias, stream.table)
         route(logits, routes, stream.table, self._experts.renormalise, gain, scales)
 
-    def _mix(self, stream: ResidualStream, out: Tensor, residual: bool) -> None:
-        """Runs the chosen experts on `normed`, and sums their results into `out`."""
-        routes, staging, table = stream.scratch.routes, stream.scratch.staging, stream.table
+    def _results_of(self, stream: ResidualStream, staging: Staging | None) -> Tensor:
+        """Runs the chosen experts on `normed`. `staging` is for their first product."""
+        routes, table = stream.scratch.routes, stream.table
         assert routes
         gated, results = stream[self._gated], stream[self._results]
         up, down = self.gate_up, self.down
         slope, limit, shift = self._experts.gate
         gate = Gate(slope * stream.activation.slope, limit, shift, stream.activation.bend)
         expert_linear(gated, stream.normed, up.matrix, up.bias, routes, table, gate, staging)
-        expert_linear(results, gated, down.matrix, down.bias, routes, table, None, staging)
-        combine(out, results, routes, table, residual)
+        expert_linear(
+            results, gated, down.matrix, down.bias, routes, table, None, stream.scratch.staging
+        )
+        return results
 
 
 class Experts(_Routed):
@@ -63,9 +66,9 @@ class Experts(_Routed):
         self.norm = layer.norm("post_attention_layernorm")
 
     def forward(self, stream: ResidualStream) -> None:
-        stream.norm(self.norm)
+        staging = stream.norm_for(self.gate_up, self.norm)
         self._route(stream, 1.0, None)
-        self._mix(stream, stream.hidden, residual=True)
+        stream.add_routed(self._results_of(stream, staging))
 
 
 class ExpertsWithShared(_Routed):
@@ -81,7 +84,7 @@ class ExpertsWithShared(_Routed):
         gate_by_input(gated, stream.normed, self.gate, stream.table)
         stream.add(gated, self.mlp.down, None)
         self._route(stream, 1.0, None)
-        self._mix(stream, stream.hidden, residual=True)
+        stream.add_routed(self._results_of(stream, stream.scratch.staging))
 
 
 class ExpertsBesideMlp(_Routed):
@@ -96,13 +99,13 @@ class ExpertsBesideMlp(_Routed):
         self.output_norm = layer.norm("post_feedforward_layernorm_2")
 
     def forward(self, stream: ResidualStream) -> None:
-        mlp, normed, branch = self.mlp, stream.normed, stream.branch
-        assert mlp.output_norm is not None
+        mlp, normed, branch, routes = self.mlp, stream.normed, stream.branch, stream.scratch.routes
+        assert routes and mlp.output_norm is not None
         stream.project(normed, mlp.gated(stream), mlp.down)
         stream.norm(self.mlp_output_norm, normed, branch)
         stream.norm(self.router_norm)
         self._route(stream, stream.model.hidden_size**-0.5, self.expert_scales)
-        stream.norm(self.norm)
-        self._mix(stream, normed, residual=False)
+        results = self._results_of(stream, stream.norm_for(self.gate_up, self.norm))
+        combine(normed, results, routes, stream.table, residual=False)
         stream.add_normed(branch, normed, self.output_norm, None)
         stream.add_normed(stream.hidden, branch, mlp.output_norm, mlp.scalar)

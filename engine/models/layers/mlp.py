@@ -25,7 +25,7 @@ class Mlp:
 
     def gated(self, stream: ResidualStream) -> Tensor:
         """The input of `down`. It leaves x in the stream's `normed`."""
-        return stream.project(stream[self._gated], stream.norm(self.norm), self.gate_up, gated=True)
+        return stream.project_normed(stream[self._gated], self.norm, self.gate_up, gated=True)
 
     def forward(self, stream: ResidualStream) -> None:
         stream.add(self.gated(stream), self.down, self.output_norm, self.scalar)

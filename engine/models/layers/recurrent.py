@@ -56,13 +56,13 @@ class GatedDeltaNet:
         )
 
     def forward(self, stream: ResidualStream) -> None:
-        cache, table, normed = stream.cache, stream.table, stream.norm(self.norm)
+        cache, table = stream.cache, stream.table
         assert cache.recurrent and cache.side_table is not None
         histories, states = (part[self._place] for part in cache.recurrent)
         heads, rates, mixed, factors, out = (stream[each] for each in self._buffers)
         projected = Projected(heads, rates, self._head_places, self._rate_places)
-        stream.project(heads.flatten(1), normed, self.qkvz)
-        linear(rates, normed, Matrix(self.rates), None, table)
+        stream.project_normed(heads.flatten(1), self.norm, self.qkvz)
+        linear(rates, stream.normed, Matrix(self.rates), None, table)
         convolve(mixed, factors, projected, self.filters, histories, cache.side_table, table)
         delta_rule(mixed, factors, states, cache.side_table, table)
         gated_norm(out, mixed, projected, self.head_norm, table, stream.model.norm_eps)

@@ -16,8 +16,8 @@ def _always(code: str) -> Callable[[Form], str]:
 
 # Warps run in order and one at a time, so these have nothing left to do.
 _IDLE = (
-    "fence", "membar", "bar.warp", "prefetch", "nanosleep", "griddepcontrol.launch_dependents",
-    "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group",
+    "fence", "membar", "bar.warp", "prefetch", "cp.async.bulk.prefetch", "nanosleep",
+    "griddepcontrol.launch_dependents", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group",
 )  # fmt: skip
 
 # By the start of a mnemonic.

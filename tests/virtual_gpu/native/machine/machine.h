@@ -62,3 +62,6 @@ typedef struct {
 
 /* Runs a whole grid. Returns NULL, or what went wrong. One thread may call it at a time. */
 const char *run_grid(const Launch *launch);
+
+/* Says that the last grid has ended for every later one, as it has after any other work. */
+void settle_memory(void);

@@ -69,6 +69,8 @@ void close_memory(void) {
   free(tensors);
 }
 
+void settle_memory(void) { unsettled_count = 0; }
+
 static __attribute__((noinline)) Tensor *find_tensor(u64 address, u32 size) {
   for (Tensor *tensor = tensors; tensor < tensors + tensor_count; tensor++)
     if (holds(tensor->extent, address, size)) return tensor;

@@ -10,6 +10,10 @@
 #include <mutex>
 #include <vector>
 
+extern "C" {
+#include "../machine/machine.h"
+}
+
 namespace vgpu {
 
 // Guards the runtime's tables and queues. Nobody holds it while work runs.

@@ -150,7 +150,10 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, cudaM
       memcpy(target, staged.data(), size);
     };
   }
-  RETURN_IF_FAILED(submit(stream, std::move(copy)));
+  RETURN_IF_FAILED(submit(stream, [copy = std::move(copy)] {
+    settle_memory();
+    copy();
+  }));
   bool into_pageable = memory_type(target) == cudaMemoryTypeUnregistered;
   return into_pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
 }

@@ -21,6 +21,7 @@ int vgpu_torch_launches() { return torch_launches; }
 // Queues a call of `run(ticket)`, which returns 0 if it succeeded.
 cudaError_t vgpu_enqueue(cudaStream_t stream, int (*run)(long), long ticket) {
   cudaError_t result = submit(stream, [=] {
+    settle_memory();
     if (run(ticket)) report_fault("a torch operation failed");
   });
   // The caller raises this, so torch must not find it again.

@@ -3,10 +3,6 @@
 
 #include "runtime.h"
 
-extern "C" {
-#include "../machine/machine.h"
-}
-
 namespace vgpu {
 
 static std::mutex machine;
