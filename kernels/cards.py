@@ -52,6 +52,8 @@ class Tuning(NamedTuple):
     # Whether attention has a tile of its own for decoding, and one for long prompts.
     short_queries: bool
     tall_queries: bool
+    # Of a recurrent state, for one warp. With fewer, more warps hide each other's waits.
+    state_rows: int
 
 
 @functools.cache
@@ -69,7 +71,8 @@ def tuning() -> Tuning:
 @functools.cache
 def tuning_by_rule(card: Card) -> Tuning:
     is_early, has_one_tile = card.capability >= 90, rounds_by_tile(card)
-    return Tuning(int(is_early), 8 * is_early, not has_one_tile, not has_one_tile)
+    state_rows = 4 if card.multiprocessors > 100 else 8
+    return Tuning(int(is_early), 8 * is_early, not has_one_tile, not has_one_tile, state_rows)
 
 
 def rounds_by_tile(card: Card) -> bool:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .cards import tuning
 from .launch import await_inputs, launch, operation
 from .recurrent_spans import (
     CHECKPOINT,
@@ -25,7 +26,6 @@ from .recurrent_spans import (
     source_slot,
 )
 
-_ROWS_A_PROGRAM = 8
 _MOST_SPANS_AT_ONCE = 32
 
 
@@ -106,10 +106,10 @@ def delta_rule(
     """Takes what `convolve` gives, and replaces the values in `mixed` with the outputs.
     states: float32 [slots, value_heads, head_dim of values, head_dim of keys]."""
     tokens, heads, head_dim = mixed.shape
-    value_heads = factors.shape[1]
+    value_heads, rows = factors.shape[1], tuning().state_rows
     launch(
-        _delta_rule, (value_heads * head_dim // _ROWS_A_PROGRAM, min(tokens, _MOST_SPANS_AT_ONCE)),
+        _delta_rule, (value_heads * head_dim // rows, min(tokens, _MOST_SPANS_AT_ONCE)),
         mixed, factors, states, side_table, table,
         side_table.shape[1], (heads - value_heads) // 2, value_heads,
-        HEAD_DIM=head_dim, ROWS=_ROWS_A_PROGRAM, num_warps=1,
+        HEAD_DIM=head_dim, ROWS=rows, num_warps=1,
     )  # fmt: skip

@@ -13,7 +13,7 @@ from benchmarks.card.timing import median_microseconds
 from benchmarks.protocol import announce, report
 from benchmarks.shapes import SHAPES
 from prong.engine.models.network import Network
-from prong.kernels.cards import Card, Tuning, card, measured_tunings, rounds_by_tile, tuning_by_rule
+from prong.kernels.cards import Card, Tuning, card, measured_tunings, rounds_by_tile, tuning
 from prong.kernels.compile_cache import use_checked_cache
 
 # A smaller gain is within the noise.
@@ -26,29 +26,32 @@ _STEPS = {
     "prefetch_mib": _DECODING,
     "short_queries": [*_DECODING, Step(256, 700)],
     "tall_queries": [Step(1, 0, 1024), Step(1, 4096, 4096)],
+    "state_rows": [Step(32, 1000), Step(1, 0, 1024)],
 }
 _REHEARSED = [Step(2, 20)]
 
 
-def options_for(card: Card) -> dict[str, Sequence[Any]]:
+def options_for(card: Card, has_states: bool) -> dict[str, Sequence[Any]]:
     """The values of each field that the card can take."""
     options: dict[str, Sequence[Any]] = {}
     if card.capability >= 90:
         options |= {"dependent_launch": (0, 1, 2), "prefetch_mib": (0, 4, 8, 16, 32)}
     if not rounds_by_tile(card):
         options |= dict.fromkeys(("short_queries", "tall_queries"), (False, True))
-    return options
+    return options | ({"state_rows": (4, 8)} if has_states else {})
 
 
 def main(shapes: list[str], rehearsal: bool) -> None:
     use_checked_cache()
     announce("tuning")
     networks = [random_network(SHAPES[name], 1 if rehearsal else _LAYERS) for name in shapes]
-    best, found, wrong = tuning_by_rule(card()), {}, []
-    for field, values in options_for(card()).items():
+    hybrids = [network for network in networks if network.builder.model.recurrent]
+    best, found, wrong = tuning(), {}, []
+    for field, values in options_for(card(), bool(hybrids)).items():
         tunings = list(dict.fromkeys([best, *(best._replace(**{field: each}) for each in values)]))
         steps = _REHEARSED if rehearsal else _STEPS[field]
-        shares = _shares(tunings[:2] if rehearsal else tunings, networks, steps)
+        models = hybrids if field == "state_rows" else networks
+        shares = _shares(tunings[:2] if rehearsal else tunings, models, steps)
         found[field] = [[getattr(each, field), share] for each, share in shares.items()]
         wrong += [each for each, share in shares.items() if share is None]
         best = winner(shares)

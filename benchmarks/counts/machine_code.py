@@ -71,9 +71,11 @@ class Launch(NamedTuple):
 
     @property
     def is_serialised(self) -> bool:
-        """Whether ptxas says that it made each wgmma wait for the one before."""
+        """Whether ptxas says that it made a wgmma wait where the kernel did not ask it to."""
         ptx = self.kernel.asm["ptx"]
-        return "wgmma" in ptx and "serialized" in _ptxas_remarks(ptx)
+        return "wgmma" in ptx and bool(
+            re.search("serialized|wait is injected", _ptxas_remarks(ptx))
+        )
 
     @property
     def waves(self) -> float:

@@ -26,7 +26,7 @@ PROBLEM, DEFAULT, FAST, WRONG = (
     Problem(Card(90, 132), "plain", False, 16, 4096, 232448),
     *(Tile(16, columns, 64) for columns in (16, 32, 64)),
 )
-TUNING = Tuning(2, 8, True, True)
+TUNING = Tuning(2, 8, True, True, 4)
 TUNED = {
     "card": PROBLEM.card.name,
     "tuning": TUNING._asdict(),

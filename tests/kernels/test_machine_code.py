@@ -1,5 +1,8 @@
 """The machine code that ptxas makes of the benchmark shapes' kernels, with the image's Triton."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
 
 from benchmarks.counts.machine_code import recorded
@@ -66,3 +69,10 @@ def test_paging_adds_little_to_the_unmasked_loop(tmp_path):
     }
     unpaged, factor = UNPAGED[card().capability]
     assert loops.keys() == {16, 64, 128} and max(loops.values()) <= factor * unpaged, loops
+
+
+def test_a_product_that_nothing_waits_for_is_seen_as_serialised(tmp_path):
+    launch = next(each for each in launches_of(QUICK, tmp_path) if each.kernel.name == "_linear")
+    ptx = launch.kernel.asm["ptx"]
+    planted = SimpleNamespace(asm={"ptx": re.sub(r"wgmma\.wait_group.*", "", ptx)})
+    assert launch._replace(kernel=planted).is_serialised == ("wgmma" in ptx)
