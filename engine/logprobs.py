@@ -7,12 +7,13 @@ them would hold up every stream.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A token id and its logprob.
 ENTRY = Struct("<if")
 # The id of an entry that is not there: a missing alternative, or a prompt's first token.
 ABSENT = -1
+_ROWS_AT_ONCE = 128
 
 
 class TokenLogprob(NamedTuple):
@@ -53,6 +54,13 @@ class Logprobs:
         start, stop, _ = rows.indices(len(self))
         size = ENTRY.size * (1 + self.alternatives)
         return Logprobs(self.alternatives, self.packed[start * size : stop * size])
+
+    def columns(self) -> Iterator[tuple[list[int], list[Any]]]:
+        """The ids and the logprobs of its entries, for a few rows at a time."""
+        size = _ROWS_AT_ONCE * ENTRY.size * (1 + self.alternatives)
+        for start in range(0, len(self.packed), size):
+            part = memoryview(self.packed[start : start + size])
+            yield part.cast("i")[::2].tolist(), part.cast("f")[1::2].tolist()
 
     def __iter__(self) -> Iterator[TokenLogprob | None]:
         entries = ENTRY.iter_unpack(self.packed)

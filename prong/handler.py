@@ -39,8 +39,9 @@ def make_handler(
 ) -> Handler:
     """Makes the handler. That never raises, since the SDK would send the caller a traceback.
 
-    `through_queue` holds each job to the sizes that RunPod's queue carries. `preparing` counts
-    the jobs that have yet to reach the engine. Raises StartupError for a parser that Prong lacks.
+    `through_queue` holds each job to the sizes that RunPod's queue carries, and yields its chunks
+    as JSON text. `preparing` counts the jobs that have yet to reach the engine. Raises StartupError
+    for a parser that Prong lacks.
     """
     serving, preparing = serving or Serving(), preparing or Tally()
     transport = Transport.queue() if through_queue else Transport()
@@ -79,7 +80,7 @@ def make_handler(
                 async for chunk in chunks:
                     if transport.limited:
                         is_streamed = job.stream if isinstance(job, Job) else isinstance(chunk, str)
-                        payload.check_posted(chunk, is_streamed)
+                        chunk = payload.postable(chunk, is_streamed)
                     yield chunk
         except Exception as error:
             for chunk in failure_chunks(envelope, error):
@@ -137,6 +138,10 @@ def _chunks(
     writer: ChoiceWriter, deltas: list[ChoiceDelta], room: int, share: int = 2
 ) -> Iterator[list[Choice]]:
     """Chunks that fit `room`. A delta's `size` is only a guess, so each is measured."""
+    if payload.surely_fit(deltas, room):
+        if chunk := writer.write(deltas):
+            yield chunk
+        return
     for piece in payload.pieces(deltas, room // share):
         chunk = writer.write(piece)
         if share < room and payload.posted_bytes(chunk) > room:

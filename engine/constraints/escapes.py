@@ -28,16 +28,15 @@ class EscapeGuard:
                 starters[b"u"].append(token_id)
             elif b"\\u" in data:
                 starters[data[: data.index(b"\\u") + 2]].append(token_id)
-        self._tokens = tokens
+        self.backslash_ids = {at for at, data in enumerate(tokens) if data.endswith(b"\\")}
         self.probes = [start + ending for start in starters for ending in _PROBE_ENDINGS]
         self._groups = [
             (first_probe + 2 * at, start == b"u", ~mask_of(ids, len(tokens)))
             for at, (start, ids) in enumerate(starters.items())
         ]
 
-    def narrow(self, mask: TokenMask, bits: bytes, last_token: int | None) -> TokenMask:
+    def narrow(self, mask: TokenMask, bits: bytes, follows_backslash: bool) -> TokenMask:
         """`mask` less the dead ends. `bits` is the mask as llguidance gave it, with the probes."""
-        follows_backslash = last_token is not None and self._tokens[last_token].endswith(b"\\")
         for probe, needs_backslash, others in self._groups:
             is_half_open = _is_set(bits, probe) and not _is_set(bits, probe + 1)
             if is_half_open and (follows_backslash or not needs_backslash):

@@ -35,6 +35,9 @@ _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"?|(?<!\w)'(?:\\.|[^'\\])*'?|(?<= )/.*"
 # The size of new threads' stacks is one setting for the whole process.
 _stack_size_lock = Lock()
 
+# A grammar keeps so many masks, and finds each by so many of its first bytes.
+_KEPT_MASKS, _KEY_BYTES = 32, 256
+
 _Result = TypeVar("_Result")
 # The tokens taken, as (earlier, last), so that forks share them.
 _History = tuple["_History", int] | None
@@ -97,17 +100,32 @@ class Grammar:
         self, tokenizer: LLTokenizer, lark: str, text_mask: TokenMask, escapes: EscapeGuard
     ) -> None:
         check_optional_parts(lark)
-        self.escapes = escapes if "%json" in lark else None
+        self._escapes = escapes if "%json" in lark else None
         self._tokenizer = tokenizer
         self._lark = lark + _ALLOW_EVERY_SPELLING
-        self.text_mask = text_mask
+        self._text_mask = text_mask
+        self._masks: dict[tuple[bytes, bool], tuple[bytes, TokenMask]] = {}
         # Its matchers share a lexer, and llguidance waits for that without letting go of the GIL.
         self.lock = Lock()
         self.origin = self._new_matcher()
         if self.origin.is_error():
             raise ValueError(self.origin.get_error())
         # llguidance does not say: this is a lexer of a few thousand states, and the rules.
-        self.estimated_bytes = (4 << 20) + 100 * len(lark)
+        self.estimated_bytes = (4 << 20) + 100 * len(lark) + 2 * _KEPT_MASKS * text_mask.nbytes
+
+    def mask_of(self, bits: bytes, last_token: int | None) -> TokenMask:
+        """The mask for llguidance's bits. Choices in like places get one array, uploaded once."""
+        escapes = self._escapes
+        key = bits[:_KEY_BYTES], escapes is not None and last_token in escapes.backslash_ids
+        if (kept := self._masks.get(key)) is not None and kept[0] == bits:
+            return kept[1]
+        mask = np.frombuffer(bits, np.int32, len(self._text_mask)) & self._text_mask
+        if escapes is not None:
+            mask = escapes.narrow(mask, bits, follows_backslash=key[1])
+        if len(self._masks) >= _KEPT_MASKS:
+            self._masks = {}
+        self._masks[key] = bits, mask
+        return mask
 
     def start(self, field: str) -> "GrammarConstraint":
         origin = self.origin
@@ -143,27 +161,25 @@ class GrammarConstraint:
         )
 
     def advance(self, token_id: int) -> None:
-        self._run(lambda matcher: matcher.consume_token(token_id))
+        self._run(LLMatcher.consume_token, token_id)
         self._history = (self._history, token_id)
 
     def allowed(self) -> TokenMask:
-        text_mask = self._grammar.text_mask
         bits = self._time.spend(lambda: self._run(LLMatcher.compute_bitmask), self._field)
-        mask = np.frombuffer(bits, np.int32, len(text_mask)) & text_mask
-        if (escapes := self._grammar.escapes) is None:
-            return mask
-        return escapes.narrow(mask, bits, self._history[1] if self._history else None)
+        return self._grammar.mask_of(bits, self._history[1] if self._history else None)
 
     def is_complete(self) -> bool:
         return self._run(LLMatcher.is_accepting)
 
-    def _run(self, step: Callable[[LLMatcher], _Result]) -> _Result:
+    def _run(self, step: Callable[..., _Result], *arguments: int) -> _Result:
         with self._grammar.lock:
-            result = step(self._matcher)
+            result = step(self._matcher, *arguments)
+            if not self._matcher.is_error():
+                return result
             if self._has_failed() and not _PARSER_LIMIT.search(self._matcher.get_error()):
                 # Other jobs may have filled or broken the lexer.
                 self._replay_on_new_lexer()
-                result = step(self._matcher)
+                result = step(self._matcher, *arguments)
         if self._has_failed():
             cause = cause_of(self._matcher.get_error(), keep_position=False)
             raise RequestError(

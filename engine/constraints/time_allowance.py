@@ -5,9 +5,9 @@ grammar takes a second within limits that a harmless one, written a character at
 """
 
 from collections.abc import Callable
-from time import thread_time
 from typing import TypeVar
 
+from ..cpu_clock import thread_time
 from ..errors import RequestError
 
 # In seconds of this thread's CPU time, so a busy machine fails no job.

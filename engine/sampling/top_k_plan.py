@@ -4,6 +4,7 @@ Entries that the host reads come first; beams' candidates that only the device r
 from the far end.
 """
 
+import math
 from collections import defaultdict
 from itertools import accumulate, count, pairwise
 
@@ -84,7 +85,8 @@ class TopKPlan:
             sizes = _sizes(beams.wanted, MOST_WANTED)
             self._list(beams, beams.wanted, sizes, inside=True, visible=True)
         middle, sizes = self.visible, _sizes(beams.endings, beams.most_endings)
-        self._select(beams, self._list(beams, beams.endings, sizes, inside=True))
+        if any(sizes):
+            self._select(beams, self._list(beams, beams.endings, sizes, inside=True))
         self._candidates.append((beams, slice(first, middle), slice(middle, self.visible)))
 
     def _list(
@@ -137,23 +139,34 @@ class TopKPlan:
     def candidates(
         self, entries: Records, normalisers: NDArray[np.float32]
     ) -> dict[int, Candidates]:
-        def read(beams: BeamDraw, where: slice, least: float = -np.inf) -> list[Candidate]:
-            scores = entries[where]["score"]
-            listed = entries[where][(scores > -np.inf) & (scores >= least)]
-            listed["logit"] -= normalisers[beams.first_draw + listed["beam"]]
-            return list(map(Candidate._make, listed.tolist()))
+        if not self._candidates:
+            return {}
+        first = self._candidates[0][1].start
+        first_draws = np.array([beams.first_draw for beams, _, _ in self._candidates]).repeat(
+            [finishing.stop - going_on.start for _, going_on, finishing in self._candidates]
+        )
+        listed = entries[first:]
+        # An entry that is not there may name any beam.
+        logprobs = listed["logit"] - normalisers.take(first_draws + listed["beam"], mode="clip")
+        columns = (listed["score"], listed["token"], logprobs, listed["beam"])
+        rows = [*zip(*[column.tolist() for column in columns], strict=True)]
 
         found = {}
-        for beams, going_on, finishing in self._candidates:
-            if beams.wanted is None:
-                # What ranks below every next beam is outside the width.
-                least = entries[going_on]["score"].min()
-                lists = [read(beams, going_on), read(beams, finishing, least)]
-            else:
+        for beams, *parts in self._candidates:
+            going_on, finishing = (rows[part.start - first : part.stop - first] for part in parts)
+            if beams.wanted is not None:
                 # The stages' selections overlap the best of all.
-                lists = [list(dict.fromkeys(read(beams, each))) for each in (going_on, finishing)]
-            found[beams.first_draw] = Candidates(*lists)
+                going_on, finishing = [*dict.fromkeys(going_on)], [*dict.fromkeys(finishing)]
+            elif finishing:
+                # What ranks below every next beam is outside the width.
+                least = min(going_on)[0]
+                finishing = [row for row in finishing if row[0] >= least]
+            found[beams.first_draw] = Candidates(_present(going_on), _present(finishing))
         return found
+
+
+def _present(rows: list[tuple[float, int, float, int]]) -> list[Candidate]:
+    return [tuple.__new__(Candidate, row) for row in rows if row[0] > -math.inf]
 
 
 def _sizes(masks: list[TokenMask | None], most: int) -> list[int]:

@@ -50,9 +50,9 @@ class BatchBuilder(Generic[G]):
         stem = group.stem
         if stem is None or not sequences:
             return
-        if stem.computed < len(stem.tokens):
+        if stem.computed < stem.length:
             self._extend_stem(group, stem)
-            if stem.computed < len(stem.tokens):
+            if stem.computed < stem.length:
                 return
         if self._caches and not all(each.is_settled(stem) for each in self._caches):
             return
@@ -67,7 +67,7 @@ class BatchBuilder(Generic[G]):
 
     def _extend_stem(self, group: G, stem: Stem) -> None:
         start = stem.computed
-        end = min(start + self.budget_for(group), len(stem.tokens))
+        end = min(start + self.budget_for(group), stem.length)
         for each in self._caches:
             end = each.chunk_end(stem, end)
         if end == start:
@@ -106,23 +106,23 @@ class BatchBuilder(Generic[G]):
         forward, ready = self.step.forward, self.step.ready
         token_ids, shared = forward.token_ids, self._shared_with_last(stem)
         for sequence in sequences:
-            output_ids, start = sequence.output_ids, sequence.computed
-            sequence.hidden = len(token_ids)
+            output_ids, start, size = sequence.output_ids, sequence.computed, 1
+            sequence.hidden, sequence.draft = len(token_ids), NO_DRAFT
             if sequence.drawn > len(output_ids):
                 token_ids.append(STILL_ON_DEVICE)
             else:
                 token_ids.append(output_ids[-1] if output_ids else group.prompt[-1])
             page = start // PAGE_SIZE - stem.first_own_page
             forward.pages.append(sequence.pages[page])
-            sequence.draft = self._draft(group, stem, sequence) if self._longest_draft else NO_DRAFT
-            size = 1 + len(sequence.draft)
-            if size > 1:
-                token_ids += sequence.draft
-                last_page = pages_for(start + size) - stem.first_own_page
-                forward.pages += sequence.pages[page + 1 : last_page]
+            if self._longest_draft and (draft := self._draft(group, stem, sequence)):
+                sequence.draft, size = draft, 1 + len(draft)
+                token_ids += draft
+                end_page = pages_for(start + size) - stem.first_own_page
+                forward.pages += sequence.pages[page + 1 : end_page]
             forward.spans += (sequence.row, start, size, group.number, shared, group.rope_offset)
-            for each in self._caches:
-                each.add_span(forward, group, stem, sequence, range(start, start + size))
+            if self._caches:
+                for each in self._caches:
+                    each.add_span(forward, group, stem, sequence, range(start, start + size))
             shared = stem.computed
             sequence.computed = start + 1
             sequence.drawn += 1
@@ -165,7 +165,7 @@ class BatchBuilder(Generic[G]):
         last, self._last_stem = self._last_stem, stem
         if last is stem:
             return stem.computed
-        if last is None or not stem.pages or not last.pages or stem.pages[0] != last.pages[0]:
+        if last is None or stem.first_page != last.first_page or stem.first_page < 0:
             return 0
         if stem.neighbour is None or stem.neighbour[0] is not last.pages:
             # Only whole pages are shared, and one in common means that all before it are equal.

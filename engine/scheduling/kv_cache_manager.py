@@ -74,7 +74,7 @@ class KVCacheManager:
         self, group: SequenceGroup, stem: Stem, sequences: list[Sequence], headroom: int
     ) -> bool:
         """A stem that is not yet the group's holds only the pages that it found."""
-        length = len(stem.tokens)
+        length = stem.length
         own = [group.pages_needed(sequence, length) for sequence in sequences]
         pages = sum(own) - (length % PAGE_SIZE > 0 and not stem.tail_taken)
         if stem is not group.stem:
@@ -99,6 +99,7 @@ class KVCacheManager:
             return None
         self.pool.hold(stem.pages)
         stem.pages += [self.pool.take() for _ in range(pages_for(len(tokens)) - usable)]
+        stem.first_page = stem.pages[0] if stem.pages else -1
         for each in self.cache_groups:
             each.place_stem(group, stem, len(found))
         if not sequences[0].drawn and not sequences[0].index:
@@ -114,7 +115,7 @@ class KVCacheManager:
 
     def _start(self, group: SequenceGroup, stem: Stem) -> Sequence:
         sequence = group.waiting.popleft()
-        length = sequence.computed = len(stem.tokens)
+        length = sequence.computed = stem.length
         sequence.row = self._free_rows.pop()
         takes_tail = length % PAGE_SIZE > 0 and not stem.tail_taken
         sequence.contiguous = takes_tail or not length % PAGE_SIZE
@@ -152,7 +153,7 @@ class KVCacheManager:
     def release(self, group: SequenceGroup, sequence: Sequence) -> None:
         stem = group.stem
         assert stem is not None
-        sound = sequence.contiguous and not group.lockstep and stem.computed == len(stem.tokens)
+        sound = sequence.contiguous and not group.lockstep and stem.computed == stem.length
         whole = min(sequence.computed, len(group.prompt) + len(sequence.output_ids)) // PAGE_SIZE
         if self._prefix_caching and sound and whole > stem.first_own_page:
             tokens = group.prompt + sequence.output_ids

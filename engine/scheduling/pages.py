@@ -1,11 +1,12 @@
 """Who holds each page of the cache, and which pages a later prompt can find again."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from ..plan import PAGE_SIZE
+from ..plan import PAGE_SIZE, integers
+
+_PAGE_BYTES = 4 * PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:
@@ -22,9 +23,11 @@ def extend_digests(digests: list[bytes], tokens: list[int], pages: int, salt: by
 
     A digest covers its page's tokens, all before them, and the salt.
     """
-    for page in range(len(digests), pages):
-        content = array("i", tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else salt) + content).digest())
+    content = integers(tokens[len(digests) * PAGE_SIZE : pages * PAGE_SIZE]).tobytes()
+    digest = digests[-1] if digests else salt
+    for at in range(0, len(content), _PAGE_BYTES):
+        digest = hashlib.sha256(digest + content[at : at + _PAGE_BYTES]).digest()
+        digests.append(digest)
 
 
 class PagePool:

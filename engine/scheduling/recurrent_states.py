@@ -69,7 +69,7 @@ class RecurrentStateCache(CacheGroup):
         self.held[stem] = [self.pool.take(), *checkpoint]
         # Later prompts are likely to part from this one where it parted from an earlier one
         # (a common system prompt), or at its end (the next turn of a chat).
-        end = (len(stem.tokens) - _UNSETTLED_TOKENS) // PAGE_SIZE
+        end = (stem.length - _UNSETTLED_TOKENS) // PAGE_SIZE
         pages = {matched, end} if group.digests else set()
         marks = sorted(page * PAGE_SIZE for page in pages if page * PAGE_SIZE > stem.computed)
         self._progress[stem] = _Progress(checkpoint[0] if checkpoint else EMPTY_STATE, marks)
@@ -91,7 +91,7 @@ class RecurrentStateCache(CacheGroup):
         progress = self._progress[stem]
         if own is not None:
             slots = self.held[own] or self.held[stem][:1]
-            source = progress.latest if span.start == len(stem.tokens) else ROWS_LAST_STATE
+            source = progress.latest if span.start == stem.length else ROWS_LAST_STATE
             plan.state_slots.append(StateSlots(source, slots[span.stop % len(slots)]))
             return
         after = slot = 0

@@ -136,7 +136,7 @@ class Scheduler(Generic[G]):
             if group.waiting:
                 queued.append(group)
             stem = group.stem
-            if stem is None or stem.computed < len(stem.tokens):
+            if stem is None or stem.computed < stem.length:
                 small_prompt_waits |= group.call.is_small and not group.call.is_paused
                 continue
             last_position = group.last_position - stem.first_own_page * PAGE_SIZE
@@ -206,7 +206,7 @@ class Scheduler(Generic[G]):
             bisect.insort(self._resident, group, key=_first_page)
         # A stem advances once a step, with the first of its sequences.
         stem = group.stem
-        if stem and (len(admitted) == len(group.running) or stem.computed == len(stem.tokens)):
+        if stem and (len(admitted) == len(group.running) or stem.computed == stem.length):
             builder.advance(group, admitted)
 
     def _may_start(self, group: G, most: int) -> bool:
@@ -216,5 +216,5 @@ class Scheduler(Generic[G]):
         )
 
 
-def _first_page(group: SequenceGroup) -> list[int]:
-    return group.stem.pages[:1] if group.stem else []
+def _first_page(group: SequenceGroup) -> int:
+    return group.stem.first_page if group.stem else -1

@@ -82,6 +82,12 @@ class Stem:
     tail_taken: bool = False
     # The last stem that it was compared with, and how many leading positions they share.
     neighbour: tuple[list[int], int] | None = None
+    # Of `tokens` and `pages`, kept here since every step reads them. -1 if it has no page.
+    length: int = field(init=False)
+    first_page: int = -1
+
+    def __post_init__(self) -> None:
+        self.length = len(self.tokens)
 
 
 @dataclass(frozen=True, repr=False)

@@ -80,7 +80,7 @@ class SlidingWindowCache(CacheGroup):
     def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
         pages = sum(min(count, self._own_ring + 1) for count in own)
         if stem is not group.stem:
-            pages += min(pages_for(len(stem.tokens) - stem.computed), self._stem_ring)
+            pages += min(pages_for(stem.length - stem.computed), self._stem_ring)
             pages += self.pool.count_unheld(self._cached(group, stem))
         return pages + headroom <= self.pool.free
 
@@ -101,7 +101,7 @@ class SlidingWindowCache(CacheGroup):
         needed_from = self._first_needed(sequence.computed)
         self._trim(self.held[sequence], needed_from - stem.first_own_page)
         # Where there are other sequences, one may have to start again from the stem's end.
-        if group.size == 1 and stem.computed == len(stem.tokens):
+        if group.size == 1 and stem.computed == stem.length:
             self._trim(self.held[stem], needed_from)
         return self.pool.free > 0
 

@@ -1,10 +1,10 @@
 """Beam search. The device selects each step's beams and goes on; the host follows a step behind."""
 
 import bisect
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..constraints.phrases import PhraseProgress
 from ..errors import RequestError
@@ -20,7 +20,8 @@ from .prepared_request import PreparedRequest
 from .sequence_output import SequenceOutput
 
 
-class _Beam(NamedTuple):
+@dataclass(slots=True)
+class _Beam:
     output: SequenceOutput
     # The sum of its processed log-probabilities.
     total: float
@@ -31,6 +32,11 @@ class _Beam(NamedTuple):
 
 class BeamSearch(Generation):
     """One prompt's beam search, whose beams run in lockstep on a fixed set of sequences."""
+
+    __slots__ = (
+        "_beams", "_hook", "_length", "_masks", "_move", "_results", "_seats", "_sequences",
+        "_text_sent", "_tokens_sent",
+    )  # fmt: skip
 
     def __init__(self, call: Call, request: PreparedRequest, stream: bool) -> None:
         self._sequences = [Sequence(index) for index in range(request.width)]
@@ -70,12 +76,12 @@ class BeamSearch(Generation):
         sampler_config, masks = self.request.sampler_config, self._masks
         first_draw = len(plan.configs)
         length = len(self.prompt) + self._length
-        for (output, _, _, seat), mask in zip(self._beams, masks.allowed, strict=True):
-            sequence = ready[seat]
+        for beam, mask in zip(self._beams, masks.allowed, strict=True):
+            sequence = ready[beam.seat]
             if mask is not None:
                 plan.masks[len(plan.configs)] = mask
             if self._hook is not None:
-                plan.hooks[len(plan.configs)] = (self._hook, self.prompt + output.tokens)
+                plan.hooks[len(plan.configs)] = (self._hook, self.prompt + beam.output.tokens)
             plan.add_draw(sampler_config, sequence.hidden, sequence.row, length)
 
         place, totals = self._place(self._seats, self._length + 1), [b.total for b in self._beams]
@@ -105,14 +111,13 @@ class BeamSearch(Generation):
         # all do, and `leading` is left empty.
         leading = set(sorted(unfinished + finishing, key=_rank)[: self.size] if finishing else ())
         finishing = [candidate for candidate in finishing if candidate in leading]
-        children = Counter(candidate.beam for candidate in finishing + unfinished)
+        last_children = {candidate.beam: candidate for candidate in finishing + unfinished}
 
         def grow(candidate: Candidate) -> SequenceOutput:
             _, token, logprob, parent = candidate
             output = self._beams[parent].output
             # A beam's last child takes its output over.
-            children[parent] -= 1
-            if children[parent]:
+            if last_children[parent] is not candidate:
                 output = output.fork()
             output.append(token, logprob, result.top_logprobs[first_draw + parent])
             return output
@@ -136,7 +141,7 @@ class BeamSearch(Generation):
         self._beams = beams
         self._length += 1
         totals.generated_tokens += len(unfinished)
-        if not beams or self._results.is_settled(max(beam.total for beam in beams), self._length):
+        if not beams or self._results.is_settled(max([beam.total for beam in beams]), self._length):
             self._conclude()
         else:
             self._reseat()

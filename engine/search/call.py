@@ -39,7 +39,10 @@ class RunningCall(Call):
         self.unstarted = deque(requests)
         self.generations: dict[Generation, None] = {}
         self.host_cost, self.work = first.host_cost, HostWork()
-        self.takes_turns = first.host_cost is not HostCost.SLIGHT
+        # A turn ends only between two sequences, so one alone needs none.
+        self.takes_turns = self.host_cost is HostCost.UNBOUNDED or (
+            self.host_cost is HostCost.BOUNDED and len(requests) * first.width > 1
+        )
         # Its work has once outlasted its turn. From then on, that is done before a step is planned.
         self.is_slow = False
         # Not yet posted: a stream's news, or else the answers of the prompts that have ended.

@@ -107,7 +107,7 @@ class Generation(SequenceGroup, ABC):
 
     @abstractmethod
     def prepare_draws(self) -> Iterator[None]:
-        """Works out the masks of the next draws: at the start, and as the last part of `record`."""
+        """Works out the masks of the first draws. `record` does so for each later one."""
 
     @abstractmethod
     def plan_draws(self, ready: list[Any], plan: DrawPlan) -> list[Any]:

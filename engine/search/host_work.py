@@ -7,8 +7,9 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 from threading import Semaphore, Thread
-from time import monotonic, thread_time
+from time import monotonic
 
+from ..cpu_clock import thread_time
 from .generation import Generation
 
 # What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 from ..errors import RequestError
 from ..plan import FREE, DrawPlan, DrawResult, Hook
@@ -37,7 +38,7 @@ class ParallelSampling(Generation):
 
     __slots__ = (
         "_choices", "_config", "_copies", "_is_free", "_make_drafter", "_masks_ahead", "_ranked",
-        "_unfinished", "_unprepared",
+        "_unfinished",
     )  # fmt: skip
 
     def __init__(
@@ -65,7 +66,6 @@ class ParallelSampling(Generation):
         # Those that have begun, but for a stream's that have ended.
         self._choices: dict[int, _Choice] = {}
         self._masks_ahead = request.host_cost is not HostCost.SLIGHT
-        self._unprepared = choices if self._masks_ahead and request.max_tokens else []
         # A grammar and the operator's processors have state that a rejected draft would spoil.
         self._make_drafter = None if request.constraint or request.make_hook else make_drafter
 
@@ -84,16 +84,15 @@ class ParallelSampling(Generation):
 
     def prepare_draws(self) -> Iterator[None]:
         self.settle()
-        choices, self._unprepared, mask = self._unprepared, [], None
-        for choice in choices:
-            if is_later := choice is not choices[0]:
-                yield
-            if not choice.has_begun:
-                self._begin(choice)
-            # Every choice starts with the same mask.
-            if choice.output_ids or not is_later:
-                mask = self.request.filter.allowed(choice.output_ids, choice.output.constraint)
-            choice.mask = mask
+        if not (self._masks_ahead and self.max_tokens):
+            return
+        first, *others = cast(list[_Choice], [*self.waiting])
+        self._begin(first)
+        first.mask = self.request.filter.allowed([], first.output.constraint)
+        for choice in others:
+            yield
+            self._begin(choice)
+            choice.mask = first.mask
 
     def plan_draws(self, ready: list[_Choice], plan: DrawPlan) -> list[_Choice]:
         drawing = []
@@ -122,7 +121,7 @@ class ParallelSampling(Generation):
             plan.masks[first] = mask
         if choice.hook is not None:
             plan.hooks[first] = (choice.hook, self.prompt + output_ids)
-        for ahead in range(1, len(choice.draft) + 1):
+        for ahead in range(1, len(choice.draft) + 1) if choice.draft else ():
             if (mask := token_filter.allowed(output_ids + choice.draft[:ahead], None)) is not None:
                 plan.masks[first + ahead] = mask
 
@@ -154,11 +153,9 @@ class ParallelSampling(Generation):
             if output.finish_reason:
                 self._finish(choice)
             elif self._masks_ahead:
-                self._unprepared.append(choice)
+                choice.mask = self.request.filter.allowed(choice.output_ids, output.constraint)
         if not self._unfinished:
             self._conclude()
-        elif self._unprepared:
-            yield from self.prepare_draws()
 
     def _finish(self, choice: _Choice) -> None:
         self.ended.append(choice)

@@ -12,6 +12,11 @@ from ..token_mask import TokenMask, mask_of, shared
 from .bans import BadWords, ngram_ends
 
 
+@functools.lru_cache(16)
+def _eos_mask(ids: frozenset[int], vocab_size: int) -> TokenMask:
+    return shared(mask_of(list(ids), vocab_size))
+
+
 class TokenFilter:
     """A call's rules for tokens. It is made once, and `for_prompt` gives each prompt its own."""
 
@@ -38,11 +43,12 @@ class TokenFilter:
         self._ngram = params.no_repeat_ngram_size
         self._prompt = np.empty(0, np.int32)
         self._bad_words = BadWords(bad_spellings)
+        self._bans = bool(self._ngram or self._bad_words.has_longer)
         allowed, banned = params.allowed_token_ids, self._bad_words.single_tokens
         self._late = self._fixed_mask(allowed, banned)
         self._early = self._fixed_mask(allowed, banned | end_ids) if self._min_tokens else None
         # Whether a mask depends on no token before it, and whether there is no mask at all.
-        self.is_fixed = not (self._ngram or self._bad_words.has_longer or params.structure)
+        self.is_fixed = not (self._bans or params.structure)
         self.is_open = self.is_fixed and self._late is None and self._early is None
 
     def for_prompt(self, prompt: list[int]) -> "TokenFilter":
@@ -52,14 +58,16 @@ class TokenFilter:
         own._prompt = np.array(prompt, np.int32)
         return own
 
-    def _mask(self, ids: Iterable[int]) -> TokenMask:
+    def _mask(self, ids: frozenset[int]) -> TokenMask:
+        if ids <= self.eos_ids:
+            return _eos_mask(ids, self.vocab_size)
         return shared(mask_of(list(ids), self.vocab_size))
 
     def _fixed_mask(
         self, allowed: tuple[int, ...] | None, banned: frozenset[int]
     ) -> TokenMask | None:
         if allowed is not None:
-            return self._mask(set(allowed) - banned)
+            return self._mask(frozenset(allowed) - banned)
         return shared(~mask_of(list(banned), self.vocab_size)) if banned else None
 
     def allowed(
@@ -71,7 +79,7 @@ class TokenFilter:
         masks = [] if mask is None else [mask]
         if not may_end:
             masks.append(self._not_finishing)
-        if banned := self._banned_after(output_ids):
+        if self._bans and (banned := self._banned_after(output_ids)):
             masks.append(~mask_of(banned, self.vocab_size))
         if constraint is not None:
             grammar = constraint.allowed()

@@ -94,6 +94,7 @@ class Tokenizer:
             vocab_size,
         )
         self.token_bytes: Callable[[int], bytes] = self.vocabulary.__getitem__
+        self.token_text: Callable[[int], str] = cache(self.vocabulary.text)
 
     @cached_property
     def max_token_chars(self) -> int:
@@ -152,9 +153,6 @@ class Tokenizer:
         encodings += _encode(self._backend, forms[:1], "bad_words")
         distinct = dict.fromkeys(map(tuple, encodings))
         return [ids for ids in distinct if ids and max(ids) < self.vocab_size]
-
-    def token_text(self, token_id: int) -> str:
-        return self.token_bytes(token_id).decode(errors="replace")
 
     def decode(self, ids: Iterable[int]) -> str:
         """The whole text of `ids`, special tokens included."""

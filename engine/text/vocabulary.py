@@ -69,6 +69,9 @@ class Vocabulary(dict[int, bytes]):
         data = self[token_id] = self._bytes_of_piece(self._piece_of(token_id) or "")
         return data
 
+    def text(self, token_id: int) -> str:
+        return self[token_id].decode(errors="replace")
+
     @cached_property
     def by_id(self) -> list[bytes]:
         """One entry for each of the model's logits."""

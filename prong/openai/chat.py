@@ -1,15 +1,15 @@
 """`/v1/chat/completions`."""
 
-from itertools import starmap
+from collections.abc import Iterator
 from typing import Any
 
 from prong.chat_formats import CallStart, Content, Event, Reasoning
-from prong.engine.logprobs import TokenLogprob
+from prong.engine.logprobs import Logprobs
 from prong.jobs.job import parse_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.envelope import Envelope, ServedModel
 from prong.service.chat_turn import ChatTurn, prepare_turn
-from prong.service.choices import Choice, finite
+from prong.service.choices import Choice, worded_rows
 from prong.service.off_loop import parsed
 from prong.service.replies import json_list
 
@@ -51,7 +51,7 @@ class _ChatCompletion(Envelope):
         entry: dict[str, Any] = {"index": index, "delta": delta, "finish_reason": finish_reason}
         extras = self._extras(choice)
         if "logprobs" in choice:
-            rows = json_list(map(self._row, choice["logprobs"]))
+            rows = json_list(self._rows(choice["logprobs"]))
             entry["logprobs"] = {"content": rows, "refusal": None}
         elif not (delta or finish_reason or extras):
             return None
@@ -89,10 +89,14 @@ class _ChatCompletion(Envelope):
                     calls.append({"index": event.index, "function": {"arguments": event.text}})
         return delta
 
-    def _row(self, row: TokenLogprob) -> dict[str, Any]:
-        return self._token(*row[:2]) | {"top_logprobs": [*starmap(self._token, row.top)]}
+    def _rows(self, logprobs: Logprobs) -> Iterator[dict[str, Any]]:
+        for own, top in filter(None, worded_rows(logprobs, self._entries)):
+            own["top_logprobs"] = top
+            yield own
 
-    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        data = self._tokenizer.token_bytes(token_id)
-        text = data.decode(errors="replace")
-        return {"token": text, "logprob": finite(logprob), "bytes": [*data]}
+    def _entries(self, ids: list[int], values: list[float]) -> list[dict[str, Any]]:
+        text, data = self._tokenizer.token_text, self._tokenizer.token_bytes
+        return [
+            {"token": text(token_id), "logprob": value, "bytes": [*data(token_id)]}
+            for token_id, value in zip(ids, values, strict=True)
+        ]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
+from codecs import utf_8_decode
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from prong.engine.errors import RequestError
-from prong.engine.logprobs import Logprobs, TokenLogprob
+from prong.engine.logprobs import Logprobs
 from prong.engine.request import ChoiceDelta
 from prong.jobs import limits
 from prong.jobs.field_types import Many
@@ -18,7 +19,7 @@ from prong.jobs.job import Job, PromptField, parse_job
 from prong.openai.envelope import Envelope, ServedModel
 from prong.openai.fields import CallFields, only
 from prong.service.answer_limits import Wording
-from prong.service.choices import Choice, finite
+from prong.service.choices import Choice, worded_rows
 from prong.service.off_loop import off_loop, parsed
 from prong.service.prepare_job import prepare_async
 from prong.service.replies import json_list
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 _OPENAI_MAX_TOKENS = 16
 # The least that a logprob takes here, as a share of its native size.
 _LOGPROB_SHARE = 0.15
+
+# A token's id, its spelling and its logprob.
+_Entry = tuple[int, str, float]
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -134,28 +138,33 @@ class _LogprobColumns:
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], echo_chars: int, skip_special: bool
     ) -> None:
-        self._bytes = tokenizer.token_bytes
+        self._bytes, self._text = tokenizer.token_bytes, tokenizer.token_text
         self._prompt = prompt
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""
         # Below zero by what the tokenizer put before the echoed text: a BOS, a space.
         prompt_text = b"".join(map(self._bytes, prompt)).decode(errors="replace")
         self._offset = echo_chars - len(prompt_text)
 
     def write(self, prompt_rows: Logprobs, rows: Logprobs) -> dict[str, Any]:
-        tokens, logprobs, offsets = [], [], []
+        tokens: list[str] = []
+        logprobs: list[float | None] = []
+        offsets: list[int] = []
 
-        def read(at: int, row: TokenLogprob | None) -> dict[str, float] | None:
-            """Adds to the other columns, and returns the row's entry in the largest."""
-            token_id = row.token_id if row else self._prompt[0]
-            tokens.append(self._spell(token_id))
-            logprobs.append(finite(row.logprob) if row else None)
-            offsets.append(max(self._offset, 0))
-            if at < 0 or token_id not in self._skipped:
-                self._offset += len(self._decoder.decode(self._bytes(token_id)))
-            return self._top(row) if row else None
+        def read(part: Logprobs, skipped: frozenset[int]) -> Iterator[dict[str, float] | None]:
+            """Adds to the other columns, and yields each row's entry in the largest."""
+            for row in worded_rows(part, self._entries):
+                token_id, token, logprob = row[0] if row else self._first_entry()
+                tokens.append(token)
+                logprobs.append(logprob)
+                offsets.append(max(self._offset, 0))
+                if token_id not in skipped:
+                    data = self._unfinished + self._bytes(token_id)
+                    text, finished = utf_8_decode(data, "replace", False)
+                    self._offset, self._unfinished = self._offset + len(text), data[finished:]
+                yield _top(*row) if row else None
 
-        tops = json_list(map(read, count(-len(prompt_rows)), chain(prompt_rows, rows)))
+        tops = json_list(chain(read(prompt_rows, frozenset()), read(rows, self._skipped)))
         return {
             "tokens": tokens,
             "token_logprobs": logprobs,
@@ -163,12 +172,17 @@ class _LogprobColumns:
             "text_offset": offsets,
         }
 
-    def _top(self, row: TokenLogprob) -> dict[str, float]:
-        """With the chosen token, as OpenAI has it. Of two spelled alike, the likelier stays."""
-        top: dict[str, float] = {}
-        for token_id, logprob in (*row.top, row[:2]):
-            top.setdefault(self._spell(token_id), finite(logprob))
-        return top
+    def _first_entry(self) -> tuple[int, str, None]:
+        return self._prompt[0], self._spell(self._prompt[0]), None
+
+    def _entries(self, ids: list[int], values: list[float]) -> list[_Entry]:
+        texts = [*map(self._text, ids)]
+        if "\ufffd" in "".join(texts):
+            texts = [
+                self._spell(each) if "\ufffd" in text else text
+                for each, text in zip(ids, texts, strict=True)
+            ]
+        return [*zip(ids, texts, values, strict=True)]
 
     def _spell(self, token_id: int) -> str:
         data = self._bytes(token_id)
@@ -177,3 +191,12 @@ class _LogprobColumns:
         except UnicodeDecodeError:
             # OpenAI's spelling, which keeps parts of characters apart as keys.
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _top(own: _Entry, alternatives: list[_Entry]) -> dict[str, float]:
+    """With the chosen token, as OpenAI has it. Of two spelled alike, the likelier stays."""
+    top: dict[str, float] = {}
+    for _, token, logprob in (*alternatives, own):
+        if token not in top:
+            top[token] = logprob
+    return top

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
-from typing import TYPE_CHECKING, Any, Required, TypedDict
+from typing import TYPE_CHECKING, Any, Required, TypedDict, TypeVar
 
-from prong.engine.logprobs import Logprobs
+from prong.engine.logprobs import ABSENT, Logprobs
 from prong.engine.request import ChoiceDelta
 
 if TYPE_CHECKING:
@@ -39,6 +38,8 @@ _IMPOSSIBLE = -9999.0
 # Writing more than this, by `ChoiceDelta.size`, would hold up the other jobs' streams.
 QUICK_BYTES = 300_000
 
+_Entry = TypeVar("_Entry")
+
 
 class ChoiceWriter:
     """Turns one job's deltas into native choices."""
@@ -68,7 +69,9 @@ class ChoiceWriter:
 
     def _says_anything(self, delta: ChoiceDelta) -> bool:
         ids = self._return_token_ids and delta.token_ids
-        return any((delta.text, delta.finish_reason, delta.logprobs, delta.prompt_logprobs, ids))
+        return bool(
+            delta.text or delta.finish_reason or delta.logprobs or delta.prompt_logprobs or ids
+        )
 
     def _choice(self, delta: ChoiceDelta) -> Choice:
         request = self._requests[delta.index // self._n]
@@ -96,14 +99,40 @@ class ChoiceWriter:
         return choice
 
 
+def worded_rows(
+    logprobs: Logprobs, word: Callable[[list[int], list[float]], list[_Entry]]
+) -> Iterator[tuple[_Entry, list[_Entry]] | None]:
+    """Each row's own entry and its alternatives. `word` makes many entries at once, of their ids
+    and finite logprobs."""
+    width = 1 + logprobs.alternatives
+    for ids, values in logprobs.columns():
+        if not math.isfinite(sum(values)):
+            values = [*map(finite, values)]
+        if ABSENT not in ids:
+            entries = word(ids, values)
+            for at in range(0, len(ids), width):
+                yield entries[at], entries[at + 1 : at + width]
+            continue
+        for at in range(0, len(ids), width):
+            # Those that are absent come last.
+            end = at + width - ids[at : at + width].count(ABSENT)
+            entries = word(ids[at:end], values[at:end])
+            yield (entries[0], entries[1:]) if entries else None
+
+
 def native_rows(
     logprobs: Logprobs, token_text: Callable[[int], str]
 ) -> Iterator[dict[str, Any] | None]:
-    def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        return {"token_id": token_id, "token": token_text(token_id), "logprob": finite(logprob)}
+    def word(ids: list[int], values: list[float]) -> list[dict[str, Any]]:
+        return [
+            {"token_id": token_id, "token": text, "logprob": value}
+            for token_id, text, value in zip(ids, map(token_text, ids), values, strict=True)
+        ]
 
-    for row in logprobs:
-        yield None if row is None else entry(*row[:2]) | {"top": [*starmap(entry, row.top)]}
+    for row in worded_rows(logprobs, word):
+        if row is not None:
+            row[0]["top"] = row[1]
+        yield row[0] if row else None
 
 
 def finite(logprob: float) -> float:

@@ -11,6 +11,8 @@ from prong.jobs import limits
 
 _WRAPPER_BYTES = len('{"output":[]}')
 CHUNK_ROOM = limits.MAX_CHUNK_BYTES - _WRAPPER_BYTES
+# The bytes that one character can take in JSON.
+_MOST_ESCAPED = len(r"\u0000")
 
 
 def posted_bytes(value: Any) -> int:
@@ -23,11 +25,16 @@ def result_room() -> int:
     return limits.MAX_RESULT_BYTES - _WRAPPER_BYTES
 
 
-def check_posted(chunk: Any, is_streamed: bool) -> None:
-    """Raises RequestError for a whole answer, or a chunk that cannot be cut, that is too large."""
-    if posted_bytes(chunk) > (CHUNK_ROOM if is_streamed else result_room()):
+def postable(chunk: Any, is_streamed: bool) -> orjson.Fragment:
+    """A chunk as JSON text, which the queue need not write again.
+
+    Raises RequestError for a whole answer, or a chunk that cannot be cut, that is too large.
+    """
+    text = orjson.dumps(chunk)
+    if len(text) + len(",") > (CHUNK_ROOM if is_streamed else result_room()):
         problem = too_large("one chunk would pass RunPod's limit", limits.MAX_CHUNK_BYTES)
         raise RequestError("output", problem if is_streamed else result_problem())
+    return orjson.Fragment(text)
 
 
 def result_problem() -> str:
@@ -36,6 +43,15 @@ def result_problem() -> str:
 
 def too_large(problem: str, limit: int) -> str:
     return f"{problem} of {limit // 10**6} MB; lower n, max_tokens, logprobs or prompt_logprobs"
+
+
+def surely_fit(deltas: list[ChoiceDelta], room: int) -> bool:
+    """Whether their native chunk needs no measuring. Nothing bounds a logprob's token's text."""
+    for delta in deltas:
+        if delta.logprobs or delta.prompt_logprobs or delta.finish_reason:
+            return False
+        room -= _MOST_ESCAPED * delta.size
+    return room >= 0
 
 
 def pieces(deltas: Iterable[ChoiceDelta], room: int) -> Iterator[list[ChoiceDelta]]:

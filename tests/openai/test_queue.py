@@ -76,7 +76,7 @@ def test_worker_vllms_output_wraps_the_native_choices(worker, native):
 def scripted_yields(job_input, **serving):
     async def run():
         handler = make_handler(ScriptedEngine(), Serving(**serving), through_queue=True)
-        return [chunk async for chunk in handler({"input": job_input})]
+        return [orjson.loads(orjson.dumps(chunk)) async for chunk in handler({"input": job_input})]
 
     return asyncio.run(run())
 
