@@ -64,3 +64,63 @@ PROMPTS = {
         "Suggest a plan for a rainy weekend with two small children.",
     ],
 }
+
+_RECIPE = """\
+Heat the oven to 180 degrees. Rub 100 grams of butter into 200 grams of flour until it looks like \
+crumbs, then stir in the sugar and a pinch of salt. Slice four pears into a dish, scatter the \
+mixture over them, and bake for half an hour, or until the top is golden. Let it stand for ten \
+minutes before serving."""
+
+_QUERY = """\
+SELECT v.name, COUNT(t.id) AS trips, SUM(t.distance) AS total_distance
+FROM vehicles AS v
+JOIN trips AS t ON t.vehicle_id = v.id
+WHERE t.started_at >= '2021-01-01' AND v.retired = FALSE
+GROUP BY v.name
+HAVING COUNT(t.id) > 10
+ORDER BY total_distance DESC;"""
+
+_EMAIL = """\
+Hi Tomas, thanks for sending the drawings so quickly. I has looked at both versions, and I prefer \
+the one with the wider stairs. Could you tells me what it would cost to move the kitchen window? \
+We is away until the ninth, but you can reach me by phone at any time. Best wishes, Ingrid"""
+
+_TIMETABLE = """\
+The 07:15 ferry calls at Skerry Point and reaches Holm at 08:40. The 09:30 ferry sails direct and \
+reaches Holm at 10:25. The 13:05 ferry calls at Skerry Point and Little Ness, and reaches Holm at \
+14:55. The 17:45 ferry sails direct and reaches Holm at 18:40."""
+
+_REVIEW = """\
+We stayed three nights in May. The room was bright and the bed was very comfortable. Breakfast was \
+cold by the time it reached us. The staff lent us bicycles without being asked. The lift was out \
+of order for our whole stay. The garden is a lovely place to read in the evening."""
+
+_CONFIG = """\
+[database]
+host = db.internal
+port = 5432
+pool_size = 20
+
+[cache]
+host = cache.internal
+port = 6379
+expiry_seconds = 300"""
+
+# Model-written too, once the drafter was settled. Choose nothing by these.
+UNTUNED_PROMPTS = {
+    "editing": [
+        f"Write this recipe out again, with apples in place of pears.\n\n{_RECIPE}",
+        f"Change the year in this query to 2023, and show the whole query.\n\n{_QUERY}",
+        f"Correct the grammar of this email.\n\n{_EMAIL}",
+    ],
+    "extraction": [
+        f"{_TIMETABLE}\n\nMake a table of each ferry's departure, stops and arrival.",
+        f"{_REVIEW}\n\nList the complaints in this review, in the guest's own words.",
+        f"{_CONFIG}\n\nConvert these settings to JSON.",
+    ],
+    "open_ended": [
+        "Describe a market town at dawn, as a baker would see it.",
+        "How do migrating birds find their way?",
+        "Give some advice to someone who is starting to learn the violin at forty.",
+    ],
+}

@@ -1,14 +1,18 @@
-"""Greedy chats, one at a time, with speculation on and off."""
+"""Greedy chats, one at a time, with speculation on and off.
+
+All the prompts are model-written. The drafter was tuned on those whose kind is not "untuned".
+"""
 
 from functools import partial
 
 from benchmarks.client import Client
 from benchmarks.comparison import best_of, print_results, read_arguments
-from benchmarks.prompts import PROMPTS
+from benchmarks.prompts import PROMPTS, UNTUNED_PROMPTS
 from benchmarks.workloads import Job
 
 # Small, so that two engines fit on one device. A repeat must not find its prompt cached.
 _SETTINGS = {"kv_cache_tokens": 8192, "enable_prefix_caching": False}
+_KINDS = PROMPTS | {f"untuned_{kind}": prompts for kind, prompts in UNTUNED_PROMPTS.items()}
 
 
 def main() -> None:
@@ -16,7 +20,7 @@ def main() -> None:
     fields = {"max_tokens": arguments.tokens, "temperature": 0, "return_token_ids": True}
     with Client(speculation=True, **_SETTINGS) as on, Client(speculation=False, **_SETTINGS) as off:
         cases = {}
-        for kind, prompts in PROMPTS.items():
+        for kind, prompts in _KINDS.items():
             jobs = [{"prompt": prompt, "apply_chat_template": True, **fields} for prompt in prompts]
             rivals = {"on": partial(_run, on, jobs), "off": partial(_run, off, jobs)}
             fast, plain = best_of(arguments.repeats, rivals).values()

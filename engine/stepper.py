@@ -9,7 +9,7 @@ from .device.memory import is_out_of_memory, release_spare_memory
 from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from .execution.runner import Runner
 from .output_stream import OutputStream, Waiter, wake
-from .plan import BeamMove, DrawPlan
+from .plan import BeamMove, DrawPlan, DrawResult
 from .sampling.sampler import PendingDraws
 from .scheduling.batch_builder import Step
 from .scheduling.scheduler import Scheduler
@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 _MOST_RETRIES = 8
 # Calls are measured against their output limits once in this many steps.
 _STEPS_A_MEASURE = 16
+# A sequence whose drafts are read before the next step is planned saves about this share of its
+# steps. The device then waits for the host, which pays only if the host's share is smaller.
+_SAVED_BY_READING = 0.2
 
 
 @dataclass(slots=True)
@@ -45,7 +48,7 @@ class _InFlight:
 class Stepper:
     """Takes calls through steps. `turn_s` is the host's time that a step gives each call.
 
-    Unless the device `overlaps` its work with the host's, drafts gain by being read at once.
+    `overlaps` says whether the device works while the host does, as a GPU does.
     """
 
     def __init__(
@@ -63,6 +66,8 @@ class Stepper:
         self._waiters: list[Waiter | None] = []
         self._moves: list[BeamMove] = []
         self._retries = 0
+        # When the last step was read, and the share of its time that was not spent waiting for it.
+        self._read_at, self._host_share = 0.0, 1.0
 
     @property
     def busy(self) -> bool:
@@ -148,7 +153,7 @@ class Stepper:
             self._end(largest.call, InternalError("worker", problem))
 
     def _draw(self, step: Step[Generation]) -> None:
-        plan, flight = DrawPlan(), _InFlight(blocks_planning=step.has_drafts and not self._overlaps)
+        plan, flight = DrawPlan(), _InFlight(blocks_planning=self._pays_to_read_first(step))
         for generation, positions, first_token in step.scored:
             if not generation.done:
                 flight.scored.append((generation, positions, len(plan.configs)))
@@ -174,12 +179,24 @@ class Stepper:
             flight.draws = self.runner.sampler.launch(plan)
         self._in_flight = flight
 
+    def _pays_to_read_first(self, step: Step[Generation]) -> bool:
+        if not (step.drafting and self._overlaps):
+            return step.drafting > 0
+        running = self.scheduler.cache_manager.running
+        return self._host_share * running < _SAVED_BY_READING * step.drafting
+
+    def _read(self, draws: PendingDraws) -> DrawResult:
+        began, result, now = monotonic(), draws.result(), monotonic()
+        self._host_share = (began - self._read_at) / max(now - self._read_at, 1e-9)
+        self._read_at = now
+        return result
+
     def _record(self) -> Collection[RunningCall]:
         """Reads the step in flight. Returns the calls for which that has left work."""
         flight, self._in_flight = self._in_flight, _InFlight()
         if flight.draws is None:
             return ()
-        result, working = flight.draws.result(), {}
+        result, working = self._read(flight.draws), {}
         for generation, positions, first_draw in flight.scored:
             if generation in (call := generation.call).generations:
                 try:

@@ -37,7 +37,7 @@ _POST_S = 0.03
 _FIELDS = {"name": {"type": "string"}, "count": {"type": "integer"}, "sold": {"type": "boolean"}}
 _ITEM = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
 # No answer is short enough to end before its limit.
-_SCHEMA = {"type": "array", "items": _ITEM | {"additionalProperties": False}, "minItems": 20}
+_SCHEMA = {"type": "array", "items": _ITEM | {"additionalProperties": False}, "minItems": 40}
 _KINDS: dict[str, Job] = {
     "plain": {},
     "stream": {},
@@ -46,7 +46,7 @@ _KINDS: dict[str, Job] = {
 }
 CASES = {
     f"{kind}_{jobs}": Workload(
-        jobs, jobs, (64, 64), (128, 128), {"temperature": 0.85, **fields}, stream=kind == "stream"
+        jobs, jobs, (64, 64), (256, 256), {"temperature": 0.85, **fields}, stream=kind == "stream"
     )
     for jobs in (256, 1024)
     for kind, fields in _KINDS.items()

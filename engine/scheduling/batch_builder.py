@@ -25,7 +25,8 @@ class Step(Generic[G]):
     scored: list[tuple[G, range, int]] = field(default_factory=list)
     # The sequences that draw.
     ready: dict[G, list[Sequence]] = field(default_factory=dict)
-    has_drafts: bool = False
+    # How many of them have a draft.
+    drafting: int = 0
 
 
 class BatchBuilder(Generic[G]):
@@ -116,6 +117,7 @@ class BatchBuilder(Generic[G]):
             forward.pages.append(sequence.pages[page])
             if self._longest_draft and (draft := self._draft(group, stem, sequence)):
                 sequence.draft, size = draft, 1 + len(draft)
+                self.step.drafting += 1
                 token_ids += draft
                 end_page = pages_for(start + size) - stem.first_own_page
                 forward.pages += sequence.pages[page + 1 : end_page]
@@ -144,7 +146,6 @@ class BatchBuilder(Generic[G]):
         if draft:
             del draft[self._room_for(len(draft), group, stem, sequence) :]
             self._budget -= len(draft)
-            self.step.has_drafts = True
         return draft
 
     def _room_for(self, count: int, group: G, stem: Stem, sequence: Sequence) -> int:

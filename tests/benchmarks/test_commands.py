@@ -84,7 +84,8 @@ def test_transformers_is_timed_on_the_same_answer(cases):
 
 def test_speculation_is_timed_on_the_same_answers(cases):
     results = cases(speculation)
-    assert set(results) == {"editing", "extraction", "open_ended"}
+    kinds = ["editing", "extraction", "open_ended"]
+    assert list(results) == kinds + [f"untuned_{kind}" for kind in kinds]
     for case in results.values():
         assert case["same_tokens"]
         assert 0 <= case["accepted_tokens"] <= case["drafted_tokens"]

@@ -190,8 +190,8 @@ def test_masks_biases_and_penalties(device):
 
 def test_kernel_and_twin_draw_the_same_tokens(gpu):
     def tokens(device):
-        bench = Bench(logits_of("normal", 5000).expand(16, -1), device)
-        return bench.draw([SamplerConfig(temperature=1.5)] * 16, length=9, key=-(2**62) - 5).tokens
+        bench = Bench(logits_of("normal", 5000).expand(15, -1), device)
+        return bench.draw([SamplerConfig(temperature=1.5)] * 15, length=9, key=-(2**62) - 5).tokens
 
     from_twin = tokens(torch.device("cpu"))
     assert tokens(gpu) == from_twin

@@ -55,6 +55,8 @@ def test_random_ids_read_as_transformers_decodes_them(pair, skip):
         ids = rng.choices(pool, k=10)
         expected = reference.decode(ids, skip_special_tokens=skip)
         assert generate(start(ours, skip=skip), ids) == expected
+        text, cut = start(ours, skip=skip), rng.randrange(11)
+        assert text.push_all(ids[:cut]) + text.push_all(ids[cut:]) + text.flush() == expected
 
 
 def expected_releases(tokenizer, ids, stops, skip, include, min_tokens):
