@@ -5,7 +5,7 @@ from typing import Self
 
 from prong.service.tally import Tally
 
-_LEAST_INTERVAL_S, _MOST_INTERVAL_S = 0.004, 0.1
+_MOST_INTERVAL_S = 0.1
 
 
 @dataclass
@@ -34,5 +34,4 @@ class Transport:
 
     def interval_s(self) -> float:
         """The time that a stream should now leave between two chunks."""
-        interval_s = min(self.streams.count / self.chunks_per_s, _MOST_INTERVAL_S)
-        return interval_s if interval_s > _LEAST_INTERVAL_S else 0.0
+        return min(self.streams.count / self.chunks_per_s, _MOST_INTERVAL_S)

@@ -106,14 +106,14 @@ def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
     assert chunks[-1].endswith("data: [DONE]\n\n")
 
 
-def test_tokens_gather_only_when_many_streams_are_open():
+def test_tokens_gather_for_longer_as_more_streams_are_open():
     transport = Transport.queue()
     with ExitStack() as stack:
         intervals = {}
         for count in range(1, 501):
             stack.enter_context(transport.streams)
             intervals[count] = transport.interval_s()
-    assert [intervals[count] for count in (1, 10, 500)] == pytest.approx([0, 0.02, 0.1])
+    assert [intervals[count] for count in (1, 10, 500)] == pytest.approx([0.002, 0.02, 0.1])
     assert transport.interval_s() == 0
 
 
