@@ -9,7 +9,7 @@ import torch
 from prong.kernels.attention_tiles import Height, heights_for
 
 from ..device.graphs import Capture, Graphs, bucket, buckets
-from ..device.transfer import clear_table, to_device, upload
+from ..device.transfer import Uploader, clear_table, to_device
 from ..models.config.description import ModelDescription
 from ..models.decoder import Decoder
 from ..models.network import Network
@@ -38,6 +38,7 @@ class PlanUploader:
 
     def __init__(self, model: ModelDescription, capacity: Capacity, buffers: Buffers) -> None:
         self._table, self._cache = buffers.table, buffers.cache
+        self._upload = Uploader(buffers.table)
         self._capacity, self._hidden = capacity, buffers.scratch.buffers["hidden"]
         self._tiles = {height: tile_sizes(model, height) for height in get_args(Height)}
 
@@ -58,7 +59,7 @@ class PlanUploader:
         if not plan.token_ids:
             return "usual"
         table, height = self._tables.write(plan)
-        upload(table, self._table)
+        self._upload(table)
         return height
 
     def _fill(self, fill: RowFill) -> None:

@@ -1,7 +1,9 @@
 """Runs a step's draws through one chain of processors, a bounded run of them at a time."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +17,7 @@ from prong.kernels.top_entries import top_entries
 from prong.kernels.truncate import truncate
 
 from ..device.graphs import Graphs, bucket, buckets
-from ..device.transfer import Fence, clear_table, download, to_device, upload
+from ..device.transfer import Fence, Mirror, Uploader, clear_table, download, to_device
 from ..errors import BrokenLogitsError, RequestError
 from ..models.decoder import Scorer
 from ..plan import BeamMove, BeamRows, DrawPlan, DrawResult
@@ -49,15 +51,15 @@ class PendingDraws:
     """A step's draws, queued on the device. `result` waits for them and reads them."""
 
     fence: Fence
-    outcomes: list[Tensor]
-    entries: Tensor | None
+    outcomes: list[Records]
+    entries: Records | None
     top_k: TopKPlan
     failures: dict[int, RequestError]
     hooked: frozenset[int]
 
     def result(self) -> DrawResult:
         self.fence.wait()
-        outcomes = np.frombuffer(b"".join([run.numpy().data for run in self.outcomes]), OUTCOME)
+        outcomes = np.frombuffer(b"".join([run.data for run in self.outcomes]), OUTCOME)
         tokens, normalisers = outcomes["token"].tolist(), outcomes["normaliser"]
         if BROKEN_LOGITS in tokens or not math.isfinite(sum(normalisers.tolist())):
             normalisers = self._find_failures(tokens, normalisers)
@@ -66,7 +68,7 @@ class PendingDraws:
         logprobs = (outcomes["logit"] - normalisers).tolist()
         result = DrawResult(tokens, logprobs, [b""] * len(tokens), self.failures, {})
         if self.entries is not None:
-            entries = self.entries.numpy().view(ENTRY)[:, 0]
+            entries = self.entries.view(ENTRY)[:, 0]
             result.top_logprobs = self.top_k.top_logprobs(entries, normalisers)
             result.candidates = self.top_k.candidates(entries, normalisers)
         return result
@@ -89,7 +91,10 @@ class Sampler:
     def __init__(self, decoder: Scorer, buffers: SamplingBuffers, graphs: Graphs) -> None:
         self._decoder, self._buffers, self._graphs = decoder, buffers, graphs
         self._run_length, self._vocab_size = buffers.counts.shape
-        self._device = buffers.table.device
+        self._device, self._upload = buffers.table.device, Uploader(buffers.table)
+        # A step's draws are read before the next are queued, so each run's mirror serves them all.
+        self._outcomes: dict[int, Mirror] = defaultdict(partial(Mirror, buffers.outcomes))
+        self._entries = Mirror(buffers.entries)
 
     def load_kernels(self) -> None:
         buffers = self._buffers
@@ -103,18 +108,18 @@ class Sampler:
     def launch(self, plan: DrawPlan) -> PendingDraws:
         buffers, length = self._buffers, self._run_length
         top_k = TopKPlan(plan, len(buffers.entries), self._vocab_size, length)
-        outcomes: list[Tensor] = []
+        outcomes: list[Records] = []
         failures: dict[int, RequestError] = {}
         for start in range(0, len(plan.configs), length):
             run = range(start, min(start + length, len(plan.configs)))
             self._launch_run(plan, run, top_k, failures)
-            outcomes.append(download(buffers.outcomes[: len(run)]))
+            outcomes.append(self._outcomes[start].download(len(run)))
         if top_k.selections:
             table = to_device(beam_table(top_k.groups, top_k.selections), self._device)
             top_entries(buffers.entries, None, buffers.shortlists[: len(top_k.selections)], table)
             if top_k.groups:
                 self._follow(buffers.entries, table, len(top_k.groups))
-        entries = download(buffers.entries[: top_k.visible]) if top_k.visible else None
+        entries = self._entries.download(top_k.visible) if top_k.visible else None
         hooked = frozenset(plan.hooks)
         return PendingDraws(Fence(self._device), outcomes, entries, top_k, failures, hooked)
 
@@ -124,7 +129,7 @@ class Sampler:
         length = self._run_length
         own_requests = top_k.of_run[run.start // length]
         table, scores_rows = write_draw_table(plan, run, own_requests, length)
-        upload(table, self._buffers.table)
+        self._upload(table)
         draws = bucket(len(run), length)
         self._graphs.run(("score", draws), lambda: self._score(draws))
         if hooked := [draw for draw in plan.hooks if draw in run]:
