@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from benchmarks.quantised import quantised, quantization_config
 from benchmarks.shapes import SHAPES, Shape
 
 _EOS = "<|endoftext|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}assistant:"
+)
 
 
 def model_config(shape: Shape) -> Any:
@@ -71,14 +75,13 @@ def write_model(shape: Shape, folder: Path) -> None:
 
 
 def _write_tokenizer(vocab: int, folder: Path) -> None:
-    """Byte-level, with a four-letter word for every other id, so decoding has its usual cost."""
-    words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
+    """Qwen's kind, with a merge for each short word, so that it has the usual costs."""
+    letters = (itertools.product(string.ascii_lowercase, repeat=count) for count in range(1, 5))
+    words = ("Ġ" + "".join(word) for word in itertools.chain(*letters))
     pieces = itertools.chain([_EOS], sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(pieces, range(vocab), strict=False)), merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_EOS)
-    wrapped.save_pretrained(folder)
+    ids = dict(zip(pieces, range(vocab), strict=False))
+    merges = [(piece[:-1], piece[-1]) for piece in ids if piece[0] == "Ġ" != piece]
+    transformers.Qwen2Tokenizer(ids, merges, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
 
 
 if __name__ == "__main__":
