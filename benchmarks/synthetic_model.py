@@ -71,10 +71,10 @@ def write_model(shape: Shape, folder: Path) -> None:
         tensors = quantised(model.state_dict(), shape.bits)
         model.config.quantization_config = quantization_config(shape.bits)
     model.save_pretrained(folder, state_dict=tensors, max_shard_size="4GB")
-    _write_tokenizer(shape.vocab, folder)
+    write_tokenizer(shape.vocab, folder)
 
 
-def _write_tokenizer(vocab: int, folder: Path) -> None:
+def write_tokenizer(vocab: int, folder: Path) -> None:
     """Qwen's kind, with a merge for each short word, so that it has the usual costs."""
     letters = (itertools.product(string.ascii_lowercase, repeat=count) for count in range(1, 5))
     words = ("Ġ" + "".join(word) for word in itertools.chain(*letters))
