@@ -2,8 +2,10 @@
 
 transformers decides what the tokenizer is, and applies chat templates. Beside torch it takes
 seconds to import, so a worker keeps it in a side process and holds only the finished backend.
+Where the folder's files say all that there is to say, only chats wait for that process.
 """
 
+import gc
 import json
 import os
 import sys
@@ -22,6 +24,7 @@ from ..errors import InternalError, RequestError, StartupError
 from . import long_text
 from .chat import ChatTemplate
 from .chat_repairs import Messages
+from .plain_tokenizer import read_plain_tokenizer
 from .side_process import OverdueError, ProcessDiedError, SideProcess
 from .verbatim import verbatim_encoder
 from .vocabulary import Vocabulary
@@ -46,6 +49,11 @@ def start_transformers() -> SideProcess | None:
     return None if "transformers" in sys.modules else SideProcess(_warm_up, _HEAVY_PACKAGES)
 
 
+def link_backend() -> None:
+    """Makes the backend find its system calls, which it cannot while a library is being loaded."""
+    tokenizers.Tokenizer(tokenizers.models.BPE())
+
+
 class Tokenizer:
     """A model's thread-safe tokenizer and chat template. `vocab_size` is the logits' width.
 
@@ -61,21 +69,15 @@ class Tokenizer:
         name: str | None = None,
         process: SideProcess | None = None,
     ) -> None:
-        source = (folder.absolute(), name, chat_template)
         self._process = process
-        self._render: Callable[[Messages, dict[str, Any]], str]
+        source = _Source(folder.absolute(), name, chat_template)
         try:
-            if process:
-                parts = process.call(_kept_parts, source)
-                self._render = partial(_render_beside, process, source)
-            else:
-                pretrained = _Pretrained(*source)
-                parts, self._render = pretrained.parts(), pretrained.chat.render
+            parts, self._render = _open_beside(process, source) if process else _open_here(source)
         except ProcessDiedError:
             raise StartupError(
                 f"transformers crashed on the tokenizer in {folder}: see the log above"
             ) from None
-        self._backend = tokenizers.Tokenizer.from_str(parts.backend)
+        self._backend = parts.backend
         self._backend.encode_special_tokens = parts.splits_special_tokens
         self._bos_id = parts.bos_id
         self.chat_template = parts.chat_template
@@ -178,52 +180,127 @@ class Tokenizer:
 
 
 class _Parts(NamedTuple):
-    # Not the folder's tokenizer.json: transformers rebuilds some pipelines.
-    backend: str
+    # Not always the folder's tokenizer.json: transformers rebuilds some pipelines.
+    backend: Any
     splits_special_tokens: bool
     bos_id: int | None
     eos_id: int | None
     chat_template: str | None
 
 
-class _Pretrained:
-    """transformers' tokenizer and its template, in the process that has transformers."""
+class _Source(NamedTuple):
+    """A tokenizer's folder and its name on the Hub, and the operator's template."""
 
-    def __init__(self, folder: Path, name: str | None, chat_template: str | None) -> None:
-        self._loaded = _load(folder, name)
-        if chat_template is None and self._loaded.chat_template is None:
-            self._loaded.chat_template = _unread_template(folder)
-        self.chat = ChatTemplate(self._loaded, chat_template)
+    folder: Path
+    name: str | None
+    chat_template: str | None
 
-    def parts(self) -> _Parts:
-        loaded = self._loaded
-        return _Parts(
-            loaded.backend_tokenizer.to_str(),
-            loaded.backend_tokenizer.encode_special_tokens,
-            loaded.bos_token_id,
-            loaded.eos_token_id,
-            self.chat.source,
+    def load(self) -> Any:
+        pretrained = _load(self.folder, self.name)
+        if self.chat_template is None and pretrained.chat_template is None:
+            pretrained.chat_template = _unread_template(self.folder)
+        return pretrained
+
+
+class _ChatSource(NamedTuple):
+    """All that a template needs of a tokenizer, and the operator's template."""
+
+    own_template: str | None
+    special_tokens: tuple[tuple[str, str], ...]
+    chat_template: str | None
+
+    def load(self) -> Any:
+        from transformers import TokenizersBackend
+
+        return TokenizersBackend(
+            tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
+            chat_template=self.own_template,
+            **dict(self.special_tokens),
         )
 
 
-_Source = tuple[Path, str | None, str | None]
-_kept = cache(_Pretrained)
+class _Pretrained:
+    """transformers' tokenizer and its template, in the process that has transformers."""
+
+    def __init__(self, source: _Source | _ChatSource) -> None:
+        self._loaded = source.load()
+        self.chat = ChatTemplate(self._loaded, source.chat_template)
+
+    def parts(self) -> _Parts:
+        loaded, backend = self._loaded, self._loaded.backend_tokenizer
+        ids = loaded.bos_token_id, loaded.eos_token_id
+        return _Parts(backend, backend.encode_special_tokens, *ids, self.chat.source)
+
+
+_Render = Callable[[Messages, dict[str, Any]], str]
+
+
+def _open_here(source: _Source) -> tuple[_Parts, _Render]:
+    pretrained = _Pretrained(source)
+    return pretrained.parts(), pretrained.chat.render
+
+
+def _open_beside(process: SideProcess, source: _Source) -> tuple[_Parts, _Render]:
+    plain = read_plain_tokenizer(source.folder)
+    if plain is None:
+        return process.call(_kept_parts, source), partial(_render_beside, process, source)
+    backend, special_tokens, template = plain
+    if source.chat_template is None and template is None:
+        template = _unread_template(source.folder)
+    chat = _ChatSource(template, tuple(special_tokens.items()), source.chat_template)
+    if source.chat_template is not None:
+        # One that does not compile fails the start.
+        template = process.call(_kept_parts, chat).chat_template
+
+    def start() -> None:
+        with suppress(ProcessDiedError):
+            process.call(_kept_parts, chat)
+
+    def render(messages: Messages, variables: dict[str, Any]) -> str:
+        # However slow the first start is, it is no fault of the template's.
+        starting.join()
+        return _render_beside(process, chat, messages, variables)
+
+    starting = threading.Thread(target=start, name="prong-chat-start", daemon=True)
+    starting.start()
+    texts = map(special_tokens.get, ("bos_token", "eos_token"))
+    bos_id, eos_id = (None if text is None else backend.token_to_id(text) for text in texts)
+    return _Parts(backend, False, bos_id, eos_id, template), render
+
+
+@cache
+def _kept(source: _Source | _ChatSource) -> _Pretrained:
+    # Loading makes a million objects, and next to no garbage.
+    gc.disable()
+    try:
+        return _Pretrained(source)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 # After a restart, the waiting chats arrive together: one of them loads the tokenizer.
 _loading = threading.Lock()
 
 
-def _kept_parts(source: _Source) -> _Parts:
-    return _kept(*source).parts()
-
-
-def _kept_render(source: _Source, messages: Messages, variables: dict[str, Any]) -> str:
+def _kept_parts(source: _Source | _ChatSource) -> _Parts:
     with _loading:
-        chat = _kept(*source).chat
+        return _kept(source).parts()
+
+
+def _kept_render(
+    source: _Source | _ChatSource, messages: Messages, variables: dict[str, Any]
+) -> str:
+    with _loading:
+        chat = _kept(source).chat
     return chat.render(messages, variables)
 
 
 def _render_beside(
-    process: SideProcess, source: _Source, messages: Messages, variables: dict[str, Any]
+    process: SideProcess,
+    source: _Source | _ChatSource,
+    messages: Messages,
+    variables: dict[str, Any],
 ) -> str:
     # Another chat may be what ended the process.
     for _ in range(_RENDER_TRIES):
@@ -240,7 +317,7 @@ def _render_beside(
 def _warm_up() -> None:
     # Its advice would be to install torch.
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    from transformers import AutoTokenizer  # noqa: F401
+    from transformers import TokenizersBackend  # noqa: F401
 
 
 def _load(folder: Path, name: str | None) -> Any:

@@ -16,22 +16,9 @@ from transformers import AutoTokenizer
 
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.text.side_process import ProcessDiedError, SideProcess
-from prong.engine.text.tokenizer import Tokenizer, start_transformers
+from prong.engine.text.tokenizer import Tokenizer
 from tests.engine.text.test_tokenizer import CHAT, edit_json
 from tests.support.tokenizers import SENTENCES, encode_chat, write_byte_level_tokenizer
-
-
-def start():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delitem(sys.modules, "transformers")
-        return start_transformers()
-
-
-@pytest.fixture(scope="module")
-def process():
-    started = start()
-    yield started
-    started.close()
 
 
 def test_ids_and_chats_equal_transformers_with_no_torch(pair, process):
