@@ -6,8 +6,10 @@ Importing this module imports no torch: whatever needs none runs while that impo
 from __future__ import annotations
 
 import logging
+import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -15,9 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from .checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
 from .checkpoint.read_ahead import ReadAhead, spare_memory
 from .config import EngineConfig
+from .device.head_start import load_torch_libraries, start_cuda
 from .errors import UnknownFamilyError
 from .models.config.description import ModelDescription, read_description
-from .text.tokenizer import Tokenizer, start_transformers
+from .text.tokenizer import Tokenizer, link_backend, start_transformers
 
 if TYPE_CHECKING:
     import torch
@@ -54,11 +57,12 @@ def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | 
 class Loading:
     """A model on its way to the device. Making one begins that, or refuses the model at once.
 
-    Leaving its `with` block by an error ends what it began.
+    Leaving its `with` block by an error ends what it began. `meanwhile` is work of the caller's
+    that needs the GIL: it is given a thread while the weights, which do not, are copied.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
-        self._config = config
+    def __init__(self, config: EngineConfig, meanwhile: Callable[[], object] = tuple) -> None:
+        self._config, self._meanwhile = config, meanwhile
         self._began = time.perf_counter()
         self._seconds: dict[str, float] = {}
         with self.phase("config"):
@@ -66,8 +70,19 @@ class Loading:
             files = weights_on_disk(config)
         self._transformers = start_transformers()
         self._read_ahead = ReadAhead(files, spare_memory())
-        self._pool = ThreadPoolExecutor(2, "prong-loading")
-        self._tokenizer = self._pool.submit(self._read_tokenizer)
+        self._pool = ThreadPoolExecutor(4, "prong-loading")
+        may_parse = threading.Event()
+        self._tokenizer = self._pool.submit(self._read_tokenizer, may_parse)
+        try:
+            if "torch" not in sys.modules:
+                link_backend()
+                # Parsing a tokenizer holds the GIL for about as long as this leaves it free.
+                with self.phase("libraries"):
+                    load_torch_libraries(as_it_begins=may_parse.set)
+                if config.device != "cpu":
+                    self._pool.submit(self.phase("cuda")(start_cuda))
+        finally:
+            may_parse.set()
 
     def __enter__(self) -> Self:
         return self
@@ -107,18 +122,19 @@ class Loading:
                     warm_up(runner)
         loaded = Loaded(self._model, self._tokenizer.result(), runner, processors)
         log.info(
-            "%s is ready on %s in %s after %.1f s (%s): context %d tokens, cache %d tokens",
+            "%s is ready on %s in %s after %.2f s (%s): context %d tokens, cache %d tokens",
             self._config.model, runner.device.type, str(dtype).removeprefix("torch."),
             time.perf_counter() - self._began,
-            ", ".join(f"{phase} {took:.1f}" for phase, took in self._seconds.items()),
+            ", ".join(f"{phase} {took:.2f}" for phase, took in self._seconds.copy().items()),
             runner.capacity.context, runner.capacity.pages * PAGE_SIZE,
         )  # fmt: skip
         if pages := runner.capacity.window_pages:
             log.info("Sliding-window layers have their own cache of %d tokens", pages * PAGE_SIZE)
         return loaded
 
-    def _read_tokenizer(self) -> Tokenizer:
+    def _read_tokenizer(self, may_parse: threading.Event) -> Tokenizer:
         config = self._config
+        may_parse.wait()
         with self.phase("tokenizer"):
             return Tokenizer(
                 fetch_tokenizer(config),
@@ -129,7 +145,7 @@ class Loading:
             )
 
     def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
-        from prong.kernels.compile_cache import hash_compiler, use_checked_cache
+        from prong.kernels.compile_cache import use_checked_cache
 
         from .checkpoint.tensors import copy_tensors
         from .device.graphs import capture_cuda_graph
@@ -139,7 +155,6 @@ class Loading:
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         with self.phase("plan"):
-            hashing = None if on_cpu else self._pool.submit(hash_compiler)
             # A model that cannot fit is refused before its weights download.
             room = budget.usable_bytes(config, device) - weight_bytes(model, dtype)
             capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
@@ -147,20 +162,21 @@ class Loading:
             self._tokenizer.result()  # And so is one whose tokenizer has failed.
         with self.phase("download"):
             files = fetch_weights(config)
-        with self.phase("cache"):
+        with self.phase("locate"):
             network = Network(model, dtype, device)
             copies = network.locate(files)
             if model.tied_embeddings and network.head is not network.embedding:
                 room -= network.head.nbytes
                 capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
-            capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
-            runner = DecoderRunner(network, capacity, capture)
         self._read_ahead.stop()
         reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
-        if hashing:
+        self._pool.submit(self._meanwhile)
+        with self.phase("cache"):
+            capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
+            runner = DecoderRunner(network, capacity, capture)
+        if not on_cpu:
             with self.phase("kernels"):
                 use_checked_cache()
-                hashing.result()
                 runner.load_kernels()
         reading.result()
         return runner
@@ -188,6 +204,7 @@ class Loading:
         with self.phase("download"):
             fetch_weights(config)
         self._read_ahead.stop()
+        self._pool.submit(self._meanwhile)
         with self.phase("weights"):
             module = load_model(fallback, fetch_metadata(config), dtype, device)
         with self.phase("check"):

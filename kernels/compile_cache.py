@@ -8,6 +8,7 @@ import hashlib
 import os
 import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ import triton
 from triton.runtime import cache
 from triton.runtime.jit import DependenciesFinder
 
+_KEY_FILE = "triton_key"
+
 
 def use_checked_cache() -> None:
     """Makes Triton use the checked cache. Call it before the first launch."""
     triton.knobs.cache.manager_class = _CheckedCache
     DependenciesFinder._update_hash = _hash_callee_first
+    cache.triton_key = _compiler_key
 
 
 def _hash_callee_first(
@@ -30,9 +34,15 @@ def _hash_callee_first(
     update(finder, callee)
 
 
-def hash_compiler() -> None:
-    """Hashes Triton's library, as every look-up needs. It is slow, and mostly frees the GIL."""
-    cache.triton_key()
+@functools.cache
+def _compiler_key(compute: Callable[[], str] = cache.triton_key) -> str:
+    """Triton's digest of its own files. It reads 400 MB, so it is kept in the cache, under the
+    digests that the installer recorded for those files."""
+    records = sorted(Path(triton.__file__).parents[1].glob("*triton-*.dist-info/RECORD"))
+    if not records:  # Built in place.
+        return compute()
+    kept = _CheckedCache(_digest(b"".join(map(Path.read_bytes, records))).decode())
+    return Path(kept.get_file(_KEY_FILE) or kept.put(compute(), _KEY_FILE)).read_text()
 
 
 class _CheckedCache(cache.CacheManager):

@@ -1,6 +1,7 @@
 """The command line of `python handler.py`, `python -m prong` and `prong`."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ examples:
 def main() -> None:
     arguments = _parser().parse_args()
     configure_logging()
+    # pydantic would search every installed package for them, and show them each job.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     has_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
     # The imports wait until here, so that --help is instant.
     if arguments.test_input is not None or not (
@@ -41,6 +44,8 @@ def main() -> None:
         # any signal that it has no handler for.
         signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
         signal.signal(signal.SIGINT, lambda number, _: exit_now(128 + number))
+        # Imports make no garbage. Loading the engine turns it on again.
+        gc.disable()
 
     from prong.config.settings import Settings
 

@@ -2,10 +2,8 @@
 
 import importlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 from prong.config.settings import Settings
-from prong.handler import make_handler
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon
 from prong.worker.intake import Intake
@@ -25,16 +23,16 @@ def run_worker(settings: Settings, *, through_queue: bool) -> None:
     config = settings.engine_config(on_platform=through_queue)
     for name, value in _SDK_DEFAULTS.items():
         os.environ[name] = os.environ.get(name) or value
-    with ThreadPoolExecutor(max_workers=1) as background:
-        # The import takes over a second, nearly all of it asleep.
-        importing = background.submit(importlib.import_module, "prong.worker.sdk")
-        engine = start_engine(config)
+    engine = start_engine(config, meanwhile=lambda: importlib.import_module("prong.worker.sdk"))
+    from prong.handler import make_handler
+    from prong.worker import sdk
+
     watchdog = Watchdog(engine)
     intake = Intake(engine, settings.max_concurrency)
     handler = make_handler(
         engine, settings.serving(), through_queue=through_queue, preparing=intake.preparing
     )
-    importing.result().run(handler, intake, watchdog.find_fault)
+    sdk.run(handler, intake, watchdog.find_fault)
     if fault := watchdog.find_fault():
         abandon(fault)
     engine.close()

@@ -8,16 +8,19 @@ import asyncio
 from collections.abc import Callable
 from types import SimpleNamespace
 
-import runpod
-from runpod.http_client import AsyncClientSession
-from runpod.serverless.modules import rp_http, rp_job, rp_scale
-from runpod.serverless.modules.rp_logger import RunPodLogger
-from runpod.serverless.modules.worker_state import JobsProgress
-
 from prong.handler import Handler
+from prong.service.deferred_imports import deferring
 from prong.worker.dispatcher import Dispatcher
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, QueueUrls
+
+# Its command line needs the first two. The debugger times the processor for a second on import.
+with deferring("paramiko", "tomlkit", "runpod.serverless.utils.rp_debugger"):
+    import runpod
+    from runpod.http_client import AsyncClientSession
+    from runpod.serverless.modules import rp_http, rp_job, rp_scale
+    from runpod.serverless.modules.rp_logger import RunPodLogger
+    from runpod.serverless.modules.worker_state import JobsProgress
 
 
 def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) -> None:

@@ -7,6 +7,7 @@ import pytest
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from prong.kernels import compile_cache
 from prong.kernels.compile_cache import use_checked_cache
 
 KEY = "ab" * 32
@@ -37,6 +38,24 @@ def test_damage_to_any_file_of_a_kernel_is_a_miss(root):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             assert get_cache_manager(KEY).get_group("k.json") is None
             store(files)
+
+
+def test_tritons_key_is_computed_once_for_each_installation(root, tmp_path, monkeypatch):
+    record = tmp_path / "triton-1.dist-info" / "RECORD"
+    record.parent.mkdir()
+    monkeypatch.setattr(triton, "__file__", str(tmp_path / "triton" / "__init__.py"))
+    keys = iter("abcde")
+
+    def key_in_a_new_process():
+        return compile_cache._compiler_key.__wrapped__(keys.__next__)
+
+    assert [key_in_a_new_process(), key_in_a_new_process()] == ["a", "b"]
+    record.write_text("one")
+    assert [key_in_a_new_process(), key_in_a_new_process()] == ["c", "c"]
+    next(root.glob("*/triton_key")).write_text("damaged")
+    assert [key_in_a_new_process(), key_in_a_new_process()] == ["d", "d"]
+    record.write_text("another")
+    assert key_in_a_new_process() == "e"
 
 
 def test_a_cache_that_cannot_be_written_still_gives_back_what_was_compiled(root):

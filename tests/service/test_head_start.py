@@ -9,10 +9,12 @@ import pytest
 
 from prong.engine.checkpoint import read_ahead
 from prong.engine.checkpoint.read_ahead import ReadAhead
-from tests.support.worker import ROOT, environment
+from prong.service.deferred_imports import deferring
+from tests.support.worker import ROOT, environment, python
 
 NOT_NEEDED = {"transformers", "huggingface_hub", "jinja2", "sympy", "torch._dynamo", "llguidance"}
 NOT_NEEDED |= {"jsonschema_rs", "jsonschema_specifications", "referencing"}
+NOT_NEEDED |= {"torch._refs", "torch.export"}
 WATCHED_RUN = """
 import json, sys
 from prong.worker.local import run_local
@@ -61,6 +63,51 @@ def test_an_unsupported_model_is_refused_before_torch_is_imported(tmp_path):
     answer, spawned, modules, _ = run_job({"prompt": "Hello"}, MODEL_NAME=tmp_path)
     assert "not supported" in answer["error"]
     assert not spawned and "torch" not in modules
+
+
+def test_the_sdk_comes_without_its_command_line_or_its_debugger():
+    modules = python("-c", "import sys, prong.worker.sdk; print(*sys.modules)").split()
+    assert "runpod" in modules
+    assert not {"paramiko", "tomlkit", "cpuinfo", "boto3", "fastapi", "torch"} & {*modules}
+
+
+def test_a_deferred_module_is_imported_once_it_is_used(tmp_path, monkeypatch):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late/__init__.py").write_text("made = object()")
+    (tmp_path / "late/part.py").write_text("from late import made")
+    monkeypatch.syspath_prepend(tmp_path)
+    with deferring("late", "json"):
+        import late
+
+        assert sys.modules["json"] is json
+    assert "late" not in sys.modules
+    assert late.made is late.made is sys.modules.pop("late").made
+    with deferring("late"):
+        from late.part import made
+    assert made is sys.modules.pop("late").made is sys.modules.pop("late.part").made
+
+
+EVERY_BUDGET = """
+import sys
+from prong.service.startup import import_torch
+import_torch(whole=sys.argv[1] == "whole")
+import torch
+from builder.common_models import common_models
+from prong.engine.config import EngineConfig
+from prong.engine.execution.budget import fit_capacity
+from prong.engine.models.network import weight_bytes
+
+print("torch._refs" in sys.modules)
+for model in common_models():
+    capacity = fit_capacity(EngineConfig(""), model, torch.bfloat16, False, 2**35)
+    print(weight_bytes(model, torch.bfloat16), capacity)
+"""
+
+
+def test_the_budget_needs_none_of_torch_that_is_left_out():
+    whole, lean = (python("-c", EVERY_BUDGET, kind).splitlines() for kind in ("whole", "lean"))
+    assert (whole[0], lean[0]) == ("True", "False")
+    assert whole[1:] == lean[1:] != []
 
 
 @pytest.mark.parametrize("most_bytes", [0, 2500, 4100, 10**9])

@@ -119,7 +119,7 @@ class _Reply:
 
 
 if __name__ == "__main__":
-    startup.start_engine = ScriptedEngine
+    startup.start_engine = lambda config, **_: ScriptedEngine(config)
     # Shorter waits and smaller limits, as {"module.NAME": value}.
     for path, value in json.loads(os.environ.get("SCRIPTED_CONSTANTS", "{}")).items():
         module, name = path.rsplit(".", 1)

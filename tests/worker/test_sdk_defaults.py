@@ -11,7 +11,7 @@ from prong.worker import run as worker
 def test_the_sdk_is_left_no_fitness_check_to_run(monkeypatch, value):
     """The checks are only listed here, since one of them would leave this machine."""
 
-    def no_engine(config):
+    def no_engine(config, meanwhile):
         raise InterruptedError
 
     names = ("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "RUNPOD_SKIP_GPU_CHECK")
