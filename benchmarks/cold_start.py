@@ -8,6 +8,7 @@ device does no work: see benchmarks/idle_gpu.py.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import subprocess
@@ -93,24 +94,25 @@ def model_folder(name: str, work: Path) -> Path:
     if name not in _SHAPES:
         return Path(name).absolute()
     if not children.is_written(work / name):
-        # In a child, which gives the GPU's memory back.
-        script = (
-            "import sys; from benchmarks import cold_start as c, synthetic_model as s;"
-            "s.write_model(c._SHAPES[sys.argv[1]], c.Path(sys.argv[2]))"
-        )
-        command = [sys.executable, "-c", script, name, str(work / name)]
-        hidden = {"CUDA_VISIBLE_DEVICES": "", "LD_PRELOAD": "", "PYTHONPATH": str(ROOT)}
-        subprocess.run(command, env=os.environ | (hidden if is_virtual() else {}), check=True)
+        # In a child, so that the GPU's memory is given back.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(_write_model, (name, work / name))
     return work / name
+
+
+def _write_model(shape: str, folder: Path) -> None:
+    from benchmarks.synthetic_model import write_model
+
+    write_model(_SHAPES[shape], folder)
 
 
 def source_tree(name: str | None, scratch: Path) -> Path:
     """This tree, a folder that holds another, or a commit, with its bytecode."""
-    tree = ROOT if name is None else Path(name).absolute() if Path(name).is_dir() else scratch
-    if name and tree == scratch:
+    tree = Path(name or ROOT).absolute()
+    if name and not tree.is_dir():
         from benchmarks.counts.__main__ import export
 
-        export(name, scratch)
+        export(name, tree := scratch)
     children.run_module("compileall", "-q", *(tree / each.name for each in children.SOURCES))
     return tree
 
@@ -120,9 +122,12 @@ def main() -> None:
     work = arguments.work.absolute()
     model = model_folder(arguments.model, work)
     floor, capability = time_floor()
-    cache = os.environ.get("TRITON_CACHE_DIR") or str(work / "kernels")
+    # As in the image. The virtual GPU's own cache, which its tests share, must keep its PTX.
+    if not os.environ.get("TRITON_CACHE_DIR"):
+        os.environ["TRITON_STORE_BINARY_ONLY"] = "1"
+    own_cache = work / "kernels" / model.name / Path(arguments.commit or "tree").name
+    cache = os.environ.get("TRITON_CACHE_DIR") or str(own_cache)
     if capability and not (arguments.commit or Path(cache).exists()):
-        os.environ["TRITON_STORE_BINARY_ONLY"] = "1"  # As in the image.
         children.precompile(model, cache, capability)
     settings = {"MODEL_NAME": str(model), "TRITON_CACHE_DIR": cache}
     runs: dict[str, list[Timing]] = {job: [] for job in arguments.jobs}

@@ -7,6 +7,7 @@ from benchmarks.synthetic_model import write_model
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_start_is_timed_to_its_chats_first_token(tmp_path):
     pytest.importorskip("runpod")
     write_model(SHAPES["tiny"], tmp_path)
