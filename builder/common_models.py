@@ -51,7 +51,7 @@ def _configs() -> Iterator[Config]:
     for shape in itertools.product(_HIDDEN_SIZES, (64, 128)):
         yield from (dense(*shape), dense(*shape) | _FLOAT16)
     # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
-    for hidden_size, form in itertools.product((2048, 4096, 5120, 8192), (_FP8, _INT4, _INT4 | _FLOAT16)):
+    for hidden_size, form in itertools.product(_HIDDEN_SIZES[3:], (_FP8, _INT4, _INT4 | _FLOAT16)):
         yield dense(hidden_size) | form
     # A vocabulary with a few added tokens has rows that are not aligned.
     yield dense(4096) | {"vocab_size": 32_001}

@@ -80,7 +80,8 @@ class Launch(NamedTuple):
     @property
     def waves(self) -> float:
         """Its programs, over those that the card can hold at once."""
-        card, needs = torch.cuda.get_device_properties(0), self.kernel.metadata
+        card: Any = torch.cuda.get_device_properties(0)
+        needs = self.kernel.metadata
         memory = card.shared_memory_per_block_optin + _RESERVED_BYTES
         registers = -(-self.code.registers // 8) * 8 * 32 * needs.num_warps
         each = min(memory // (needs.shared + _RESERVED_BYTES), _REGISTERS // registers)
