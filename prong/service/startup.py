@@ -56,9 +56,8 @@ def start_engine(config: EngineConfig, meanwhile: Callable[[], object] = tuple) 
 
 def import_torch(whole: bool) -> None:
     """Unless `whole`, meta tensors then have only the operations that are written in C++."""
-    # torch asks `inspect` for this file's module. Untold, that resolves every module's path.
-    asker = torch_folder() / "_library" / "custom_ops.py"
-    inspect.modulesbyfile[str(asker)] = "torch._library.custom_ops"
+    # torch 2.11 asks `inspect` for this file's module. Untold, that resolves every module's path.
+    inspect.modulesbyfile[str(torch_folder() / "utils/_debug_mode.py")] = "torch.utils._debug_mode"
     with deferring(*(() if whole else _TORCH_UNUSED)):
         import torch  # noqa: F401
 
