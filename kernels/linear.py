@@ -10,7 +10,7 @@ from .cards import card
 from .launch import await_inputs, launch, operation
 from .matrix import Matrix, as_rows, tile_product
 from .operands import Staging, operands
-from .prefetch import prefetch_sizes, prefetch_weights
+from .prefetch import MOST_ROWS, prefetch_sizes, prefetch_weights
 from .tiles import Problem, choose_tile
 
 # Neighbouring programs walk this many row tiles together, and find their operands in L2.
@@ -34,7 +34,7 @@ def _linear(
         rows = (band_start + in_band % band_size) * ROWS + tl.arange(0, ROWS)
         first = in_band // band_size * COLUMNS
         columns = first + tl.arange(0, COLUMNS)
-        if EARLY:  # noqa: SIM102
+        if EARLY and ROWS <= MOST_ROWS:  # noqa: SIM102
             if (ahead > 0) & (in_band % band_size == 0):
                 prefetch_weights(values, first, width, line, ahead, COLUMNS, GATED)
         await_inputs(EARLY)

@@ -7,8 +7,8 @@ from .cards import card, tuning
 from .matrix import Matrix
 from .tiles import Tile, places
 
-# With more rows, a matmul is not bound by reading its weights.
-_MOST_ROWS = 256
+# With more rows, a matmul is hardly bound by reading its weights.
+MOST_ROWS = tl.constexpr(64)
 # No tile has more lines of weights, nor a program more threads.
 _MOST_LINES = tl.constexpr(256)
 
@@ -16,7 +16,7 @@ _MOST_LINES = tl.constexpr(256)
 def prefetch_sizes(weight: Matrix, rows: int, tile: Tile, gated: bool) -> tuple[int, int]:
     """The bytes of a line of weights, and how many of them a program fetches ahead."""
     line = weight.values.shape[-1] * weight.values.itemsize
-    if rows > _MOST_ROWS or line % 16:
+    if rows > MOST_ROWS.value or line % 16:
         return line, 0
     at_once = places(tile, card(), weight.kind, gated) * tile.columns * (1 + gated)
     share = (tuning().prefetch_mib << 20) // min(weight.out_features, at_once)

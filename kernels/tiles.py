@@ -125,7 +125,9 @@ def possible_tiles(card: Card, form: str, gated: bool, shared_memory: int) -> li
 def stage_bytes(tile: Tile, form: str, gated: bool) -> int:
     """The shared memory of one stage of a program's pipeline, roughly."""
     input_bytes = 1 if form == "fp8" else 2
-    weight_bytes = 2 if form == "plain" else 1.05 if "fp8" in form else 0.65
+    # With four bytes of scales for each run, or for each quarter of one.
+    weight_bytes = {"plain": 2, "int4_fine": 1 / 2 + 4 / 32}.get(form)
+    weight_bytes = weight_bytes or (1 if "fp8" in form else 1 / 2) + 4 / 128
     return int(tile.depth * (tile.rows * input_bytes + tile.columns * (1 + gated) * weight_bytes))
 
 
@@ -185,6 +187,9 @@ def _quantised_tiles(problem: Problem) -> list[Tile]:
             # Each warp takes 16 columns, or two would unpack the same weights.
             roomy = capability == 90 or not (gated or form == "fp8_weights")
             ladder.insert(0, Tile(128 if roomy else 64, 128, 128, warps=8, swapped=True))
+        if gated and form == "fp8_weights" and capability < 90:
+            # Two sums, a run's own and 64 rows of inputs would overflow a warp's registers.
+            ladder = [tile._replace(rows=32) for tile in ladder[:-2]] + ladder[-1:]
 
     def fitted(tile: Tile) -> Tile:
         # Two small programs share a multiprocessor, so that one multiplies while the other waits.

@@ -106,3 +106,21 @@ def test_inputs_that_their_norm_rounds_give_the_same_product(gpu):
         rms_norm(normed, hidden, scale, table, 1e-5, staging=staging)
         linear(product, normed, matrix, None, table, staging=staging or staging_for(hidden))
     assert torch.equal(*products) and products[:, :5].all()
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_fp8_blocks_may_have_scales_of_any_size_and_of_zero(device, rounds):
+    x = noise(16, 640, dtype=torch.bfloat16, device=device)
+    matrix, _ = random_matrix("fp8", 640, 128, False, 80, x.dtype, device)
+    matrix.scales.mul_(torch.tensor([1e3, 0, 1e-30, 1, 0], device=device)[:, None])
+    out = torch.zeros(16, 80, dtype=x.dtype, device=device)
+    linear(
+        out,
+        x,
+        matrix,
+        None,
+        table_of(TOKEN, 16, device),
+        staging=staging_for(x) if rounds else None,
+    )
+    exact = x.double() @ matrix.dequantised(torch.float64).T
+    assert (out - exact).norm() < (0.04 if rounds else 0.01) * exact.norm()
