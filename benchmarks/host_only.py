@@ -168,25 +168,32 @@ _PATCHES: dict[str, dict[str, Callable[..., None]]] = {
 
 
 class StandIns:
-    """Puts the stand-ins in the kernels' places, and keeps count of the CPU time that they take."""
+    """Puts the stand-ins in the kernels' places, and keeps count of the CPU time that they take.
+
+    That includes the Python around them wherever a GPU would replay a graph in its place.
+    """
 
     def __init__(self) -> None:
-        self._seconds = 0.0
+        self._seconds, self._is_counting = 0.0, False
         os.environ["DEVICE"] = "cpu"
         for place, stand_ins in _PATCHES.items():
             owner = pkgutil.resolve_name(place)
             for names, stand_in in stand_ins.items():
                 [name] = (each for each in names.split() if hasattr(owner, each))
                 setattr(owner, name, _skip if stand_in is _skip else partial(self._run, stand_in))
+        graphs = pkgutil.resolve_name("prong.engine.device.graphs:Graphs")
+        graphs.run = lambda _graphs, _key, work: self._run(work)
 
     def host_seconds(self) -> float:
         """The CPU time of the whole process so far, less the stand-ins'."""
         return time.process_time() - self._seconds
 
-    def _run(self, stand_in: Callable[..., None], *arguments: object) -> None:
-        began = time.thread_time()
-        stand_in(*arguments)
-        self._seconds += time.thread_time() - began
+    def _run(self, work: Callable[..., None], *arguments: object) -> None:
+        if self._is_counting:
+            return work(*arguments)
+        began, self._is_counting = time.thread_time(), True
+        work(*arguments)
+        self._seconds, self._is_counting = self._seconds + time.thread_time() - began, False
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ grammar takes a second within limits that a harmless one, written a character at
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..cpu_clock import thread_time
 from ..errors import RequestError
+from .cpu_clock import thread_time
 
 # In seconds of this thread's CPU time, so a busy machine fails no job.
 A_MASK = 0.01

@@ -39,9 +39,10 @@ class RunningCall(Call):
         self.unstarted = deque(requests)
         self.generations: dict[Generation, None] = {}
         self.host_cost, self.work = first.host_cost, HostWork()
-        # A turn ends only between two sequences, so one alone needs none.
+        # A turn ends only between two choices, so one alone needs none.
+        is_lone = len(requests) * first.width == 1 and not first.params.use_beam_search
         self.takes_turns = self.host_cost is HostCost.UNBOUNDED or (
-            self.host_cost is HostCost.BOUNDED and len(requests) * first.width > 1
+            self.host_cost is HostCost.BOUNDED and not is_lone
         )
         # Its work has once outlasted its turn. From then on, that is done before a step is planned.
         self.is_slow = False

@@ -9,7 +9,7 @@ from functools import cache
 from threading import Semaphore, Thread
 from time import monotonic
 
-from ..cpu_clock import thread_time
+from ..constraints.cpu_clock import thread_time
 from .generation import Generation
 
 # What a call may take of the engine's thread in a step. It is CPU time, so that a busy machine

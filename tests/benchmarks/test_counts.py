@@ -3,12 +3,15 @@
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks.counts import commits
 from benchmarks.counts.steps import decode_step, of_modules, total
+from benchmarks.shapes import SHAPES
+from benchmarks.synthetic_model import write_model
 from prong.kernels.embed import _embed
 from prong.kernels.truncate import _truncate
 from tests.support.worker import ROOT
@@ -68,3 +71,14 @@ def test_the_command_counts_a_commit():
     assert done.returncode == 0, done.stderr
     group, times, *_ = done.stdout.split()
     assert group == "forks" and 1 <= float(times) <= 64
+
+
+def test_the_hosts_cost_is_printed_for_each_case(tmp_path):
+    write_model(replace(SHAPES["tiny"], layers=1), tmp_path)
+    options = ["--via=handler", "--only", "plain_256", "beam", "--scale=0.03", "--repeats=1"]
+    arguments = [sys.executable, "-m", "benchmarks.counts.host", "--tokenizer", tmp_path, *options]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()[1:]]
+    assert [row[:2] for row in rows] == [["handler", "plain_256"], ["handler", "beam"]]
+    assert all(float(cost) > 0 for _, _, cost in rows)
