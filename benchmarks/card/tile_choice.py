@@ -48,7 +48,7 @@ def candidates(problem: Problem) -> list[Tile]:
     new = _plain_tiles(gated) if form == "plain" else _quantised_tiles()
     fitted = [staged for tile in new for staged in _staged(tile, problem)]
     # A tile of more rows than the launch wastes them, and one of far fewer rereads the weights.
-    heights = range(min(max(rows // 4, 16), 64), max(rows, 16) + 1)
+    heights = range(min(max(rows // 4, 16), 64, tile_by_rule(problem).rows), max(rows, 16) + 1)
     others = [t for t in (*known, *fitted) if t.rows in heights and _rounds_alike(t, problem)]
     return list(dict.fromkeys([tile_by_rule(problem), *others]))
 

@@ -51,10 +51,9 @@ def test_arithmetic_that_depends_on_the_batch_fails_it(folder, monkeypatch, caps
 def test_noise_that_depends_on_n_fails_it(folder, monkeypatch, capsys):
     begin = sampling.ParallelSampling._begin
 
-    def skewed(search, sequence):
-        choice = begin(search, sequence)
+    def skewed(search, choice):
+        begin(search, choice)
         choice.key ^= search.request.width
-        return choice
 
     monkeypatch.setattr(sampling.ParallelSampling, "_begin", skewed)
     assert run_check(EngineConfig(str(folder), device="cpu")) == 1
