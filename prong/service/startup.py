@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 # The event loop and the engine's thread take turns at the GIL. At Python's default, each could
 # keep the other waiting for 5 ms, which is several steps of a small model.
 _SWITCH_INTERVAL_S = 0.0005
+# A step's objects die by their counts, so at Python's 700 the collector walks them in vain.
+_COLLECTOR_THRESHOLDS = (50_000, 20, 100)
 # A quarter of torch's import. It serves tracing and compiling, which Prong's families never do.
 _TORCH_UNUSED = ("torch._meta_registrations", "torch.export")
 
@@ -49,6 +51,7 @@ def start_engine(config: EngineConfig, meanwhile: Callable[[], object] = tuple) 
                 import_torch(whole=bool(config.logits_processors))
             engine = _finish(config, loading)
         gc.freeze()
+        gc.set_threshold(*_COLLECTOR_THRESHOLDS)
     finally:
         gc.enable()
     return engine
