@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from transformers.initialization import no_init_weights
+
 from benchmarks.counts.machine_code import Launch, recorded
 from benchmarks.counts.steps import decode_step, loaded, of_modules, skipping_kernels, total
 from benchmarks.shapes import SHAPES, Shape
@@ -59,7 +61,7 @@ def launches() -> Counts:
 
 def code() -> Counts:
     """Of all that a worker launches as it starts, for a layer of each kind in each shape."""
-    with recorded() as launches, skipping_kernels():
+    with recorded() as launches, skipping_kernels(), no_init_weights():
         for shape in (each for name, each in SHAPES.items() if name != "tiny"):
             with loaded(replace(shape, layers=4 if shape.recurrent_heads else 1, tied=True), 256):
                 pass
