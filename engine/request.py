@@ -160,6 +160,8 @@ class ChoiceDelta:
     stop_reason: str | int | None = None
     cumulative_logprob: float | None = None
     score: float | None = None
+    # How many of its prompt's tokens the prefix cache supplied. The same on all of its deltas.
+    cached_tokens: int = 0
 
     @property
     def size(self) -> int:
@@ -182,6 +184,7 @@ class ChoiceDelta:
         token_cut, text_cut = min(max(cut - rows, 0), tokens), max(cut - rows - tokens, 0)
         count = self.output_tokens - tokens + token_cut
         first = ChoiceDelta(self.index, self.text[:text_cut], self.token_ids[:token_cut], count)
+        first.cached_tokens = self.cached_tokens
         second = replace(self, text=self.text[text_cut:], token_ids=self.token_ids[token_cut:])
         if self.logprobs is not None:
             first.logprobs, second.logprobs = self.logprobs[:token_cut], self.logprobs[token_cut:]

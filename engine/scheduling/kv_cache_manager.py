@@ -102,7 +102,8 @@ class KVCacheManager:
         stem.first_page = stem.pages[0] if stem.pages else -1
         for each in self.cache_groups:
             each.place_stem(group, stem, len(found))
-        if not sequences[0].drawn and not sequences[0].index:
+        if group.cached_tokens is None:
+            group.cached_tokens = stem.computed
             self.cached_tokens += stem.computed
         group.stem = stem
         return stem

@@ -121,9 +121,25 @@ class SequenceGroup:
 
     # Every step reads these for every group, and past 30 attributes Python keeps a slow dict.
     __slots__ = (
-        "_short_context", "call", "digests", "draw_limit", "is_held", "last_position", "lockstep",
-        "max_tokens", "number", "outgrown", "prompt", "rope_offset", "running", "salt", "size",
-        "stem", "unscored", "waiting",
+        "_short_context",
+        "cached_tokens",
+        "call",
+        "digests",
+        "draw_limit",
+        "is_held",
+        "last_position",
+        "lockstep",
+        "max_tokens",
+        "number",
+        "outgrown",
+        "prompt",
+        "rope_offset",
+        "running",
+        "salt",
+        "size",
+        "stem",
+        "unscored",
+        "waiting",
     )  # fmt: skip
 
     def __init__(
@@ -144,6 +160,8 @@ class SequenceGroup:
         self.salt = prompt.salt
         self.digests: list[bytes] = []
         self.number = -1
+        # What the prefix cache had of its prompt when it first started.
+        self.cached_tokens: int | None = None
         # The prompt positions whose hidden states are still to be scored.
         self.unscored = range(0)
 

@@ -91,6 +91,7 @@ class Generation(SequenceGroup, ABC):
             self._introduced.add(delta.index)
             delta.prompt_logprobs = self._prompt_logprobs
         delta.index += self.request.first_index
+        delta.cached_tokens = self.cached_tokens or 0
         self.deltas.append(delta)
 
     def take_move(self) -> BeamMove | None:
