@@ -15,6 +15,10 @@ class RequestError(Exception):
         self.problem = problem
 
 
+class FieldError(RequestError):
+    """A field is unknown, or has the wrong type or range. The problem repeats none of its value."""
+
+
 class ContextTooLongError(RequestError):
     """The prompt does not fit the context."""
 

@@ -1,4 +1,4 @@
-"""The native job. Every way into Prong builds one with `parse_job`."""
+"""The native job. Every way into Prong builds one with `parse_job` or its lenient twin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from prong.engine.request import SamplingParams
 from prong.jobs.field_types import NOT_BOOL, Count, JsonObject, Text, TokenIds
 from prong.jobs.messages import Message, Messages
 from prong.jobs.sampling_fields import SamplingFields
-from prong.jobs.validation import find_unknown
+from prong.jobs.unknown_fields import ignore_unknown, refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,12 @@ class _JobFields(SamplingFields):
     min_batch_size: Count | None = None
     batch_size_growth_factor: Annotated[float, Field(ge=0), NOT_BOOL] | None = None
 
-    def source(self) -> Source:
+    def job(self) -> Job:
+        prompt = self._source()
+        params = self.params(chat=isinstance(prompt, Chat))
+        return Job([prompt], params, self.stream, self.return_token_ids)
+
+    def _source(self) -> Source:
         template_kwargs = self.chat_template_kwargs or {}
         if self.messages is not None:
             if self.prompt is not None:
@@ -83,33 +88,39 @@ class _JobFields(SamplingFields):
 
 def parse_job(job_input: Any) -> Job:
     """The job in an input, checked as far as it can be with no model. Raises RequestError."""
+    beside, nested = job_parts(job_input)
+    sampling = SamplingFields.field_names()
+    if misplaced := nested.keys() & _JobFields.field_names() - sampling:
+        raise RequestError(min(misplaced), "belongs beside sampling_params, not inside it")
+    nested = refuse_unknown(nested, sampling)
+    for name, value in nested.items():
+        if beside.get(name) is not None and _read(name, beside[name]) != _read(name, value):
+            raise RequestError(name, "has one value in sampling_params and another beside it")
+    return _JobFields.parse(beside | nested, refuse_unknown).job()
+
+
+def parse_lenient_job(job_input: Any) -> Job:
+    """As `parse_job`, by worker-vllm's rules, which the APIs share.
+
+    Unknown fields are ignored, `messages` overrules `prompt`, and `sampling_params` overrules the
+    fields beside it.
+    """
+    beside, nested = job_parts(job_input)
+    if beside.get("messages") is not None:
+        beside["prompt"] = None
+    return _JobFields.parse(beside | ignore_unknown(nested, SamplingFields.field_names())).job()
+
+
+def job_parts(job_input: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields beside `sampling_params`, and those in it. Raises RequestError."""
     if not isinstance(job_input, dict):
         raise RequestError("input", 'should be an object, as in {"input": {"prompt": "Hello"}}')
-    fields = _JobFields.parse(_flattened(job_input))
-    prompt = fields.source()
-    params = fields.params(chat=isinstance(prompt, Chat))
-    return Job([prompt], params, fields.stream, fields.return_token_ids)
-
-
-def _flattened(job_input: dict[str, Any]) -> dict[str, Any]:
-    nested = job_input.get("sampling_params")
-    if nested is None:
-        return job_input
-    if not isinstance(nested, dict):
+    beside = dict(job_input)
+    nested = beside.pop("sampling_params", None)
+    if not isinstance(nested, dict | None):
         raise RequestError("sampling_params", "should be an object")
-    if unknown := find_unknown(nested, SamplingFields.field_names()):
-        if unknown.field in _JobFields.field_names():
-            raise RequestError(unknown.field, "belongs beside sampling_params, not inside it")
-        raise unknown
-    flat = job_input | {"sampling_params": None}
-    for name, value in nested.items():
-        if value is None:
-            continue
-        if flat.get(name) is not None and _read(name, flat[name]) != _read(name, value):
-            raise RequestError(name, "has one value in sampling_params and another beside it")
-        flat[name] = value
-    return flat
+    return beside, nested or {}
 
 
 def _read(name: str, value: Any) -> Any:
-    return getattr(_JobFields.parse({name: value}), name)
+    return getattr(_JobFields.parse({name: value}, refuse_unknown), name)

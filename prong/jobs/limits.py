@@ -16,6 +16,8 @@ MAX_TRUNCATED_PROMPT_CHARS = 4_000_000
 # The prompts of one OpenAI call, times n or best_of.
 MAX_CALL_CHOICES = 4096
 MAX_TOOLS = 1024
+# In one object. Each is compared with every known name.
+MAX_UNKNOWN_FIELDS = 128
 
 MAX_OPTIONS = 1_000_000
 MAX_OPTION_CHARS = 16_384

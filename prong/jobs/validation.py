@@ -1,16 +1,13 @@
 """The rules that every object of a job follows, and pydantic's errors as one plain line."""
 
-import difflib
-from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
-from prong.engine.errors import RequestError
-
-_SHOWN_NAME_CHARS = 48
+from prong.engine.errors import FieldError, RequestError
+from prong.jobs.unknown_fields import Screen, ignore_unknown, shown_name
 
 _WORDING = {
     "dict_type": "should be an object",
@@ -31,22 +28,26 @@ _WORDING = {
     "string_too_short": "should not be empty",
     "value_error": "{error}",
 }
+# The kinds of error whose wording is not fixed.
+_MAY_QUOTE = ("value_error", "assertion_error", "union_tag_invalid")
 
 
 class Fields(BaseModel):
-    """An object in which null means the default and an unknown field is an error."""
+    """An object in which null means the default."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
+    def _screened(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             return given
-        if unknown := find_unknown(given, cls.field_names()):
+        screen: Screen = info.context or ignore_unknown
+        try:
+            return screen(given, cls.field_names())
+        except FieldError as unknown:
             context = {"name": unknown.field, "problem": unknown.problem}
-            raise PydanticCustomError("unknown_field", "{problem}", context)
-        return {name: value for name, value in given.items() if value is not None}
+            raise PydanticCustomError("unknown_field", "{problem}", context) from None
 
     @classmethod
     @cache
@@ -54,20 +55,13 @@ class Fields(BaseModel):
         return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @classmethod
-    def parse(cls, given: Any) -> Self:
+    def parse(cls, given: Any, screen: Screen = ignore_unknown) -> Self:
+        """`screen` deals with unknown fields, here and in the objects inside."""
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=screen)
         except ValidationError as error:
-            raise RequestError(*first_problem(error)) from None
-
-
-def find_unknown(given: Mapping[Any, Any], known: Collection[str]) -> RequestError | None:
-    for name in given:
-        if name not in known:
-            shown = _shown(name)
-            [nearest] = difflib.get_close_matches(shown.lower(), known, n=1, cutoff=0)
-            return RequestError(shown, f"unknown field; the nearest known one is {nearest}")
-    return None
+            kind = RequestError if error.errors()[0]["type"] in _MAY_QUOTE else FieldError
+            raise kind(*first_problem(error)) from None
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
@@ -75,14 +69,9 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     first = error.errors(include_url=False, include_input=False)[0]
     context = first.get("ctx", {})
     steps = [step for step in first["loc"] if step != "[key]"]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{_shown(step)}" for step in steps)
+    path = "".join(f"[{at}]" if isinstance(at, int) else f".{shown_name(at)}" for at in steps)
     if first["type"] == "unknown_field":
         path += f".{context['name']}"
     wording = _WORDING.get(first["type"])
     problem = wording.format(**context) if wording else first["msg"].removeprefix("Input ")
     return path.removeprefix(".") or "input", problem
-
-
-def _shown(name: object) -> str:
-    """A caller's key, made short and printable."""
-    return ascii(str(name)[:_SHOWN_NAME_CHARS])[1:-1] or '""'

@@ -5,7 +5,7 @@ from typing import Any
 
 from prong.chat_formats import CallStart, Content, Event, Reasoning
 from prong.engine.logprobs import Logprobs
-from prong.jobs.job import parse_job
+from prong.jobs.job import parse_lenient_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.envelope import Envelope, ServedModel
 from prong.service.chat_turn import ChatTurn, prepare_turn
@@ -19,7 +19,7 @@ _EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
 async def translate_chat(
     model: ServedModel, fields: ChatFields, native: dict[str, Any]
 ) -> Envelope:
-    job = await parsed(parse_job, native | fields.job_fields())
+    job = await parsed(parse_lenient_job, native | fields.job_fields())
     tools = fields.tools, fields.tool_choice, fields.parallel_tool_calls
     turn = await prepare_turn(model.engine, model.chat_format, job, *tools)
     return _ChatCompletion(model, fields, turn)

@@ -15,7 +15,7 @@ from prong.engine.logprobs import Logprobs
 from prong.engine.request import ChoiceDelta
 from prong.jobs import limits
 from prong.jobs.field_types import Many
-from prong.jobs.job import Job, PromptField, parse_job
+from prong.jobs.job import Job, PromptField, parse_lenient_job
 from prong.openai.envelope import Envelope, ServedModel
 from prong.openai.fields import CallFields, only
 from prong.service.answer_limits import Wording
@@ -56,7 +56,8 @@ async def translate_completion(
     model: ServedModel, fields: CompletionFields, native: dict[str, Any]
 ) -> Envelope:
     engine, prompts = model.engine, fields.prompt
-    job = await parsed(parse_job, {"max_tokens": _OPENAI_MAX_TOKENS} | native | {"prompt": ""})
+    native = {"max_tokens": _OPENAI_MAX_TOKENS} | native | {"prompt": ""}
+    job = await parsed(parse_lenient_job, native)
     params = job.params
     if len(prompts) * (params.best_of or params.n) > limits.MAX_CALL_CHOICES:
         raise RequestError(

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, ConfigDict
 from prong.engine.errors import RequestError
 from prong.jobs.field_types import Text
 from prong.jobs.sampling_fields import SamplingFields
-from prong.jobs.validation import Fields, find_unknown
+from prong.jobs.unknown_fields import ignore_unknown
+from prong.jobs.validation import Fields
 
 
 def only(*harmless: Any, advice: str) -> AfterValidator:
@@ -52,13 +53,11 @@ class CallFields(Fields):
 
     @classmethod
     def split(cls, body: Any) -> tuple[Self, dict[str, Any]]:
-        """OpenAI's fields, and the native ones as they came."""
+        """OpenAI's fields, and the native ones as they came, for `parse_lenient_job`."""
         if not isinstance(body, dict):
             raise RequestError("body", "should be a JSON object")
-        given = {name: value for name, value in body.items() if value is not None}
         own = cls.field_names()
-        if unknown := find_unknown(given, own | SamplingFields.field_names()):
-            raise unknown
+        given = ignore_unknown(body, own | SamplingFields.field_names())
         fields = cls.parse({name: value for name, value in given.items() if name in own})
         native = {name: value for name, value in given.items() if name not in own}
         return fields, native | {"stream": fields.stream}
