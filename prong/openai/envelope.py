@@ -15,6 +15,7 @@ from prong.jobs.job import Job
 from prong.openai.fields import CallFields
 from prong.service.choices import Choice, native_rows
 from prong.service.replies import Translation, json_list
+from prong.service.token_usage import TokenUsage
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # What OpenAI has no place for stays on the choice, under its native name.
 _NATIVE_KEYS = frozenset(
     {"stop_reason", "seed", "token_ids", "prompt_logprobs", "cumulative_logprob", "score"}
+    | {"prompt_token_ids"}
 )
 
 
@@ -54,7 +56,8 @@ class Envelope(Translation):
         }
         # Written once: a busy GPU makes tens of thousands of events a second.
         self._start = b"data: " * job.stream + orjson.dumps(head)[:-1] + b',"choices":['
-        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        # A route adds each delta to it, in `complete`.
+        self.usage = TokenUsage(requests)
         self._output_tokens: dict[int, int] = {}
 
     def opening(self, index: int) -> dict[str, Any] | None:
@@ -97,9 +100,16 @@ class Envelope(Translation):
         return usage * self._options.include_usage + b"data: [DONE]\n\n"
 
     def _end_with_usage(self) -> bytes:
-        prompt, output = self._prompt_tokens, sum(self._output_tokens.values())
-        usage = {"prompt_tokens": prompt, "completion_tokens": output}
-        return b'],"usage":%b}' % orjson.dumps(usage | {"total_tokens": prompt + output})
+        prompt, output = self.usage.prompt, sum(self._output_tokens.values())
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": self.usage.cached},
+            # It counts a delta whole, before a stream cuts that into events.
+            "completion_tokens_details": {"reasoning_tokens": min(self.usage.reasoning, output)},
+        }
+        return b'],"usage":%b}' % orjson.dumps(usage)
 
     def _extras(self, choice: Choice) -> dict[str, Any]:
         if _NATIVE_KEYS.isdisjoint(choice):
