@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from prong.engine.errors import RequestError, error_line
 from prong.engine.request import ChoiceDelta
 from prong.jobs.api_call import ApiCall, parse_api_call, without_route
-from prong.jobs.job import Job, parse_job
+from prong.jobs.job import Job, parse_job, parse_lenient_job
+from prong.jobs.shorthand import shorthand_call
 from prong.service import payload
 from prong.service.choices import Choice, ChoiceWriter
 from prong.service.off_loop import parsed
@@ -20,7 +21,7 @@ from prong.service.run_job import run_job
 from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.service.vllm_output import VllmWrapper
-from prong.serving import Serving
+from prong.serving import OutputFormat, Serving
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -46,6 +47,7 @@ def make_handler(
     serving, preparing = serving or Serving(), preparing or Tally()
     transport = Transport.queue() if through_queue else Transport()
     making_api = asyncio.Lock()
+    read = partial(read_job, output_format=serving.output_format)
 
     @cache
     def openai_api() -> Api:
@@ -68,7 +70,7 @@ def make_handler(
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
         try:
             with preparing:
-                job = await parsed(read_job, envelope)
+                job = await parsed(read, envelope)
                 requests = await prepare_async(engine, job) if isinstance(job, Job) else []
             if isinstance(job, ApiCall):
                 from prong.openai.queued import queued_chunks
@@ -83,23 +85,25 @@ def make_handler(
                         chunk = payload.postable(chunk, is_streamed)
                     yield chunk
         except Exception as error:
-            for chunk in failure_chunks(envelope, error):
+            for chunk in failure_chunks(envelope, error, serving.output_format):
                 yield chunk
 
     return handler
 
 
-def read_job(envelope: Any) -> Job | ApiCall:
+def read_job(envelope: Any, output_format: OutputFormat = "native") -> Job | ApiCall:
     """The job in what the queue hands over. Needs no model. Raises RequestError."""
-    job_input = _input(envelope)
-    return parse_api_call(job_input) or parse_job(without_route(job_input))
+    parse = parse_job if output_format == "native" else parse_lenient_job
+    return _api_call(envelope, output_format) or parse(without_route(_input(envelope)))
 
 
-def failure_chunks(envelope: Any, error: Exception) -> list[Any]:
+def failure_chunks(
+    envelope: Any, error: Exception, output_format: OutputFormat = "native"
+) -> list[Any]:
     """The yields that fail a job, in the form that its caller reads. The last is the error."""
     call = None
     with suppress(RequestError):
-        call = parse_api_call(_input(envelope))
+        call = _api_call(envelope, output_format)
     if call is None:
         return [{"error": error_line(error)}]
     from prong.openai.queued import queued_failure
@@ -109,6 +113,13 @@ def failure_chunks(envelope: Any, error: Exception) -> list[Any]:
 
 def is_failure(chunk: Any) -> bool:
     return isinstance(chunk, dict) and "error" in chunk
+
+
+def _api_call(envelope: Any, output_format: OutputFormat) -> ApiCall | None:
+    call = parse_api_call(_input(envelope))
+    if call is None and output_format == "openai":
+        return shorthand_call(_input(envelope))
+    return call
 
 
 def _input(envelope: Any) -> Any:

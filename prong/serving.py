@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-OutputFormat = Literal["native", "worker-vllm"]
+OutputFormat = Literal["native", "openai", "worker-vllm"]
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,9 @@ def read_envelope(job_text: str | None) -> Any:
 
 
 def _result(envelope: Any) -> dict[str, Any]:
-    # A bad job is refused before anything is loaded.
-    read_job(envelope)
     settings = Settings.read()
+    # A bad job is refused before anything is loaded.
+    read_job(envelope, settings.output_format)
     with start_engine(settings.engine_config(on_platform=False)) as engine:
         return asyncio.run(_collect(make_handler(engine, settings.serving()), envelope))
 

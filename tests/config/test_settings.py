@@ -79,7 +79,7 @@ def test_downloads_go_to_the_volume_only_if_there_is_one_and_no_other_cache(conf
         ("GPU_MEMORY_UTILIZATION", "nan", "should be"),
         ("MAX_CONCURRENCY", "0", "should be greater than or equal to 1"),
         ("ENFORCE_EAGER", "maybe", "should be true or false"),
-        ("OUTPUT_FORMAT", "vllm", "should be 'native' or 'worker-vllm'"),
+        ("OUTPUT_FORMAT", "vllm", "should be 'native', 'openai' or 'worker-vllm'"),
         ("CUSTOM_CHAT_TEMPLATE", "missing.jinja", "should be a Jinja template, or the path"),
         ("MAX_MODEL_LEN", "long", "should be an integer"),
         ("TENSOR_PARALLEL_SIZE", "2", "Prong runs a model on one GPU; unset it"),
