@@ -20,7 +20,17 @@ class FieldError(RequestError):
 
 
 class ContextTooLongError(RequestError):
-    """The prompt does not fit the context."""
+    """The prompt does not fit the context. `size` is a count and its unit."""
+
+    def __init__(self, field: str, size: str, context: int) -> None:
+        # Clients shorten their history when they find a phrase that they know. LiteLLM looks for
+        # the first; Anthropic's clients for the second; LangChain, in a stream, for the third.
+        super().__init__(
+            field,
+            f"This model's maximum context length is {context} tokens. The prompt is too long: "
+            f"with {size}, it exceeds the context window; shorten it, "
+            "or set truncate_prompt_tokens",
+        )
 
 
 class InternalError(RequestError):

@@ -11,7 +11,7 @@ from .constraints.catalogue import CatalogueConstraint
 from .constraints.compiler import StructureCompiler
 from .constraints.constraint import Constraint
 from .constraints.phrases import PhraseProgress
-from .errors import ContextTooLongError, EngineStoppedError, RequestError
+from .errors import EngineStoppedError, RequestError
 from .execution.buffers import Capacity
 from .models.config.description import ModelDescription
 from .plan import SamplerConfig, pack_bias
@@ -31,6 +31,7 @@ from .search.prepared_request import HostCost, PreparedRequest
 from .search.token_filter import TokenFilter
 from .text.detokenizer import Detokenizer
 from .text.tokenizer import Tokenizer
+from .text.truncation import fitted_ids
 
 if TYPE_CHECKING:
     from .constraints.checkers import Checkers
@@ -72,7 +73,7 @@ class Preparer:
     ) -> list[PreparedRequest]:
         """A request for each prompt. What they share is made once."""
         width = params.best_of or params.n
-        fitted = self._fit_prompts(prompts, params.truncate_prompt_tokens, tick)
+        fitted = self._fit_prompts(prompts, params, tick)
         self._check(params, width)
         check = self._answer_check(params)
         structure = params.structure
@@ -158,28 +159,21 @@ class Preparer:
         return AnswerCheck(params.structure, self._checkers, endings)
 
     def _fit_prompts(
-        self, prompts: Iterable[list[int]], keep: int | None, tick: Tick
+        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick
     ) -> list[list[int]]:
         fitted, tokens = [], 0
         for prompt in prompts:
             tick()
-            fitted.append(self._fit_prompt(prompt, keep))
+            fitted.append(self._fit_prompt(prompt, params))
             if (tokens := tokens + len(fitted[-1])) > MAX_CALL_TOKENS:
                 problem = f"the prompts should have at most {MAX_CALL_TOKENS:,} tokens in all"
                 raise RequestError("prompt", f"{problem}; send them in several calls")
         return fitted
 
-    def _fit_prompt(self, prompt: list[int], keep: int | None) -> list[int]:
-        context = self._capacity.context
-        prompt = list(prompt[-(context if keep == -1 else keep) :] if keep else prompt)
+    def _fit_prompt(self, prompt: list[int], params: SamplingParams) -> list[int]:
+        prompt = fitted_ids([prompt], params, self._capacity.context, "prompt")
         if not prompt:
             raise RequestError("prompt", "it has no tokens; at least one is needed")
-        if len(prompt) > context:
-            raise ContextTooLongError(
-                "prompt",
-                f"it has {len(prompt)} tokens, and the limit is {context}; shorten it, "
-                "or set truncate_prompt_tokens",
-            )
         self._check_ids("prompt", prompt)
         return prompt
 

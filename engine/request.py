@@ -120,8 +120,10 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    # Keep the last that many tokens; -1 keeps what the context can hold.
+    # Keep that many tokens; -1 keeps what the context can hold.
     truncate_prompt_tokens: int | None = None
+    # The end that loses the rest.
+    truncation_side: Literal["left", "right"] = "left"
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structure: Structure | None = None
@@ -162,6 +164,8 @@ class ChoiceDelta:
     score: float | None = None
     # How many of its prompt's tokens the prefix cache supplied. The same on all of its deltas.
     cached_tokens: int = 0
+    # An API may put these on a choice's first delta. They are never cut in two.
+    prompt_token_ids: list[int] | None = None
 
     @property
     def size(self) -> int:
@@ -171,6 +175,8 @@ class ChoiceDelta:
             size += _LOGPROB_BYTES * self.logprobs.entries
         if self.prompt_logprobs is not None:
             size += _LOGPROB_BYTES * self.prompt_logprobs.entries
+        if self.prompt_token_ids is not None:
+            size += _TOKEN_BYTES * len(self.prompt_token_ids)
         return size
 
     def halves(self) -> tuple["ChoiceDelta", "ChoiceDelta"] | None:
@@ -184,8 +190,9 @@ class ChoiceDelta:
         token_cut, text_cut = min(max(cut - rows, 0), tokens), max(cut - rows - tokens, 0)
         count = self.output_tokens - tokens + token_cut
         first = ChoiceDelta(self.index, self.text[:text_cut], self.token_ids[:token_cut], count)
-        first.cached_tokens = self.cached_tokens
         second = replace(self, text=self.text[text_cut:], token_ids=self.token_ids[token_cut:])
+        first.cached_tokens = self.cached_tokens
+        first.prompt_token_ids, second.prompt_token_ids = self.prompt_token_ids, None
         if self.logprobs is not None:
             first.logprobs, second.logprobs = self.logprobs[:token_cut], self.logprobs[token_cut:]
         if self.prompt_logprobs is not None:

@@ -95,7 +95,7 @@ def test_logprobs_name_their_tokens(llm, folder):
 
 def test_a_text_that_plainly_cannot_fit_is_refused_unless_it_is_to_be_truncated(llm):
     text = "the dog " * (llm.engine.tokenizer.max_token_chars * CONTEXT // 8 + 1)
-    with pytest.raises(RequestError, match=f"^prompt: {len(text)} characters .* {CONTEXT} tokens"):
+    with pytest.raises(RequestError, match=f"^prompt: .* {CONTEXT} tokens.* {len(text)} char"):
         llm.generate(text)
     assert llm.generate(text, truncate_prompt_tokens=5, max_tokens=1)[0]["usage"]["input"] == 5
     with pytest.raises(RequestError, match="can be truncated"):

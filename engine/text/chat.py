@@ -8,6 +8,9 @@ from ..errors import RequestError, StartupError
 from .chat_fitting import QUESTION, ChatFitter
 from .chat_repairs import Messages
 
+# Of `apply_chat_template`'s own parameters.
+_OPEN_TO_JOBS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+
 
 class ChatTemplate:
     """Renders chats with the tokenizer's template, or with the operator's `override`."""
@@ -21,7 +24,7 @@ class ChatTemplate:
         named = pretrained.chat_template
         self.source: str | None = named.get("default") if isinstance(named, dict) else named
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
-        self._reserved = {*parameters, "self", "messages", "conversations"} - {"tools", "documents"}
+        self._reserved = {*parameters, "self", "messages", "conversations"} - _OPEN_TO_JOBS
 
     def render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """The prompt, which holds all of the chat, reworded where the template needs that."""
@@ -35,7 +38,13 @@ class ChatTemplate:
             raise RequestError(
                 "documents", "this model's chat template cannot show them; put them in a message"
             )
+        last_role = messages[-1].get("role") if messages else None
         messages, variables = self._fitter.fit(messages, dict(variables))
+        if variables.get("continue_final_message") and (
+            messages[-1]["role"] != last_role or messages[-1].get("tool_calls")
+        ):
+            problem = "needs a last message that has no calls, and that the template can show"
+            raise RequestError("continue_final_message", problem)
         try:
             return self._apply(messages, variables)
         except Exception as error:  # A template is a program: it can raise anything.
@@ -48,8 +57,9 @@ class ChatTemplate:
             ) from None
 
     def _apply(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        ending = {"add_generation_prompt": not variables.get("continue_final_message")}
         return self._pretrained.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **variables
+            messages, tokenize=False, **{**ending, **variables}
         )
 
     def _try(self, messages: Messages, variables: Mapping[str, Any]) -> str | None:

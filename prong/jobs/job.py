@@ -33,6 +33,8 @@ class Job:
     params: SamplingParams
     stream: bool
     return_token_ids: bool
+    # None is true for a text, and false for a chat.
+    add_special_tokens: bool | None = None
 
 
 _TEXT = TypeAdapter[str](Text)
@@ -56,6 +58,8 @@ class _JobFields(SamplingFields):
     messages: Messages | None = None
     apply_chat_template: bool = False
     chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     # Merged into the fields beside it before validation.
     sampling_params: None = None
     stream: bool = False
@@ -67,10 +71,10 @@ class _JobFields(SamplingFields):
     def job(self) -> Job:
         prompt = self._source()
         params = self.params(chat=isinstance(prompt, Chat))
-        return Job([prompt], params, self.stream, self.return_token_ids)
+        return Job([prompt], params, self.stream, self.return_token_ids, self.add_special_tokens)
 
     def _source(self) -> Source:
-        template_kwargs = self.chat_template_kwargs or {}
+        template_kwargs = (self.chat_template_kwargs or {}) | self._ending()
         if self.messages is not None:
             if self.prompt is not None:
                 raise RequestError("prompt", "give either prompt or messages, not both")
@@ -82,8 +86,17 @@ class _JobFields(SamplingFields):
                 raise RequestError("apply_chat_template", "needs a text prompt, not token ids")
             return Chat([{"role": "user", "content": self.prompt}], template_kwargs)
         if template_kwargs:
-            raise RequestError("chat_template_kwargs", "needs messages or apply_chat_template")
+            field = min(self._ending(), default="chat_template_kwargs")
+            raise RequestError(field, "needs messages or apply_chat_template")
         return self.prompt
+
+    def _ending(self) -> dict[str, bool]:
+        """The template's variables for a chat that does not end by opening a new reply."""
+        if not self.continue_final_message:
+            return {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
+        if self.add_generation_prompt:
+            raise RequestError("continue_final_message", "needs add_generation_prompt to be false")
+        return {"continue_final_message": True}
 
 
 def parse_job(job_input: Any) -> Job:

@@ -138,6 +138,8 @@ class SamplingFields(StructureFields):
     truncate_prompt_tokens: (
         Annotated[int, Field(ge=-1), NOT_BOOL, AfterValidator(_not_zero)] | None
     ) = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool | None = None
     logprobs: _TopCount | None = None
     prompt_logprobs: _TopCount | None = None
     return_token_ids: bool = False

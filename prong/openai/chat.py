@@ -1,17 +1,21 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import orjson
 
 from prong.chat_formats import CallStart, Content, Event, Reasoning
 from prong.engine.logprobs import Logprobs
+from prong.engine.request import ChoiceDelta
 from prong.jobs.job import parse_lenient_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.envelope import Envelope, ServedModel
 from prong.service.chat_turn import ChatTurn, prepare_turn
-from prong.service.choices import Choice, worded_rows
+from prong.service.choices import Choice, native_rows, worded_rows
 from prong.service.off_loop import parsed
 from prong.service.replies import json_list
+from prong.service.token_usage import ChatUsage
 
 _EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
 
@@ -36,6 +40,30 @@ class _ChatCompletion(Envelope):
         self._parallel = fields.parallel_tool_calls
         self._turn = turn
         self._with_calls: set[int] = set()
+        self.usage = ChatUsage(turn.requests, self._tokenizer, model.chat_format)
+        # What vLLM says of the prompt beside `choices`: in the reply, or in a stream's first event.
+        self._of_prompt: dict[str, Any] = {}
+        if turn.job.return_token_ids:
+            self._of_prompt["prompt_token_ids"] = turn.requests[0].prompt.token_ids
+
+    def complete(self, delta: ChoiceDelta) -> ChoiceDelta:
+        self.usage.add(delta)
+        if delta.prompt_logprobs and not (delta.index or self.job.stream):
+            self._of_prompt["prompt_logprobs"] = json_list(self._ranked(delta.prompt_logprobs))
+        return delta
+
+    def body(self, choices: Iterable[Choice]) -> bytes:
+        return self._with_prompt(super().body(choices))
+
+    def events(self, choices: list[Choice]) -> bytes:
+        events = super().events(choices)
+        return self._with_prompt(events) if self._of_prompt and events else events
+
+    def _with_prompt(self, text: bytes) -> bytes:
+        if not self._of_prompt:
+            return text
+        members, self._of_prompt = orjson.dumps(self._of_prompt)[1:-1], {}
+        return text.replace(b',"choices":[', b',%b,"choices":[' % members, 1)
 
     def opening(self, index: int) -> dict[str, Any]:
         # Alone, as OpenAI sends it: its client counts a first entry's logprobs twice.
@@ -93,6 +121,18 @@ class _ChatCompletion(Envelope):
         for own, top in filter(None, worded_rows(logprobs, self._entries)):
             own["top_logprobs"] = top
             yield own
+
+    def _ranked(self, logprobs: Logprobs) -> Iterator[dict[str, Any] | None]:
+        """vLLM's rows: by token id, the prompt's own first. Only alternatives have ranks."""
+        for row in native_rows(logprobs, self._tokenizer.token_text):
+            yield row and {
+                str(each["token_id"]): {
+                    "logprob": each["logprob"],
+                    "rank": rank or None,
+                    "decoded_token": each["token"],
+                }
+                for rank, each in enumerate([row, *row["top"]])
+            }
 
     def _entries(self, ids: list[int], values: list[float]) -> list[dict[str, Any]]:
         text, data = self._tokenizer.token_text, self._tokenizer.token_bytes

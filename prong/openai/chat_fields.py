@@ -50,6 +50,8 @@ class ChatFields(CallFields):
         None
     )
     documents: list[Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     functions: Annotated[Any, _USE_TOOLS] = None
     function_call: Annotated[Any, _USE_TOOLS] = None
@@ -58,9 +60,6 @@ class ChatFields(CallFields):
     verbosity: Annotated[Any, only("medium", advice="ask for a length in a message")] = None
     web_search_options: Annotated[Any, only(advice="offer a search tool of your own")] = None
     moderation: Annotated[Any, only(advice="leave it out")] = None
-    add_generation_prompt: Annotated[bool, only(True, advice=_USE_COMPLETIONS)] = True
-    continue_final_message: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
-    add_special_tokens: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
     echo: Annotated[bool, only(False, advice=_USE_COMPLETIONS)] = False
 
     def job_fields(self) -> dict[str, Any]:
@@ -70,6 +69,8 @@ class ChatFields(CallFields):
         fields: dict[str, Any] = {
             "messages": [*map(_for_templates, self.messages)],
             "chat_template_kwargs": self._template_variables(),
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
         if self.max_completion_tokens is not None:

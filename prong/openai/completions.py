@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _OPENAI_MAX_TOKENS = 16
 # The least that a logprob takes here, as a share of its native size.
 _LOGPROB_SHARE = 0.15
+# About the least that a prompt's id takes, on average.
+_ID_BYTES = len("100,")
 
 # A token's id, its spelling and its logprob.
 _Entry = tuple[int, str, float]
@@ -49,7 +51,6 @@ class CompletionFields(CallFields):
     prompt: Annotated[Many[PromptField], Field(min_length=1), BeforeValidator(_as_batch)]
     echo: bool = False
     suffix: Annotated[Any, only("", advice="write the model's infill tokens in the prompt")] = None
-    add_special_tokens: Annotated[bool, only(True, advice="send token ids instead")] = True
 
 
 async def translate_completion(
@@ -94,17 +95,23 @@ class _Completion(Envelope):
         wants_prompt_logprobs: bool,
     ) -> None:
         super().__init__(model, fields, job, requests)
-        self.wording = Wording(_LOGPROB_SHARE, job.params.n * sum(map(len, echoes or ())))
+        added = sum(map(len, echoes or ())) + job.return_token_ids * _ID_BYTES * self.usage.prompt
+        self.wording = Wording(_LOGPROB_SHARE, job.params.n * added)
         self._echoes = echoes
         self._wants_prompt_logprobs = wants_prompt_logprobs
-        self._echoed: set[int] = set()
+        self._begun: set[int] = set()
         self._columns: dict[int, _LogprobColumns] = {}
 
     def complete(self, delta: ChoiceDelta) -> ChoiceDelta:
-        if not self._echoes or delta.index in self._echoed:
+        self.usage.add(delta)
+        if delta.index in self._begun:
             return delta
-        self._echoed.add(delta.index)
-        return replace(delta, text=self._echo(delta.index) + delta.text)
+        self._begun.add(delta.index)
+        if self.job.return_token_ids:
+            prompt = self.requests[delta.index // self.job.params.n].prompt
+            delta.prompt_token_ids = prompt.token_ids
+        delta.text = self._echo(delta.index) + delta.text
+        return delta
 
     def whole(self, choice: Choice) -> dict[str, Any]:
         logprobs = None if self.job.params.logprobs is None else self._logprobs(choice)

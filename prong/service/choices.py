@@ -24,6 +24,8 @@ class Choice(TypedDict, total=False):
     finish_reason: Required[str | None]
     usage: Required[dict[str, int]]
     token_ids: list[int]
+    # Only in an API's outline.
+    prompt_token_ids: list[int]
     # Lists of rows; in an outline, `Logprobs`.
     logprobs: Any
     prompt_logprobs: Any
@@ -68,7 +70,7 @@ class ChoiceWriter:
         return [self._choice(delta) for delta in deltas if self._says_anything(delta)]
 
     def _says_anything(self, delta: ChoiceDelta) -> bool:
-        ids = self._return_token_ids and delta.token_ids
+        ids = self._return_token_ids and (delta.token_ids or delta.prompt_token_ids)
         return bool(
             delta.text or delta.finish_reason or delta.logprobs or delta.prompt_logprobs or ids
         )
@@ -83,6 +85,8 @@ class ChoiceWriter:
         }
         if self._return_token_ids:
             choice["token_ids"] = delta.token_ids
+            if delta.prompt_token_ids is not None:
+                choice["prompt_token_ids"] = delta.prompt_token_ids
         if delta.logprobs is not None:
             choice["logprobs"] = delta.logprobs
         if delta.prompt_logprobs is not None:

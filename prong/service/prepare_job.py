@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from prong.engine.errors import ContextTooLongError, RequestError
 from prong.engine.request import Tick, go_on
+from prong.engine.text.truncation import fitted_ids
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
 from prong.service.off_loop import off_loop
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
 _QUICK_CHARS = 2048
 _QUICK_IDS = 8192
-_SHORTEN = "shorten it, or set truncate_prompt_tokens"
 # Apart from the threads that prepare jobs and write replies: a template may take seconds.
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
 
@@ -61,18 +61,16 @@ def _render(engine: Engine, chat: Chat) -> str:
 
 
 def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:
-    """A text's ids. It holds no more of a long text's than could be used."""
     _check_chars(engine, job, field, len(text))
-    context, keep = engine.max_model_len, job.params.truncate_prompt_tokens
-    ids: list[int] = []
-    for run in engine.tokenizer.encode_runs(text, field, framed=field == "prompt"):
-        tick()
-        if len(ids) > context:
-            raise ContextTooLongError(field, f"it has over {context} tokens; {_SHORTEN}")
-        ids += run
-        if keep:
-            del ids[: -(context if keep == -1 else keep)]
-    return ids
+    # A chat's template writes its own special tokens.
+    framed = field == "prompt" if job.add_special_tokens is None else job.add_special_tokens
+
+    def runs() -> Iterator[list[int]]:
+        for run in engine.tokenizer.encode_runs(text, field, framed=framed):
+            tick()
+            yield run
+
+    return fitted_ids(runs(), job.params, engine.max_model_len, field)
 
 
 def _check_chars(engine: Engine, job: Job, field: str, chars: int) -> None:
@@ -82,8 +80,7 @@ def _check_chars(engine: Engine, job: Job, field: str, chars: int) -> None:
     if chars <= context or chars <= (could_fit := engine.tokenizer.max_token_chars * context):
         return
     if job.params.truncate_prompt_tokens is None:
-        problem = f"{chars} characters cannot fit the context of {context} tokens"
-        raise ContextTooLongError(field, f"{problem}; {_SHORTEN}")
+        raise ContextTooLongError(field, f"{chars} characters", context)
     if chars > (most := max(could_fit, limits.MAX_TRUNCATED_PROMPT_CHARS)):
         raise RequestError(field, f"has {chars} characters, and at most {most} can be truncated")
 

@@ -32,7 +32,7 @@ def nested(depth):
 
 def test_defaults_are_the_engines():
     job = parse_job({"prompt": "Hi"})
-    assert dataclasses.astuple(job)[2:] == (False, False)
+    assert dataclasses.astuple(job)[2:] == (False, False, None)
     assert job.params == SamplingParams()
 
 
@@ -60,6 +60,7 @@ def test_every_engine_parameter_can_be_set():
         "include_stop_str_in_output": True,
         "skip_special_tokens": False,
         "truncate_prompt_tokens": -1,
+        "truncation_side": "right",
         "logprobs": 0,
         "prompt_logprobs": 20,
         "use_beam_search": True,

@@ -205,10 +205,14 @@ def test_a_text_is_tokenised_only_until_it_is_too_long(llm, monkeypatch):
     monkeypatch.setattr(long_text, "WINDOW_CHARS", 1000)
     text = "".join(random.Random(0).choices("ab é\n", k=10_000))
     [chunk] = handle(llm, {"prompt": text})
-    assert chunk["error"].startswith(f"prompt: it has over {llm.engine.max_model_len} tokens")
+    assert f"with over {llm.engine.max_model_len} tokens" in chunk["error"]
     fields = {"max_tokens": 3, "seed": 1, "prompt_logprobs": 0}
     expected = llm.generate(llm.engine.tokenizer.encode(text)[-700:], **fields)
     assert llm.generate(text, truncate_prompt_tokens=700, **fields) == expected
+    ids = llm.engine.tokenizer.encode(text)
+    expected = llm.generate(ids[:700], **fields)
+    fields |= {"truncate_prompt_tokens": 700, "truncation_side": "right"}
+    assert llm.generate(text, **fields) == llm.generate(ids, **fields) == expected
 
 
 @pytest.mark.parametrize("stopping", [False, True, "never"])

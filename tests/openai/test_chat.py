@@ -212,7 +212,7 @@ def test_openais_other_spellings_reach_the_prompt(chat, sent, plain):
         chat([*ASK, {"role": "assistant", **each}, *ASK], max_tokens=3, seed=1)
         for each in (sent, plain)
     )
-    assert (first.usage, first.choices) == (second.usage, second.choices)
+    assert (first.usage.total_tokens, first.choices) == (second.usage.total_tokens, second.choices)
 
 
 def test_the_manuals_example_runs(server, capsys):

@@ -28,7 +28,7 @@ def test_both_spellings_of_a_call(worker):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     assert worker.run({"openai_input": chat})["output"][0]["object"] == "chat.completion"
     assert "output" in worker.run(BODY | {"openai_route": None, "openai_input": None})
-    assert worker.run(BODY | {"route": "/v1/completions"})["error"].startswith("prompt: unknown")
+    assert "body: should be" in worker.run(BODY | {"route": "/v1/completions"})["error"]
 
 
 def test_a_key_that_runpod_adds_beside_its_route_is_ignored(worker):

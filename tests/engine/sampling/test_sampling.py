@@ -166,7 +166,7 @@ def test_the_context_clips_and_refuses(tiny):
     assert [(c.text, c.finish_reason, len(c.prompt_logprobs)) for c in full] == [
         ("", "length", 64)
     ] * 2
-    with pytest.raises(RequestError, match=r"prompt: it has 65 tokens, and the limit is 64"):
+    with pytest.raises(RequestError, match=r"prompt: .* is 64 tokens.* with 65 tokens"):
         rig.submit([7] * 65)
     truncated = rig.run([9] * 90 + PROMPT, truncate_prompt_tokens=5, temperature=0)
     assert_same_choices(truncated, rig.run(PROMPT, temperature=0))
