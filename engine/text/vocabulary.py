@@ -60,13 +60,13 @@ class Vocabulary(dict[int, bytes]):
     def __init__(
         self, piece_of: Callable[[int], str | None], decoder: Mapping[str, Any], size: int
     ) -> None:
-        self._piece_of = piece_of
+        self.piece_of = piece_of
         self._bytes_of_piece, self.strips_first_space = _read_decoder(decoder)
         self._size = size
         self._searches: dict[bool, TokenSearch] = {}
 
     def __missing__(self, token_id: int) -> bytes:
-        data = self[token_id] = self._bytes_of_piece(self._piece_of(token_id) or "")
+        data = self[token_id] = self._bytes_of_piece(self.piece_of(token_id) or "")
         return data
 
     def text(self, token_id: int) -> str:
