@@ -19,10 +19,13 @@ _EMPTY_MESSAGE: dict[str, Any] = {"role": "assistant", "content": ""}
 async def translate_chat(
     model: ServedModel, fields: ChatFields, native: dict[str, Any]
 ) -> Envelope:
+    return _ChatCompletion(model, fields, await prepare_chat(model, fields, native))
+
+
+async def prepare_chat(model: ServedModel, fields: ChatFields, native: dict[str, Any]) -> ChatTurn:
     job = await parsed(parse_lenient_job, native | fields.job_fields())
     tools = fields.tools, fields.tool_choice, fields.parallel_tool_calls
-    turn = await prepare_turn(model.engine, model.chat_format, job, *tools)
-    return _ChatCompletion(model, fields, turn)
+    return await prepare_turn(model.engine, model.chat_format, job, *tools)
 
 
 class _ChatCompletion(Envelope):
