@@ -41,9 +41,28 @@ async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
 
 async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> list[int]:
     """A chat's token ids. `make_chat` runs on the thread that renders."""
-    loop = asyncio.get_running_loop()
-    text = await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+    text = await chat_text(engine, make_chat)
     encode = partial(_encode, engine, job, text, "messages")
+    return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
+
+
+async def chat_text(engine: Engine, make_chat: Callable[[], Chat]) -> str:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+
+
+async def all_ids(engine: Engine, text: str, field: str, framed: bool) -> list[int]:
+    """A text's ids, whether or not the context could hold them."""
+    if len(text) > (most := limits.MAX_TRUNCATED_PROMPT_CHARS):
+        raise RequestError(field, f"has {len(text)} characters, and at most {most} are tokenised")
+
+    def encode(tick: Tick) -> list[int]:
+        ids: list[int] = []
+        for run in engine.tokenizer.encode_runs(text, field, framed):
+            tick()
+            ids += run
+        return ids
+
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
 
