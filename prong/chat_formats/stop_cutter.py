@@ -18,20 +18,26 @@ class StopCutter:
 
     def cut(self, events: list[Event], has_ended: bool, fired: object) -> list[Event]:
         """The events that can be sent now. `fired` is the engine's stop reason."""
-        kept: list[Event] = []
+        # The other events, each with how much content goes before it however the reply is cut up.
+        others: list[tuple[int, Event]] = []
         for event in events:
             if self.stop_reason is not None:
                 break
             if isinstance(event, Content):
                 self._add(event.text)
             else:
-                kept.append(event)
+                others.append((len(self._held) - self._state.open_length, event))
         if self.stop_reason is None and isinstance(fired, str) and fired in self._held:
             self._stop_at(self._held.rindex(fired) + len(fired), fired)
         is_over = has_ended or self.stop_reason is not None
         released = len(self._held) - (0 if is_over else self._state.open_length)
         text, self._held = self._held[:released], self._held[released:]
-        return [*kept, Content(text)] if text else kept
+        kept: list[Event] = []
+        start = 0
+        for end, event in others:
+            kept += [Content(text[start:end]), event] if text[start:end] else [event]
+            start = end
+        return [*kept, Content(text[start:])] if text[start:] else kept
 
     def _add(self, text: str) -> None:
         before = len(self._held)
