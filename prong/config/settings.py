@@ -1,6 +1,7 @@
 """The operator's settings, read once from the environment."""
 
 import dataclasses
+import json
 import os
 import re
 from pathlib import Path
@@ -64,6 +65,11 @@ def _comma_separated(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _listed(value: Any) -> Any:
+    """vLLM's JSON list, or words separated by commas."""
+    return json.loads(value) if str(value).lstrip().startswith("[") else _comma_separated(value)
+
+
 def _class_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
     if not all(":" in path.strip(":") for path in paths):
         raise ValueError("should list classes as module:Class, separated by commas")
@@ -106,6 +112,7 @@ _Positive = Annotated[int, Field(ge=1)]
 _Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
 _Concurrency = Annotated[_Positive, AfterValidator(lambda jobs: min(jobs, limits.MAX_QUEUE_JOBS))]
 _Port = Annotated[int, Field(ge=0, le=65535)]
+_Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)]
 
 
 class EngineOptions(BaseModel):
@@ -179,6 +186,10 @@ class Settings(EngineOptions, BaseSettings):
     port_health: _Port | None = None
     api_key: str | None = Field(None, repr=False)
     allow_no_api_key: bool = False
+    allowed_origins: _Words = ()
+    allowed_methods: _Words = ("*",)
+    allowed_headers: _Words = ("*",)
+    allow_credentials: bool = False
 
     @classmethod
     def read(cls, **options: Any) -> Self:
