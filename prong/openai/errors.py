@@ -1,5 +1,7 @@
 """Errors as OpenAI's clients read them."""
 
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import orjson
@@ -37,22 +39,27 @@ class ErrorReply(NamedTuple):
 
     status: int
     body: bytes
-
-    @property
-    def event(self) -> bytes:
-        return b"data: " + self.body + b"\n\n"
+    event: bytes
 
 
 def error_reply(error: Exception) -> ErrorReply:
+    status, details = error_details(error, {})
+    body = orjson.dumps({"error": details})
+    return ErrorReply(status, body, b"data: " + body + b"\n\n")
+
+
+def error_details(error: Exception, names: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
+    """The status, and OpenAI's error object. `names` has a route's own for the chat's fields."""
     error = as_request_error(error)
     if isinstance(error, StatusError):
         status, code = error.status, error.code
     else:
         status, code = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
-    details: dict[str, Any] = {
-        "message": error_line(error),
+    # What follows the name is a path in the chat, which the caller never saw.
+    field = names.get(re.split(r"[.\[]", error.field)[0], error.field)
+    return status, {
+        "message": error_line(error).replace(f"{error.field}:", f"{field}:", 1),
         "type": "server_error" if status >= 500 else "invalid_request_error",
-        "param": None if status >= 500 else error.field,
+        "param": None if status >= 500 else field,
         "code": code,
     }
-    return ErrorReply(status, orjson.dumps({"error": details}))

@@ -1,4 +1,4 @@
-"""HTTP around the OpenAI routes: health, the key, bodies, statuses and streams."""
+"""HTTP around the routes: health, the key, bodies, statuses and streams."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from prong.engine.errors import RequestError
 from prong.jobs import limits
 from prong.jobs.api_call import ApiCall
 from prong.jobs.json_reading import read_json_async
-from prong.openai.api import Api, find_route
-from prong.openai.errors import StatusError, error_reply
-from prong.server import metrics
+from prong.openai.api import Api, find_route, route_error
+from prong.openai.errors import StatusError
+from prong.server.cors import Cors
+from prong.service import metrics
 from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.serving import Serving
@@ -41,7 +42,8 @@ _CLIENT_LEFT = 499
 class HttpRoutes:
     """The server's aiohttp handlers. They answer once the port opens; `ready` brings the model."""
 
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str | None, cors: Cors) -> None:
+        self._cors = cors
         self._key = None if api_key is None else os.fsencode(api_key)
         self._metrics = metrics.Metrics()
         self._api: Api | None = None
@@ -63,6 +65,7 @@ class HttpRoutes:
         app = self.health_app()
         app.router.add_get("/metrics", self._metrics_page)
         app.router.add_route("*", "/{path:.*}", self._call)
+        self._cors.add_to(app)
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -75,7 +78,7 @@ class HttpRoutes:
         try:
             self._check_key(request)
         except RequestError as error:
-            return _error_response(error)
+            return _error_response(request, error)
         headers = {"Content-Type": metrics.CONTENT_TYPE}
         return web.Response(body=self._metrics.page(), headers=headers)
 
@@ -103,7 +106,7 @@ class HttpRoutes:
         except ConnectionError:
             response = web.Response(status=status)
         except Exception as error:
-            response = _error_response(error)
+            response = _error_response(request, error)
             status = response.status
         finally:
             route = find_route(request.path)[0] or "other"
@@ -129,7 +132,7 @@ class HttpRoutes:
             except ConnectionError:
                 return _CLIENT_LEFT
             except Exception as error:
-                failure = error_reply(error)
+                failure = route_error(request.path, error)
                 await response.write(failure.event)
                 return failure.status
         return response.status
@@ -138,8 +141,9 @@ class HttpRoutes:
         if self._key is None:
             return
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(os.fsencode(key), self._key):
-            problem = "should be Bearer, then this server's API_KEY"
+        keys = key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        if not any(hmac.compare_digest(os.fsencode(each), self._key) for each in keys):
+            problem = "should be Bearer, then this server's API_KEY; or send that as x-api-key"
             raise StatusError(401, "Authorization", problem, "invalid_api_key")
 
 
@@ -158,7 +162,7 @@ async def _read_body(request: web.Request) -> bytes:
         raise RequestError("body", "does not match its length or encoding headers") from None
 
 
-def _error_response(error: Exception) -> web.Response:
-    status, body = error_reply(error)
+def _error_response(request: web.Request, error: Exception) -> web.Response:
+    status, body, _ = route_error(request.path, error)
     headers = _ERROR_HEADERS.get(status)
     return web.Response(status=status, body=body, content_type=_JSON, headers=headers)

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from prong.config.settings import Settings
 from prong.engine.errors import StartupError
+from prong.server.cors import Cors
 from prong.server.routes import HttpRoutes
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon, exit_now
@@ -49,7 +50,8 @@ def _is_loopback(host: str) -> bool:
 
 async def _serve(settings: Settings, on_platform: bool) -> None:
     config = settings.engine_config(on_platform=on_platform)
-    routes = HttpRoutes(settings.api_key)
+    allowed = settings.allowed_origins, settings.allowed_methods, settings.allowed_headers
+    routes = HttpRoutes(settings.api_key, Cors(*allowed, settings.allow_credentials))
     runner = await _listen(routes.app(), settings.host, settings.port, "PORT")
     if settings.port_health not in (None, settings.port):
         await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")

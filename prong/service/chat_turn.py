@@ -55,18 +55,20 @@ class ChatTurn:
         return events
 
 
+def shaped_chat(chat_format: ChatFormat, job: Job, tools: Tools | None) -> Chat:
+    """The job's chat, as the model's template reads it."""
+    [chat] = job.prompts
+    assert isinstance(chat, Chat)
+    return replace(chat, messages=chat_format.template_messages(chat.messages, tools))
+
+
 async def prepare_turn(
     engine: Engine, chat_format: ChatFormat, job: Job, tools: Tools | None, choice: ToolChoice,
     parallel: bool,
 ) -> ChatTurn:  # fmt: skip
     """Renders a chat and prepares its requests. `tools` and `choice` are in OpenAI's form."""
-    [chat], params = job.prompts, job.params
-    assert isinstance(chat, Chat)
-
-    def reworded() -> Chat:
-        return replace(chat, messages=chat_format.template_messages(chat.messages, tools))
-
-    prompt = await chat_ids(engine, job, reworded)
+    params = job.params
+    prompt = await chat_ids(engine, job, partial(shaped_chat, chat_format, job, tools))
     tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
     allowed, choice = allowed_tools(tools, choice)
     callable_tools = None if choice == "none" else allowed

@@ -10,16 +10,11 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from tests.openai.said import CHAT_TOOLS as TOOLS
+from tests.openai.said import call_text
 from tests.support.worker import ROOT
 
 ASK = [{"role": "user", "content": "Name a colour."}]
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
-CITY["additionalProperties"] = False
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in "ab"]
-
-
-def call_text(name, city):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])

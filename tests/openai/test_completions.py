@@ -103,6 +103,6 @@ def test_a_bad_call_is_refused(client, fields, param):
     assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
 
 
-def test_routes_to_come_are_refused(client):
+def test_another_route_is_refused(client):
     with pytest.raises(openai.APIError, match="the routes are /v1/chat/completions"):
-        client.responses.create(model=MODEL, input="Hello")
+        client.embeddings.create(model=MODEL, input="Hello")

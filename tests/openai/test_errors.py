@@ -16,7 +16,7 @@ from tests.support.worker import ROOT
 
 
 def status_and_code(error):
-    status, body = error_reply(error)
+    status, body, _ = error_reply(error)
     return status, json.loads(body)["error"]["code"]
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import orjson
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from prong import StartupError
 from prong.handler import make_handler
@@ -36,6 +37,18 @@ def test_a_key_that_runpod_adds_beside_its_route_is_ignored(worker):
     [plain] = worker.run(call)["output"]
     [added_to] = worker.run(call | {"headers": {"a": 1}, "method": 5, "route": "/"})["output"]
     assert added_to["choices"] == plain["choices"]
+
+
+def test_health_and_metrics_are_jobs(worker):
+    def generated():
+        [page] = worker.run({"route": "/metrics"})["output"]
+        samples = {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
+        return samples["prong_generated_tokens_total"]
+
+    assert worker.run({"openai_route": "/health"}) == {"output": [{"status": "ok"}]}
+    before = generated()
+    worker.run(BODY | {"ignore_eos": True})
+    assert generated() - before == BODY["max_tokens"]
 
 
 def test_a_stream_is_whole_events_and_a_slow_link_merges_them(worker):
@@ -95,6 +108,20 @@ def test_a_large_chunk_is_split():
     chunks = scripted_yields(body, output_format="worker-vllm")
     assert fit_the_stream(chunks)
     assert chunks[-1]["usage"] == {"input": 4, "output": 2_400_000}
+
+
+def test_an_event_that_no_chunk_can_hold_is_cut(native):
+    async def run():
+        handler = make_handler(native.engine, through_queue=True)
+        job = {"input": {"route": "/v1/responses", "body": body}}
+        return [orjson.loads(orjson.dumps(chunk)) async for chunk in handler(job)]
+
+    body = {"input": "a", "max_output_tokens": 2, "stream": True}
+    body["metadata"] = {"a": '"🌊' * 200_000}
+    chunks = asyncio.run(run())
+    assert fit_the_stream(chunks)
+    last = json.loads("".join(chunks).rpartition("\ndata: ")[2])
+    assert last["response"]["metadata"] == body["metadata"]
 
 
 def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():

@@ -18,6 +18,7 @@ from tests.support.worker import Server
 
 KEY = {"Authorization": "Bearer sesame"}
 ROUTE = "/v1/completions"
+SITE = "https://app.example.com"
 ENDLESS = 10**6
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\n"
 
@@ -50,6 +51,7 @@ def scripted_server(constants=None, **settings):
 @pytest.fixture(scope="module")
 def server(tiny):
     settings = {"MODEL_NAME": tiny, "DEVICE": "cpu", "KV_CACHE_TOKENS": 8192}
+    settings["ALLOWED_ORIGINS"] = f'["{SITE}"]'
     with Server(API_KEY="sesame", SERVED_MODEL_NAME="Org/Tiny", **settings) as server:
         yield server.ready()
 
@@ -72,7 +74,8 @@ def scripted():
         (401, "/v1/models", None, {}),
         (401, "/metrics", None, {}),
         (401, ROUTE, {"prompt": "a"}, {"Authorization": "Bearer sésame"}),
-        (404, "/v1/messages", {}, KEY),
+        (401, ROUTE, {"prompt": "a"}, {"x-api-key": "barley"}),
+        (404, "/v1/embeddings", {}, KEY),
         (404, "/v1/models/other", None, KEY),
         (405, ROUTE, None, KEY),
         (413, ROUTE, b"", KEY | {"Content-Length": str(limits.MAX_BODY_BYTES + 1)}),
@@ -89,6 +92,29 @@ def test_a_refusal_has_its_status_and_openais_form(server, status, path, body, h
 def test_health_needs_no_key_and_a_model_can_be_retrieved(server):
     assert fetch(server, "/ping", headers={}) == (200, "")
     assert json.loads(fetch(server, "/openai/v1/models/Org%2FTiny")[1])["id"] == "Org/Tiny"
+
+
+def cors_headers(server, origin, body=None, method="POST", **headers):
+    with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=120)) as connection:
+        connection.request(method, ROUTE, json.dumps(body), {"Origin": origin} | headers)
+        response = connection.getresponse()
+    prefix = "Access-Control-Allow-"
+    allowed = {k.removeprefix(prefix): v for k, v in response.getheaders() if k.startswith(prefix)}
+    return response.status, allowed
+
+
+def test_only_the_named_origins_are_allowed(server, scripted):
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization, x-api-key",
+    }
+    granted = {"Origin": SITE, "Methods": "POST", "Headers": "authorization, x-api-key"}
+    assert cors_headers(server, SITE, method="OPTIONS", **asking) == (204, granted)
+    assert cors_headers(server, SITE + ".net", method="OPTIONS", **asking) == (204, {})
+    assert cors_headers(scripted, SITE, method="OPTIONS", **asking) == (405, {})
+    body = {"prompt": "a", "max_tokens": 1, "stream": True}
+    assert cors_headers(server, SITE, body, **KEY) == (200, {"Origin": SITE})
+    assert cors_headers(server, SITE, body) == (401, {"Origin": SITE})
 
 
 def test_metrics_count_calls_and_tokens(server):

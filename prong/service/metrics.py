@@ -65,6 +65,11 @@ class Metrics:
         return generate_latest(self._registry)
 
 
+def engine_page(engine: Engine) -> bytes:
+    """The engine's metrics alone, for a worker that has no server."""
+    return generate_latest(_EngineCollector(engine))
+
+
 class _EngineCollector(Collector):
     """Reads the engine when asked, so that a step pays nothing for it."""
 

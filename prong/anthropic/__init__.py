@@ -1,0 +1,1 @@
+"""Anthropic's routes, each a translation to and from a chat."""

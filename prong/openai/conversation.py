@@ -1,0 +1,114 @@
+"""Another API's conversation, rebuilt as a chat's messages."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prong.engine.errors import RequestError
+from prong.engine.text.chat_repairs import Message
+
+Item = dict[str, Any]
+
+_SHOWN_TYPE_CHARS = 48
+
+
+def _text_part(part: Item, place: str) -> Item:
+    return {"type": "text", "text": text_at(part, "text", place)}
+
+
+# Each API's parts of content, as a chat's. prong/jobs/messages.py reads those for every interface.
+_PARTS: dict[str, Callable[[Item, str], Item]] = {
+    **dict.fromkeys(("text", "input_text", "output_text"), _text_part),
+    "refusal": lambda part, place: {"type": "text", "text": text_at(part, "refusal", place)},
+}
+
+
+class Conversation:
+    """A chat's messages. All that the assistant does between two others' messages is one."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+
+    def say(self, role: str, content: list[Item]) -> None:
+        if role == "assistant":
+            self._assistant()["content"] += content
+        else:
+            self.messages.append({"role": role, "content": content})
+
+    def think(self, text: str) -> None:
+        if text:
+            message = self._assistant()
+            message["reasoning"] = "\n".join(filter(None, (message.get("reasoning"), text)))
+
+    def call(self, call_id: str, name: str, arguments: Any) -> None:
+        function = {"name": name, "arguments": arguments}
+        calls = self._assistant().setdefault("tool_calls", [])
+        calls.append({"id": call_id, "type": "function", "function": function})
+
+    def answer(self, call_id: str, content: list[Item]) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+    def _assistant(self) -> Message:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": []})
+        return self.messages[-1]
+
+
+def chat_content(content: Any, place: str) -> list[Item]:
+    """A string or a list of parts, as a chat's parts. `place` is its path, for errors."""
+    return [chat_part(part, at) for part, at in parts_in(content, place)]
+
+
+def chat_part(part: Item, place: str) -> Item:
+    kind = text_at(part, "type", place)
+    if kind not in _PARTS:
+        raise unsupported(place, kind, "send only text")
+    return _PARTS[kind](part, place)
+
+
+def parts_in(content: Any, place: str) -> Iterator[tuple[Item, str]]:
+    """Each part, with its path. A string is one text part."""
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise RequestError(place, "should be a string or a list")
+    return objects_in(content, place)
+
+
+def objects_in(items: list[Any], place: str) -> Iterator[tuple[Item, str]]:
+    """Each entry, with its path."""
+    for at, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise RequestError(f"{place}[{at}]", "should be an object")
+        yield item, f"{place}[{at}]"
+
+
+def text_at(item: Mapping[str, Any], key: str, place: str) -> str:
+    if not isinstance(text := item.get(key), str):
+        raise RequestError(f"{place}.{key}", "should be a string")
+    return text
+
+
+def role_of(message: Item, place: str, *roles: str) -> str:
+    if message.get("role") not in roles:
+        raise RequestError(f"{place}.role", f"should be one of {', '.join(roles)}")
+    return message["role"]
+
+
+def function_tool(tool: Item, schema_key: str, place: str) -> Item:
+    """A tool that is described at its top level, in a chat's form."""
+    function = {
+        "name": text_at(tool, "name", place),
+        "description": tool.get("description"),
+        "parameters": tool.get(schema_key),
+        "strict": tool.get("strict") or None,
+    }
+    return {"type": "function", "function": given(function)}
+
+
+def given(members: Item) -> Item:
+    return {key: value for key, value in members.items() if value is not None}
+
+
+def unsupported(place: str, kind: object, advice: str) -> RequestError:
+    shown = ascii(str(kind)[:_SHOWN_TYPE_CHARS])[1:-1]
+    return RequestError(place, f"the type {shown} is not supported; {advice}")
