@@ -31,9 +31,10 @@ from benchmarks.synthetic_model import write_model
 from benchmarks.workloads import WORKLOADS, Job, Workload
 
 # Without -P, the current folder's product would come before a commit's.
-_PROCESS = ("-P", "-m", "benchmarks.counts.host_process")
+PROCESS = ("-P", "-m", "benchmarks.counts.host_process")
 _SIZES = {"KV_CACHE_TOKENS": "400000", "MAX_NUM_BATCHED_TOKENS": "8192", "MAX_CONCURRENCY": "1024"}
-_POST_S = 0.03
+POST_S = 0.03
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FIELDS = {"name": {"type": "string"}, "count": {"type": "integer"}, "sold": {"type": "boolean"}}
 _ITEM = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
 # No answer is short enough to end before its limit.
@@ -57,6 +58,17 @@ Meter = Callable[[list[Job], int], tuple[float, int]]
 
 
 @contextmanager
+def stand_in_settings(tokenizer_name: str) -> Iterator[dict[str, str]]:
+    """A worker's settings, for a model of one layer that has this tokenizer."""
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as model:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+        write_model(replace(SHAPES["tiny"], layers=1, vocab=len(tokenizer)), Path(model))
+        tokenizer.save_pretrained(model)
+        yield _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+
+
+@contextmanager
 def _handler(settings: dict[str, str]) -> Iterator[Meter]:
     def meter(jobs: list[Job], concurrency: int) -> tuple[float, int]:
         assert child.stdin and child.stdout
@@ -67,28 +79,28 @@ def _handler(settings: dict[str, str]) -> Iterator[Meter]:
                 return float(line.split()[1]), int(line.split()[2])
         sys.exit("The handler's process ended.")
 
-    command, pipe = [sys.executable, *_PROCESS, "handler"], subprocess.PIPE
+    command, pipe = [sys.executable, *PROCESS, "handler"], subprocess.PIPE
     with subprocess.Popen(command, env=os.environ | settings, stdin=pipe, stdout=pipe) as child:
         yield meter
 
 
 @contextmanager
 def _http(settings: dict[str, str]) -> Iterator[Meter]:
-    with Launched(*_PROCESS, "serve", **settings, **ON_LOOPBACK) as server:
-        yield partial(_metered, server, partial(through_http, server.wait_for_server()))
+    with Launched(*PROCESS, "serve", **settings, **ON_LOOPBACK) as server:
+        yield partial(metered, server, partial(through_http, server.wait_for_server()))
 
 
 @contextmanager
 def _queue(settings: dict[str, str]) -> Iterator[Meter]:
-    with LoopbackQueue() as queue, Launched(*_PROCESS, **settings, **queue.environment()) as worker:
+    with LoopbackQueue() as queue, Launched(*PROCESS, **settings, **queue.environment()) as worker:
         worker.wait_for_worker()
-        yield partial(_metered, worker, partial(through_queue, queue, _POST_S, False))
+        yield partial(metered, worker, partial(through_queue, queue, POST_S, False))
 
 
-def _metered(child: Launched, run: Run, jobs: list[Job], concurrency: int) -> tuple[float, int]:
+def metered(child: Launched, run: Run, jobs: list[Job], concurrency: int) -> tuple[float, int]:
     began, tokens = _host_seconds(child), run(jobs, concurrency)
     # A job's result is posted after its last chunk.
-    time.sleep(10 * _POST_S)
+    time.sleep(10 * POST_S)
     return _host_seconds(child) - began, tokens
 
 
@@ -117,16 +129,14 @@ def _costs(meters: list[Meter], name: str, workload: Workload, repeats: int) -> 
 
 def main() -> None:
     arguments = _arguments()
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as exported:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
-        write_model(replace(SHAPES["tiny"], layers=1, vocab=len(tokenizer)), Path(model))
-        tokenizer.save_pretrained(model)
+    with (
+        stand_in_settings(arguments.tokenizer) as settings,
+        tempfile.TemporaryDirectory() as exported,
+    ):
         paths = {"now": str(ROOT)}
         if arguments.commit:
             export(arguments.commit, Path(exported))
             paths = {arguments.commit: f"{exported}{os.pathsep}{ROOT}", **paths}
-        settings = _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1"}
         print(f"{'':24}", *(f"{name:>9}" for name in paths))
         for via in arguments.via:
             with ExitStack() as stack:
@@ -150,7 +160,7 @@ def _arguments() -> argparse.Namespace:
     add("--via", nargs="+", choices=INTERFACES, default=list(INTERFACES))
     add("--repeats", type=int, default=3, help="the first also warms up (%(default)s)")
     add("--scale", type=float, default=1.0, help="multiplies jobs and lengths")
-    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--tokenizer", default=TOKENIZER, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.scale <= 0 or arguments.repeats < 1:
         parser.error("--scale and --repeats should be above 0")

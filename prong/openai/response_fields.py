@@ -81,7 +81,6 @@ class ResponseFields(RespelledChat):
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": (self.reasoning or {}).get("effort"),
             "response_format": _response_format((self.text or {}).get("format")),
-            "truncate_prompt_tokens": -1 if self.truncation == "auto" else None,
         }
 
     def _messages(self) -> list[Item]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from prong.engine.errors import ContextTooLongError
 from prong.openai.envelope import ServedModel
 from prong.openai.errors import ErrorReply, error_details
 from prong.openai.response_fields import RESPONSE_NAMES, ResponseFields
@@ -14,6 +15,8 @@ from prong.service.block_replies import Block, BlockReply, named_event
 from prong.service.chat_turn import ChatTurn
 from prong.service.token_usage import ChatUsage
 
+# An input that is truncated leaves the reply up to one part in this many of the context.
+_REPLY_SHARE = 4
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 # What a block's `delta` and `done` events are named after.
 _TOPICS = {
@@ -26,7 +29,14 @@ _TOPICS = {
 async def translate_response(
     model: ServedModel, fields: ResponseFields, native: dict[str, Any]
 ) -> BlockReply:
-    turn, _ = await fields.turn(model, native)
+    try:
+        turn, _ = await fields.turn(model, native)
+    except ContextTooLongError:
+        if fields.truncation == "disabled":
+            raise
+        context = model.engine.max_model_len
+        room = min(fields.max_output_tokens or context, context // _REPLY_SHARE)
+        turn, _ = await fields.turn(model, native | {"truncate_prompt_tokens": context - room})
     return _Response(model, fields, turn)
 
 

@@ -178,4 +178,5 @@ def test_a_long_input_is_refused_or_truncated(client):
     with pytest.raises(openai.APIError) as raised:
         client.responses.create(**fields)
     assert raised.value.code == "context_length_exceeded"
-    assert client.responses.create(truncation="auto", **fields).usage.input_tokens < 2048
+    usage = client.responses.create(truncation="auto", **fields).usage
+    assert (usage.input_tokens, usage.output_tokens) == (2046, 2)
