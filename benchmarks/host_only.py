@@ -141,7 +141,7 @@ class _Forward:
 
     _was_shared = False
 
-    def __call__(self, table: Tensor, _: int) -> None:
+    def __call__(self, table: Tensor, *_: object) -> None:
         rows = tables.main_records(table, TOKEN)["row"]
         is_shared = len(rows) > 1 and rows[0] != rows[-1]
         if is_shared and not self._was_shared:
