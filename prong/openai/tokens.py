@@ -23,8 +23,6 @@ class TokenizeFields(ChatFields):
     messages: Annotated[list[Any], Field(max_length=limits.MAX_JSON_VALUES)] = []  # noqa: RUF012
     prompt: Text | None = None
     return_token_strs: bool = False
-    # Its default for a text is true.
-    add_special_tokens: bool = False
 
 
 class DetokenizeFields(CallFields):
@@ -40,8 +38,8 @@ async def tokenize(
     if fields.messages:
         ids = await chat_tokens(model, fields, native)
     elif fields.prompt is not None:
-        framed = fields.add_special_tokens or "add_special_tokens" not in fields.model_fields_set
-        ids = await all_ids(engine, fields.prompt, "prompt", framed)
+        job = await parsed(parse_lenient_job, native | {"prompt": ""})
+        ids = await all_ids(engine, job, fields.prompt, "prompt")
     else:
         raise RequestError("prompt", "is required, or messages in its place")
     reply = {"count": len(ids), "max_model_len": engine.max_model_len, "tokens": ids}
@@ -62,4 +60,4 @@ async def chat_tokens(model: ServedModel, fields: ChatFields, native: dict[str, 
     """A chat's whole prompt, whether or not the context could hold it."""
     job = await parsed(parse_lenient_job, native | fields.job_fields())
     text = await chat_text(model.engine, partial(shaped_chat, model.chat_format, job, fields.tools))
-    return await all_ids(model.engine, text, "messages", fields.add_special_tokens)
+    return await all_ids(model.engine, job, text, "messages")

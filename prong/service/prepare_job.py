@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from prong.engine.errors import ContextTooLongError, RequestError
@@ -51,17 +52,13 @@ async def chat_text(engine: Engine, make_chat: Callable[[], Chat]) -> str:
     return await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
 
 
-async def all_ids(engine: Engine, text: str, field: str, framed: bool) -> list[int]:
+async def all_ids(engine: Engine, job: Job, text: str, field: str) -> list[int]:
     """A text's ids, whether or not the context could hold them."""
     if len(text) > (most := limits.MAX_TRUNCATED_PROMPT_CHARS):
         raise RequestError(field, f"has {len(text)} characters, and at most {most} are tokenised")
 
     def encode(tick: Tick) -> list[int]:
-        ids: list[int] = []
-        for run in engine.tokenizer.encode_runs(text, field, framed):
-            tick()
-            ids += run
-        return ids
+        return [*chain.from_iterable(_runs(engine, job, text, field, tick))]
 
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
@@ -81,15 +78,16 @@ def _render(engine: Engine, chat: Chat) -> str:
 
 def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:
     _check_chars(engine, job, field, len(text))
+    runs = _runs(engine, job, text, field, tick)
+    return fitted_ids(runs, job.params, engine.max_model_len, field)
+
+
+def _runs(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> Iterator[list[int]]:
     # A chat's template writes its own special tokens.
     framed = field == "prompt" if job.add_special_tokens is None else job.add_special_tokens
-
-    def runs() -> Iterator[list[int]]:
-        for run in engine.tokenizer.encode_runs(text, field, framed=framed):
-            tick()
-            yield run
-
-    return fitted_ids(runs(), job.params, engine.max_model_len, field)
+    for run in engine.tokenizer.encode_runs(text, field, framed=framed):
+        tick()
+        yield run
 
 
 def _check_chars(engine: Engine, job: Job, field: str, chars: int) -> None:
