@@ -31,9 +31,9 @@ from benchmarks.synthetic_model import write_model
 from benchmarks.workloads import WORKLOADS, Job, Workload
 
 # Without -P, the current folder's product would come before a commit's.
-PROCESS = ("-P", "-m", "benchmarks.counts.host_process")
+_PROCESS = ("-P", "-m", "benchmarks.counts.host_process")
 _SIZES = {"KV_CACHE_TOKENS": "400000", "MAX_NUM_BATCHED_TOKENS": "8192", "MAX_CONCURRENCY": "1024"}
-POST_S = 0.03
+_POST_S = 0.03
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FIELDS = {"name": {"type": "string"}, "count": {"type": "integer"}, "sold": {"type": "boolean"}}
 _ITEM = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
@@ -65,7 +65,7 @@ def stand_in_settings(tokenizer_name: str) -> Iterator[dict[str, str]]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
         write_model(replace(SHAPES["tiny"], layers=1, vocab=len(tokenizer)), Path(model))
         tokenizer.save_pretrained(model)
-        yield _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+        yield _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1"}
 
 
 @contextmanager
@@ -79,28 +79,28 @@ def _handler(settings: dict[str, str]) -> Iterator[Meter]:
                 return float(line.split()[1]), int(line.split()[2])
         sys.exit("The handler's process ended.")
 
-    command, pipe = [sys.executable, *PROCESS, "handler"], subprocess.PIPE
+    command, pipe = [sys.executable, *_PROCESS, "handler"], subprocess.PIPE
     with subprocess.Popen(command, env=os.environ | settings, stdin=pipe, stdout=pipe) as child:
         yield meter
 
 
 @contextmanager
 def _http(settings: dict[str, str]) -> Iterator[Meter]:
-    with Launched(*PROCESS, "serve", **settings, **ON_LOOPBACK) as server:
-        yield partial(metered, server, partial(through_http, server.wait_for_server()))
+    with Launched(*_PROCESS, "serve", **settings, **ON_LOOPBACK) as server:
+        yield partial(_metered, server, partial(through_http, server.wait_for_server()))
 
 
 @contextmanager
 def _queue(settings: dict[str, str]) -> Iterator[Meter]:
-    with LoopbackQueue() as queue, Launched(*PROCESS, **settings, **queue.environment()) as worker:
+    with LoopbackQueue() as queue, Launched(*_PROCESS, **settings, **queue.environment()) as worker:
         worker.wait_for_worker()
-        yield partial(metered, worker, partial(through_queue, queue, POST_S, False))
+        yield partial(_metered, worker, partial(through_queue, queue, _POST_S, False))
 
 
-def metered(child: Launched, run: Run, jobs: list[Job], concurrency: int) -> tuple[float, int]:
+def _metered(child: Launched, run: Run, jobs: list[Job], concurrency: int) -> tuple[float, int]:
     began, tokens = _host_seconds(child), run(jobs, concurrency)
     # A job's result is posted after its last chunk.
-    time.sleep(10 * POST_S)
+    time.sleep(10 * _POST_S)
     return _host_seconds(child) - began, tokens
 
 

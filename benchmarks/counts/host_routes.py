@@ -1,33 +1,38 @@
 """Prints each route's host CPU time for the same chats, as a share of `/v1/chat/completions`'s.
 
-python -m benchmarks.counts.host_routes [--only CASE ...] [--via INTERFACE ...]
+python -m benchmarks.counts.host_routes [--only CASE ...]
 
-The kernels are skipped. The routes take turns in one process, and a share is the median over the
-rounds. Chat runs twice in each, so its second column shows the noise.
+Chat is timed whole, with the kernels skipped. Whole runs vary by more than routes differ, so each
+route then words that run's deltas again, and what it takes beyond chat is added to chat's time.
+Chat also takes a second turn at that, which shows the noise. No socket is used.
 """
 
 import argparse
 import asyncio
+import os
 import random
-import re
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from contextlib import redirect_stdout
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
-import aiohttp
-import orjson
-
-from benchmarks.counts.host import POST_S, PROCESS, TOKENIZER, Meter, metered, stand_in_settings
-from benchmarks.launch import ON_LOOPBACK, Launched
-from benchmarks.loopback import LoopbackQueue
+from benchmarks.counts.host import TOKENIZER, stand_in_settings
+from benchmarks.host_only import StandIns
 from benchmarks.workloads import Job
+from prong.config.settings import Settings
+from prong.engine.engine import Engine
+from prong.engine.request import ChoiceDelta
+from prong.jobs.api_call import ApiCall
+from prong.openai.api import CHAT, MESSAGES, RESPONSES, Api
+from prong.service.startup import start_engine
+from prong.service.transport import Transport
+from prong.serving import Serving
 
-_LIMIT_S = 3600.0
 _WORDS = ("red", "river", "stone", "under", "nine", "walks", "bright", "of")
 _PROMPT_WORDS = 64
+_WHOLE_RUNS = 3
 
 
 class Case(NamedTuple):
@@ -38,11 +43,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "plain": Case(128, 128, 256, False),
-    "stream": Case(128, 128, 256, True),
+    "plain": Case(64, 64, 256, False),
+    "stream": Case(64, 64, 256, True),
     "single": Case(1, 1, 256, True),
     # What a call costs whatever its length weighs most here.
-    "short": Case(128, 32, 16, True),
+    "short": Case(64, 32, 16, True),
 }
 
 
@@ -52,95 +57,96 @@ def _chat(messages: list[Job], tokens: int) -> Job:
 
 # Each column's route, and its body for some messages and a length.
 _COLUMNS: dict[str, tuple[str, Callable[[list[Job], int], Job]]] = {
-    "chat": ("/v1/chat/completions", _chat),
-    "chat again": ("/v1/chat/completions", _chat),
-    "responses": ("/v1/responses", lambda m, tokens: {"input": m, "max_output_tokens": tokens}),
-    "messages": ("/v1/messages", lambda m, tokens: {"messages": m, "max_tokens": tokens}),
-    "count": ("/v1/messages/count_tokens", lambda m, _: {"messages": m}),
-    "tokenize": ("/tokenize", lambda m, _: {"messages": m}),
+    "chat": (CHAT, _chat),
+    "chat again": (CHAT, _chat),
+    "responses": (RESPONSES, lambda m, tokens: {"input": m, "max_output_tokens": tokens}),
+    "messages": (MESSAGES, lambda m, tokens: {"messages": m, "max_tokens": tokens}),
 }
+# These never reach the engine, so their time is whole as it is.
+_UNRUN = {"count": f"{MESSAGES}/count_tokens", "tokenize": "/tokenize"}
 
 
-def _calls(column: str, case: Case) -> list[Job]:
+class _Tape:
+    """Stands for a call's output stream. It records the real one, and from then on replays it."""
+
+    interval_s = 0.0
+
+    def __init__(self, outputs: Any) -> None:
+        self._outputs = outputs
+        self._posts: list[list[ChoiceDelta]] = []
+
+    def abort(self) -> None:
+        pass
+
+    async def __aiter__(self) -> AsyncIterator[list[ChoiceDelta]]:
+        if self._posts:
+            for deltas in self._posts:
+                yield deltas
+            return
+        async for deltas in self._outputs:
+            self._posts.append(deltas)
+            yield deltas
+            self._outputs.interval_s = self.interval_s
+
+
+def _calls(column: str, case: Case) -> list[ApiCall]:
     """The same prompts and seeds in every column, which never meet a cache."""
-    (route, body), words = _COLUMNS[column], random.Random(0)
-    calls = []
+    route, body = _COLUMNS.get(column) or (_UNRUN[column], _chat)
+    words, calls = random.Random(0), []
     for seed in range(case.jobs):
         messages = [{"role": "user", "content": " ".join(words.choices(_WORDS, k=_PROMPT_WORDS))}]
         fields = {"stream": case.stream, "temperature": 0.85, "seed": seed, "ignore_eos": True}
-        fields["cache_salt"] = uuid.uuid4().hex
-        calls.append({"route": route, "body": body(messages, case.tokens) | fields})
+        salt = {"cache_salt": uuid.uuid4().hex}
+        calls.append(ApiCall(route, body(messages, case.tokens) | fields | salt))
     return calls
 
 
-def _made_tokens(reply: str) -> int:
-    """Of a reply, or of the JSON text of a job's result."""
-    if not re.search(r'(_tokens|"count)\\?":', reply):
-        raise RuntimeError(f"a call failed: {reply[-500:]}")
-    return int([0, *re.findall(r'"(?:completion|output)_tokens\\?":(\d+)', reply)][-1])
-
-
-def _through_http(url: str, calls: list[Job], concurrency: int) -> int:
-    async def send(session: aiohttp.ClientSession, call: Job) -> int:
-        async with session.post(url + call["route"], data=orjson.dumps(call["body"])) as response:
-            return _made_tokens(await response.text())
-
-    async def send_all() -> int:
-        connector = aiohttp.TCPConnector(limit=concurrency)
-        async with aiohttp.ClientSession(connector=connector) as session:
-            return sum(await asyncio.gather(*(send(session, call) for call in calls)))
-
-    return asyncio.run(send_all())
-
-
-def _through_queue(queue: LoopbackQueue, calls: list[Job], concurrency: int) -> int:
-    def run(batch: list[Job]) -> int:
-        sent = queue.submit_together(batch, post_delay_s=POST_S)
-        queue.wait(lambda: all(each.results for each in sent), _LIMIT_S)
-        return sum(_made_tokens(orjson.dumps(each.results[0]).decode()) for each in sent)
-
-    return sum(run(calls[at : at + concurrency]) for at in range(0, len(calls), concurrency))
-
-
-@contextmanager
-def _http(settings: dict[str, str]) -> Iterator[Meter]:
-    with Launched(*PROCESS, "serve", **settings, **ON_LOOPBACK) as server:
-        yield partial(metered, server, partial(_through_http, server.wait_for_server()))
-
-
-@contextmanager
-def _queue(settings: dict[str, str]) -> Iterator[Meter]:
-    with LoopbackQueue() as queue, Launched(*PROCESS, **settings, **queue.environment()) as worker:
-        worker.wait_for_worker()
-        yield partial(metered, worker, partial(_through_queue, queue))
-
-
-INTERFACES = {"http": _http, "queue": _queue}
-
-
-def _round(meter: Meter, case: Case, number: int) -> list[float]:
+async def _row(engine: Engine, stand_ins: StandIns, case: Case, repeats: int) -> list[float]:
     """Chat's microseconds a token, and then each other column's share of them."""
-    order = random.Random(number).sample([*_COLUMNS], len(_COLUMNS))
-    runs = {column: meter(_calls(column, case), case.concurrency) for column in order}
-    (seconds, tokens), *others = map(runs.__getitem__, _COLUMNS)
-    if {made for _, made in others} - {0, tokens}:
-        raise RuntimeError("the routes did not all make the same number of tokens")
-    return [1e6 * seconds / tokens, *(other / seconds for other, _ in others)]
+    api, slots = Api(engine, Serving(), Transport.http()), asyncio.Semaphore(case.concurrency)
+    tapes: dict[int, _Tape] = {}
+    submit = engine.submit
+
+    def taped(requests: Any, *options: Any) -> _Tape:
+        if (seed := requests[0].seed) not in tapes:
+            tapes[seed] = _Tape(submit(requests, *options))
+        return tapes[seed]
+
+    async def send(call: ApiCall) -> None:
+        async with slots:
+            if not isinstance(reply := await api.reply(call), bytes):
+                async for _ in reply:
+                    pass
+
+    async def seconds(column: str, is_whole: bool = False) -> float:
+        if is_whole:
+            tapes.clear()
+        calls, began = _calls(column, case), stand_ins.host_seconds()
+        await asyncio.gather(*map(send, calls))
+        return stand_ins.host_seconds() - began
+
+    columns, rounds = [*_COLUMNS, *_UNRUN], []
+    # The stand-ins print when steps are shared.
+    with patch.object(engine, "submit", taped), redirect_stdout(None):
+        whole = min([await seconds("chat", is_whole=True) for _ in range(_WHOLE_RUNS)])
+        for number in range(repeats):
+            order = random.Random(number).sample(columns, len(columns))
+            rounds.append({column: await seconds(column) for column in order})
+    added = [median(each[column] - each["chat"] for each in rounds) for column in [*_COLUMNS][1:]]
+    totals = [whole + each for each in added] + [median(r[c] for r in rounds) for c in _UNRUN]
+    return [1e6 * whole / (case.jobs * case.tokens), *(total / whole for total in totals)]
 
 
 def main() -> None:
     arguments = _arguments()
-    print(f"{'':14}", *(f"{name:>10}" for name in _COLUMNS))
     with stand_in_settings(arguments.tokenizer) as settings:
-        for via in arguments.via:
-            with INTERFACES[via](settings) as meter:
-                # A route's first call builds its validators.
-                _round(meter, Case(2, 2, 4, True), 0)
-                for name in arguments.only:
-                    rounds = [_round(meter, CASES[name], at) for at in range(arguments.repeats)]
-                    cost, *shares = map(median, zip(*rounds, strict=True))
-                    cells = f"{cost:7.1f} µs", *(f"{share:10.3f}" for share in shares)
-                    print(f"{via:7}{name:7}", *cells, flush=True)
+        os.environ.update(settings)
+        stand_ins = StandIns()
+        with start_engine(Settings.read().engine_config(on_platform=False)) as engine:
+            print(f"{'':7}", *(f"{name:>10}" for name in (*_COLUMNS, *_UNRUN)))
+            for name in arguments.only:
+                cost, *shares = asyncio.run(_row(engine, stand_ins, CASES[name], arguments.repeats))
+                print(f"{name:7} {cost:7.1f} µs", *(f"{each:10.3f}" for each in shares), flush=True)
 
 
 def _arguments() -> argparse.Namespace:
@@ -149,8 +155,7 @@ def _arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, default=list(CASES))
-    add("--via", nargs="+", choices=INTERFACES, default=list(INTERFACES))
-    add("--repeats", type=int, default=7, help="rounds (%(default)s)")
+    add("--repeats", type=int, default=21, help="rounds, whose median counts (%(default)s)")
     add("--tokenizer", default=TOKENIZER, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.repeats < 1:

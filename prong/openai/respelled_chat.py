@@ -40,7 +40,8 @@ class RespelledChat(CallFields):
 
     async def _as_chat(self, native: dict[str, Any]) -> tuple[ChatFields, dict[str, Any]]:
         # The values only tell whether the work is long.
-        return await parsed(partial(self._split_chat, native), vars(self))
+        given_values = [getattr(self, name) for name in self.model_fields_set]
+        return await parsed(partial(self._split_chat, native), given_values)
 
     def _split_chat(self, native: dict[str, Any], _: object) -> tuple[ChatFields, dict[str, Any]]:
         shared = {

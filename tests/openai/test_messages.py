@@ -121,6 +121,13 @@ def test_a_call_that_is_cut_off_is_no_valid_call(send, saying, tokenizer):
     )
 
 
+def test_a_last_message_of_the_assistants_is_continued(client, send, tokenizer):
+    chat = [*ASK, {"role": "assistant", "content": "The colour is"}]
+    prompt = tokenizer.apply_chat_template(chat, continue_final_message=True)["input_ids"]
+    same = client.completions.create(model=MODEL, prompt=prompt, max_tokens=8, seed=3)
+    assert send(chat, max_tokens=8).content[0].text == same.choices[0].text
+
+
 def test_a_stop_sequence_is_named(send, saying):
     reply = send(stop_sequences=["%b"], extra_body=saying(f"{THOUGHT}Red%b blue"))
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "%b")
