@@ -38,7 +38,9 @@ async def tokenize(
 ) -> dict[str, Any]:
     engine = model.engine
     if fields.messages:
-        ids = await chat_tokens(model, fields, native)
+        ids = await chat_tokens(
+            model, fields, native | {"add_special_tokens": fields.add_special_tokens}
+        )
     elif fields.prompt is not None:
         framed = fields.add_special_tokens or "add_special_tokens" not in fields.model_fields_set
         ids = await all_ids(engine, fields.prompt, "prompt", framed)
@@ -62,4 +64,4 @@ async def chat_tokens(model: ServedModel, fields: ChatFields, native: dict[str, 
     """A chat's whole prompt, whether or not the context could hold it."""
     job = await parsed(parse_lenient_job, native | fields.job_fields())
     text = await chat_text(model.engine, partial(shaped_chat, model.chat_format, job, fields.tools))
-    return await all_ids(model.engine, text, "messages", fields.add_special_tokens)
+    return await all_ids(model.engine, text, "messages", bool(job.add_special_tokens))
