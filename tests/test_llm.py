@@ -12,7 +12,10 @@ from transformers import AutoTokenizer
 from prong import LLM, RequestError, StartupError
 from prong.handler import make_handler
 from prong.jobs import limits
+from prong.jobs.job import parse_job
+from prong.service.prepare_job import prepare
 from tests.support.models import write_tiny_model
+from tests.support.tokenizers import write_sentencepiece_tokenizer
 from tests.support.worker import join_stream
 
 CONTEXT = 2048
@@ -78,6 +81,24 @@ def test_a_chat_is_its_templates_ids(llm, folder):
     choices = llm.generate(ids, **FIELDS)
     assert llm.generate(messages=messages, **fields) == choices
     assert llm.generate("the dog", apply_chat_template=True, **fields) == choices
+
+
+def test_a_job_chooses_its_special_tokens_and_how_its_chat_ends(tmp_path):
+    folder = write_tiny_model(tmp_path)
+    for stale in folder.glob("tokenizer*"):
+        stale.unlink()
+    write_sentencepiece_tokenizer(folder)
+    template = "{{ messages[0].content }}{% if add_generation_prompt %} dog{% endif %}"
+    tokenizer, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "the"}]
+    with LLM(folder, device="cpu", kv_cache_tokens=256, chat_template=template) as llm:
+
+        def ids(**fields):
+            return prepare(llm.engine, parse_job(fields))[0].prompt.token_ids
+
+        bos, *bare = tokenizer.encode("the dog")
+        assert ids(prompt="the dog") == ids(messages=chat, add_special_tokens=True) == [bos, *bare]
+        assert ids(messages=chat) == ids(prompt="the dog", add_special_tokens=False) == bare
+        assert ids(messages=chat, add_generation_prompt=False) == tokenizer.encode("the")[1:]
 
 
 def test_logprobs_name_their_tokens(llm, folder):

@@ -38,10 +38,10 @@ class ChatTemplate:
             raise RequestError(
                 "documents", "this model's chat template cannot show them; put them in a message"
             )
-        last_role = messages[-1].get("role") if messages else None
+        sent = messages
         messages, variables = self._fitter.fit(messages, dict(variables))
         if variables.get("continue_final_message") and (
-            messages[-1]["role"] != last_role or messages[-1].get("tool_calls")
+            messages[-1]["role"] != sent[-1]["role"] or sent[-1].get("tool_calls")
         ):
             problem = "needs a last message that has no calls, and that the template can show"
             raise RequestError("continue_final_message", problem)

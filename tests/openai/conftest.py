@@ -32,7 +32,8 @@ def tokenizer(model):
 
 @pytest.fixture(scope="session")
 def native(model):
-    with LLM(model, device="cpu", kv_cache_tokens=4096, chat_template=TEMPLATE) as llm:
+    options = {"chat_template": TEMPLATE, "logits_processors": LISTED}
+    with LLM(model, device="cpu", kv_cache_tokens=4096, **options) as llm:
         yield llm
 
 
