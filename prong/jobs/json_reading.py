@@ -11,13 +11,13 @@ from prong.jobs import limits
 
 # json's C scanner never lets go of the GIL. It reads any text this short, and any with this many
 # values, in some tens of milliseconds. A container costs as much as four.
-QUICK_BYTES = 200_000
+QUICK_TEXT_BYTES = 200_000
 _QUICK_VALUES = 400_000
 _IDS = re.compile(r"[0-9, ]{1,2500000}+\]")
 
 
 async def read_json_async(data: bytes, source: str) -> Any:
-    if len(data) <= QUICK_BYTES:
+    if len(data) <= QUICK_TEXT_BYTES:
         return read_json(data, source)
     return await asyncio.to_thread(read_json, data, source)
 
@@ -49,7 +49,7 @@ def _scan_in_python(decoder: Any) -> None:
 
 def has_many_values(text: str, source: str) -> bool:
     """Whether a text would hold the GIL for long in C. Raises RequestError once past a limit."""
-    if len(text) <= QUICK_BYTES:
+    if len(text) <= QUICK_TEXT_BYTES:
         return False
     # Imported here, so that a worker's start does not wait for numpy.
     from prong.jobs.json_outline import running_counts

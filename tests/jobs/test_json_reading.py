@@ -39,7 +39,7 @@ def test_the_outline_is_right_wherever_the_slices_fall(value, slice_chars, is_as
     text = json.dumps(value, ensure_ascii=is_ascii)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_outline, "_SLICE_CHARS", slice_chars)
-        patch.setattr(json_reading, "QUICK_BYTES", 0)
+        patch.setattr(json_reading, "QUICK_TEXT_BYTES", 0)
         patch.setattr(json_reading, "_QUICK_VALUES", 0)
         assert [*json_outline.running_counts(text)][-1][1] == containers(value)
         found = [
