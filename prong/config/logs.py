@@ -17,7 +17,7 @@ class _Formatter(logging.Formatter):
             # asyncio's further lines are the reprs of a task, its error and its arguments.
             summary = message.partition("\n")[0]
             message = f"{summary}: {kind.__name__}\n{''.join(traceback.format_tb(frames))}".rstrip()
-        return f"{record.levelname} {record.name}: {message}"
+        return f"{self.formatTime(record)} {record.levelname} {record.name}: {message}"
 
 
 def configure_logging() -> None:
