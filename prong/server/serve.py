@@ -12,6 +12,7 @@ from prong.config.settings import Settings
 from prong.engine.errors import StartupError
 from prong.server.cors import Cors
 from prong.server.routes import HttpRoutes
+from prong.service.load_log import start_load_log
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon, exit_now
 
@@ -61,6 +62,7 @@ async def _serve(settings: Settings, on_platform: bool) -> None:
 
     engine = await asyncio.to_thread(start_engine, config)
     await routes.ready(engine, settings.serving())
+    start_load_log(engine)
     told_to_stop = _watch_signals()
     logger.info("Ready: OpenAI clients can use %s/v1", url)
 

@@ -4,6 +4,7 @@ import importlib
 import os
 
 from prong.config.settings import Settings
+from prong.service.load_log import start_load_log
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon
 from prong.worker.intake import Intake
@@ -27,6 +28,7 @@ def run_worker(settings: Settings, *, through_queue: bool) -> None:
     from prong.handler import make_handler
     from prong.worker import sdk
 
+    start_load_log(engine)
     watchdog = Watchdog(engine)
     intake = Intake(engine, settings.max_concurrency)
     handler = make_handler(

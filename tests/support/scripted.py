@@ -16,6 +16,7 @@ from prong.engine.errors import EngineStoppedError
 from prong.engine.logprobs import ENTRY, Logprobs
 from prong.engine.request import ChoiceDelta
 from prong.engine.scheduling.sequence_group import Prompt
+from prong.engine.stats import EngineStats
 from prong.service import startup
 
 COMMAND = ("-m", "tests.support.scripted")
@@ -55,7 +56,7 @@ class ScriptedEngine:
         """Has room for any number of jobs, unless one's prompt ends in "waiting"."""
         self.replies = [reply for reply in self.replies if not reply.aborted]
         waiting = sum(reply.script.endswith("waiting") for reply in self.replies)
-        return SimpleNamespace(
+        return EngineStats(
             running_jobs=len(self.replies) - waiting,
             waiting_jobs=waiting,
             arriving_jobs=0,
