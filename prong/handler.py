@@ -13,8 +13,10 @@ from prong.engine.request import ChoiceDelta
 from prong.jobs.api_call import ApiCall, parse_api_call, without_route
 from prong.jobs.job import Job, parse_job, parse_lenient_job
 from prong.jobs.shorthand import shorthand_call
+from prong.jobs.unknown_fields import shown_name
 from prong.service import payload
 from prong.service.choices import Choice, ChoiceWriter
+from prong.service.job_log import JobLog
 from prong.service.off_loop import parsed
 from prong.service.prepare_job import prepare_async
 from prong.service.run_job import run_job
@@ -68,25 +70,29 @@ def make_handler(
         openai_api()
 
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
-        try:
-            with preparing:
-                job = await parsed(read, envelope)
-                requests = await prepare_async(engine, job) if isinstance(job, Job) else []
-            if isinstance(job, ApiCall):
-                from prong.openai.queued import queued_chunks
+        # The queue's log also covers the job's delivery.
+        log = JobLog.unstarted() if through_queue else JobLog(_id(envelope))
+        with log.unless_open():
+            try:
+                with preparing:
+                    job = await parsed(read, envelope)
+                    requests = await prepare_async(engine, job) if isinstance(job, Job) else []
+                if isinstance(job, ApiCall):
+                    from prong.openai.queued import queued_chunks
 
-                source = queued_chunks(await openai_api_async(), job)
-            else:
-                source = _native_chunks(engine, job, requests, serving, transport)
-            async with aclosing(source) as chunks:
-                async for chunk in chunks:
-                    if transport.limited:
-                        is_streamed = job.stream if isinstance(job, Job) else isinstance(chunk, str)
-                        chunk = payload.postable(chunk, is_streamed)
+                    source = queued_chunks(await openai_api_async(), job)
+                else:
+                    source = _native_chunks(engine, job, requests, serving, transport)
+                async with aclosing(source) as chunks:
+                    async for chunk in chunks:
+                        if transport.limited:
+                            streams = job.stream if isinstance(job, Job) else isinstance(chunk, str)
+                            chunk = payload.postable(chunk, streams)
+                        yield chunk
+            except Exception as error:
+                log.fail(error)
+                for chunk in failure_chunks(envelope, error, serving.output_format):
                     yield chunk
-        except Exception as error:
-            for chunk in failure_chunks(envelope, error, serving.output_format):
-                yield chunk
 
     return handler
 
@@ -120,6 +126,10 @@ def _api_call(envelope: Any, output_format: OutputFormat) -> ApiCall | None:
     if call is None and output_format == "openai":
         return shorthand_call(_input(envelope))
     return call
+
+
+def _id(envelope: Any) -> str | None:
+    return shown_name(envelope["id"]) if isinstance(envelope, dict) and "id" in envelope else None
 
 
 def _input(envelope: Any) -> Any:

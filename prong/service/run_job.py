@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from prong.jobs.job import Job
 from prong.service.answer_limits import AnswerLimits, Wording
+from prong.service.job_log import JobLog
 from prong.service.transport import Transport
 
 if TYPE_CHECKING:
@@ -34,17 +35,20 @@ async def run_job(
 
     A choice's last delta is held back until its answer has passed its schema.
     """
-    sizes, check = AnswerLimits(job, requests, transport, wording), requests[0].check
-    loop = asyncio.get_running_loop()
-    outputs = engine.submit(requests, job.stream, sizes.while_running)
-    with _aborting(outputs), transport.streams if job.stream else nullcontext():
-        async for deltas in outputs:
-            sizes.check(deltas)
-            if check:
-                for answer in check.finished(deltas):
-                    await loop.run_in_executor(_CHECKING, check.verify, answer)
-            outputs.interval_s = transport.interval_s()
-            yield deltas
+    with JobLog.unstarted().unless_open() as log:
+        log.submit(requests, job.stream)
+        sizes, check = AnswerLimits(job, requests, transport, wording), requests[0].check
+        loop = asyncio.get_running_loop()
+        outputs = engine.submit(requests, job.stream, sizes.while_running)
+        with _aborting(outputs), transport.streams if job.stream else nullcontext():
+            async for deltas in outputs:
+                log.count(deltas)
+                sizes.check(deltas)
+                if check:
+                    for answer in check.finished(deltas):
+                        await loop.run_in_executor(_CHECKING, check.verify, answer)
+                outputs.interval_s = transport.interval_s()
+                yield deltas
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import orjson
 
 from prong.handler import Handler, failure_chunks, is_failure
 from prong.service import payload
+from prong.service.job_log import JobLog
 from prong.worker.queue_client import DeliveryError, QueueClient
 from prong.worker.taken_jobs import TakenJob
 
@@ -16,27 +17,29 @@ logger = logging.getLogger(__name__)
 class Delivery:
     """Runs one taken job through the handler, and posts what it yields to RunPod."""
 
-    def __init__(self, client: QueueClient, job: TakenJob) -> None:
-        self._client, self._job = client, job
+    def __init__(self, client: QueueClient, job: TakenJob, log: JobLog) -> None:
+        self._client, self._job, self.log = client, job, log
         self._stream_has_ended = False
         # From then on, RunPod may hand the same id over again, as a retry.
         self.has_failed = False
 
     async def run(self, handler: Handler) -> None:
+        with self.log:
+            await self._deliver(handler)
+
+    async def _deliver(self, handler: Handler) -> None:
         if self._job.refusal:
             return await self.fail(self._job.refusal)
         try:
             result = await self._post_chunks(handler)
             self._stream_has_ended = True
             await self._client.post_result(self._job.id, result)
-        except DeliveryError as error:
-            logger.error("Job %s fails: %s", self._job.id, error.problem)
-            await self.fail(error)
         except Exception as error:
             await self.fail(error)
 
     async def fail(self, error: Exception) -> None:
         self.has_failed = True
+        self.log.fail(error)
         *chunks, result = failure_chunks(self._job.envelope, error)
         with suppress(DeliveryError):
             for chunk in () if self._stream_has_ended else chunks:

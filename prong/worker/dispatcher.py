@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from prong.engine.errors import EngineStoppedError
 from prong.handler import Handler
+from prong.service.job_log import JobLog, WriteLine
 from prong.worker.delivery import Delivery
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, describe_failure, failure_status
@@ -54,9 +55,9 @@ class Dispatcher:
         handler: Handler,
         intake: Intake,
         heartbeat: Heartbeat,
-        log_job: Callable[[str, str], None],
+        log_job: WriteLine,
     ) -> None:
-        """`log_job` takes a message and a job's id, by which RunPod's console finds it."""
+        """`log_job` writes a line under a job's id, by which RunPod's console finds it."""
         self._client, self._handler, self._intake = client, handler, intake
         self._heartbeat, self._log_job = heartbeat, log_job
         self._jobs: dict[str, _Running] = {}
@@ -133,7 +134,7 @@ class Dispatcher:
             if not (earlier.delivery.has_failed or earlier.task.cancelling()):
                 return  # Running it again would repeat its stream.
             earlier.task.cancel()
-        delivery = Delivery(self._client, job)
+        delivery = Delivery(self._client, job, JobLog(job.id, self._log_job))
         task = asyncio.create_task(delivery.run(self._handler))
         task.add_done_callback(partial(self._forget, job.id))
         self._jobs[job.id] = _Running(delivery, task)
@@ -141,14 +142,12 @@ class Dispatcher:
 
     def _stop(self, job_id: str) -> None:
         if running := self._jobs.get(job_id):
-            self._log_job("Stopping job.", job_id)
+            self._log_job(logging.INFO, job_id, "Stopping job.")
             running.task.cancel()
         elif self._early_stops is not None:
             self._early_stops.add(job_id)
 
     def _forget(self, job_id: str, task: asyncio.Task[None]) -> None:
-        if not task.cancelled():
-            self._log_job("Finished.", job_id)
         # A retry may have taken the id over.
         if (running := self._jobs.get(job_id)) and running.task is task:
             del self._jobs[job_id]
@@ -159,9 +158,13 @@ class Dispatcher:
         """A dead engine's jobs fail by themselves; a stalled one's would wait for ever."""
         await asyncio.wait([each.task for each in self._jobs.values()], timeout=_LAST_POSTS_S)
         stuck = [each.delivery for each in self._jobs.values() if each.task.cancel()]
+        error = EngineStoppedError(fault)
+        # Before the cancelled tasks run, and write their lines.
+        for each in stuck:
+            each.log.fail(error)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAILURE_POSTS_S):
-                await asyncio.gather(*(each.fail(EngineStoppedError(fault)) for each in stuck))
+                await asyncio.gather(*(each.fail(error) for each in stuck))
 
 
 async def _back_off(what: str, error: Exception) -> None:

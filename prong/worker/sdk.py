@@ -5,6 +5,7 @@ replaced: that one sleeps between jobs, and lets a job succeed whose posts were 
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -23,6 +24,13 @@ with deferring("paramiko", "tomlkit", "runpod.serverless.utils.rp_debugger"):
     from runpod.serverless.modules.worker_state import JobsProgress
 
 
+_LEVELS = {logging.INFO: "INFO", logging.WARNING: "WARN", logging.ERROR: "ERROR"}
+
+
+def _log_job(level: int, job_id: str, line: str) -> None:
+    RunPodLogger().log(line, _LEVELS[level], job_id)
+
+
 def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) -> None:
     """Takes jobs until SIGTERM has let the running ones finish, or a fault has failed them."""
 
@@ -35,7 +43,7 @@ def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) 
         )
         async with AsyncClientSession() as session:
             client = QueueClient(session, urls)
-            dispatcher = Dispatcher(client, handler, intake, JobsProgress(), RunPodLogger().info)
+            dispatcher = Dispatcher(client, handler, intake, JobsProgress(), _log_job)
             await dispatcher.run(find_fault)
 
     rp_scale.JobScaler = lambda _config: SimpleNamespace(start=lambda: asyncio.run(dispatch()))
