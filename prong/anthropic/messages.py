@@ -1,6 +1,5 @@
 """`/v1/messages`, and its `count_tokens`."""
 
-import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +10,7 @@ from prong.openai.chat_fields import ChatFields
 from prong.openai.envelope import ServedModel
 from prong.service.block_replies import Block, BlockReply, named_event
 from prong.service.chat_turn import ChatTurn
+from prong.service.job_log import JobLog
 from prong.service.token_usage import ChatUsage
 
 # Clients send reasoning back only if it has a signature. Nothing checks it here.
@@ -36,7 +36,7 @@ class _Message(BlockReply):
         usage = ChatUsage(turn.requests, model.engine.tokenizer, model.chat_format)
         super().__init__(turn, usage, chat.include_reasoning, chat.parallel_tool_calls)
         self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": f"msg_{JobLog.unstarted().reply_id}",
             "type": "message",
             "role": "assistant",
             "model": model.name,

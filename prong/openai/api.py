@@ -23,6 +23,7 @@ from prong.openai.fields import CallFields
 from prong.openai.response_fields import SEND_IT_ALL, ResponseFields
 from prong.openai.responses import count_input_tokens, response_error, translate_response
 from prong.openai.tokens import DetokenizeFields, TokenizeFields, detokenize, tokenize
+from prong.service.job_log import JobLog
 from prong.service.metrics import engine_page
 from prong.service.off_loop import parsed
 from prong.service.replies import ApiReply, Translation, reply
@@ -75,6 +76,7 @@ class Api:
     async def reply(self, call: ApiCall) -> ApiReply:
         """A call's JSON text, or its events. Raises RequestError, as the stream may too."""
         route, model = find_route(call.route)
+        JobLog.unstarted().route = route
         if route is None:
             is_stored = _bare(call.route).startswith((RESPONSES, "/v1/conversations"))
             advice = SEND_IT_ALL if is_stored else f"the routes are {', '.join(METHODS)}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from prong.chat_formats import ChatFormat
 from prong.jobs.job import Job
 from prong.openai.fields import CallFields
 from prong.service.choices import Choice, native_rows
+from prong.service.job_log import JobLog
 from prong.service.replies import Translation, json_list
 from prong.service.token_usage import TokenUsage
 
@@ -49,7 +49,7 @@ class Envelope(Translation):
         self._tokenizer, self.job, self.requests = model.engine.tokenizer, job, requests
         self._options = fields.stream_options
         head = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "id": f"{self.ID_PREFIX}-{JobLog.unstarted().reply_id}",
             "object": self.CHUNK_OBJECT if job.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model.name,

@@ -1,6 +1,5 @@
 """`/v1/responses`, with nothing stored."""
 
-import secrets
 import time
 from itertools import count
 from typing import Any
@@ -13,6 +12,7 @@ from prong.openai.errors import ErrorReply, error_details
 from prong.openai.response_fields import RESPONSE_NAMES, ResponseFields
 from prong.service.block_replies import Block, BlockReply, named_event
 from prong.service.chat_turn import ChatTurn
+from prong.service.job_log import JobLog
 from prong.service.token_usage import ChatUsage
 
 # An input that is truncated leaves the reply up to one part in this many of the context.
@@ -59,7 +59,7 @@ class _Response(BlockReply):
     def __init__(self, model: ServedModel, fields: ResponseFields, turn: ChatTurn) -> None:
         usage = ChatUsage(turn.requests, model.engine.tokenizer, model.chat_format)
         super().__init__(turn, usage, fields.include_reasoning, fields.parallel_tool_calls)
-        self._id, self._numbers = secrets.token_hex(12), count()
+        self._id, self._numbers = JobLog.unstarted().reply_id, count()
         params = self.job.params
         # No "error": null, since a job's output that has that key can pass for a failure.
         self._head = {

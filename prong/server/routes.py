@@ -20,6 +20,7 @@ from prong.openai.api import Api, find_route, route_error
 from prong.openai.errors import StatusError
 from prong.server.cors import Cors
 from prong.service import metrics
+from prong.service.job_log import JobLog
 from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.serving import Serving
@@ -83,6 +84,10 @@ class HttpRoutes:
         return web.Response(body=self._metrics.page(), headers=headers)
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
+        with JobLog() as log:
+            return await self._answer(request, log)
+
+    async def _answer(self, request: web.Request, log: JobLog) -> web.StreamResponse:
         began, status = time.monotonic(), _CLIENT_LEFT
         response: web.StreamResponse
         try:
@@ -102,10 +107,12 @@ class HttpRoutes:
                     status = response.status
                 else:
                     response = web.StreamResponse(headers=_STREAM_HEADERS)
-                    status = await self._stream(request, response, reply, began)
+                    status = await self._stream(request, response, reply, began, log)
         except ConnectionError:
+            log.stop()
             response = web.Response(status=status)
         except Exception as error:
+            log.fail(error)
             response = _error_response(request, error)
             status = response.status
         finally:
@@ -119,6 +126,7 @@ class HttpRoutes:
         response: web.StreamResponse,
         reply: AsyncGenerator[bytes, None],
         began: float,
+        log: JobLog,
     ) -> int:
         """Sends a stream, and returns the status that it deserved. Before a chunk, it raises."""
         async with aclosing(reply) as chunks:
@@ -130,8 +138,10 @@ class HttpRoutes:
                 async for chunk in chunks:
                     await response.write(chunk)
             except ConnectionError:
+                log.stop()
                 return _CLIENT_LEFT
             except Exception as error:
+                log.fail(error)
                 failure = route_error(request.path, error)
                 await response.write(failure.event)
                 return failure.status
