@@ -8,12 +8,15 @@ import re
 import pytest
 
 from prong import LLM
+from prong.anthropic.message_fields import MessageFields
 from prong.config.settings import LOCAL_MODEL
 from prong.engine.config import EngineConfig
 from prong.handler import make_handler
 from prong.jobs.sampling_fields import SamplingFields
 from prong.openai.chat_fields import ChatFields
 from prong.openai.completions import CompletionFields
+from prong.openai.response_fields import ResponseFields
+from prong.openai.tokens import DetokenizeFields, TokenizeFields
 from tests.support.worker import ROOT, SETTING_NAMES
 
 
@@ -54,7 +57,10 @@ def test_every_field_and_setting_is_documented():
 
 def test_every_openai_field_is_documented():
     documented = set(re.findall(r"`(\w+)`", page("openai.md")))
-    assert documented >= ChatFields.field_names() | CompletionFields.field_names()
+    for body in (ChatFields, CompletionFields, ResponseFields, TokenizeFields, DetokenizeFields):
+        assert body.field_names() <= documented
+    documented |= set(re.findall(r"`(\w+)`", page("anthropic.md")))
+    assert MessageFields.field_names() <= documented
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import orjson
 
 from prong.anthropic.message_fields import MESSAGE_NAMES
-from prong.engine.errors import ContextTooLongError
 from prong.openai.errors import ErrorReply, error_details
 from prong.service.block_replies import named_event
 
@@ -19,10 +18,6 @@ _TYPES = {
 
 def anthropic_error(error: Exception) -> ErrorReply:
     status, details = error_details(error, MESSAGE_NAMES)
-    message = details["message"]
-    if isinstance(error, ContextTooLongError):
-        # Anthropic's words, by which its clients know to shorten their history.
-        message = f"prompt is too long: {message}"
-    worded = {"type": _TYPES.get(status, "invalid_request_error"), "message": message}
+    worded = {"type": _TYPES.get(status, "invalid_request_error"), "message": details["message"]}
     body = orjson.dumps({"type": "error", "error": worded})
     return ErrorReply(status, body, named_event("error", error=worded))

@@ -9,7 +9,16 @@ import pytest
 from anthropic.types import Message
 
 from prong.anthropic.message_fields import MessageFields
-from tests.openai.said import BOTH_CALLS, CHAT_TOOLS, CITY, THOUGHT, after_both_calls, call_text
+from tests.openai.said import (
+    BOTH_CALLS,
+    CHAT_TOOLS,
+    CITY,
+    REPEATS,
+    THOUGHT,
+    UNIQUE,
+    after_both_calls,
+    call_text,
+)
 
 MODEL = "Org/Tiny"
 ASK = [{"role": "user", "content": "Name a colour."}]
@@ -183,6 +192,15 @@ def test_a_refusal_has_anthropics_form(messages, stream):
         error = raised.value.body["error"]
         assert (raised.value.body["type"], error["type"]) == ("error", "invalid_request_error")
         assert words in error["message"]
+
+
+def test_an_error_ends_a_stream_that_has_begun(messages, saying):
+    fields = {"model": MODEL, "messages": ASK, "max_tokens": 200, "extra_body": saying(REPEATS)}
+    config = {"format": {"type": "json_schema", "schema": UNIQUE}}
+    stream = messages.create(output_config=config, stream=True, **fields)
+    assert next(stream).type == "message_start"
+    with pytest.raises(anthropic.APIStatusError, match=r"output_config\.format: .*uniqueItems"):
+        list(stream)
 
 
 def test_a_wrong_key_is_anthropics_own_error(server):

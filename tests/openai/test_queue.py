@@ -150,10 +150,10 @@ def test_a_parser_that_is_lacking_stops_the_start(native):
 
 
 def test_the_worker_starts_without_the_openai_routes_or_the_server():
-    code = "import sys, prong.cli, prong.worker.run; print(*sys.modules)"
+    code = "import sys, prong.cli, prong.handler, prong.worker.run; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     late = ("prong.openai", "prong.server", "prong.chat_formats", "prometheus_client", "aiohttp")
-    assert "prong.handler" in modules
+    late += ("prong.anthropic",)
     assert not [name for name in modules if name.startswith(late)]
 
 

@@ -10,7 +10,16 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from prong.openai.response_fields import ResponseFields
-from tests.openai.said import BOTH_CALLS, CHAT_TOOLS, CITY, THOUGHT, after_both_calls, call_text
+from tests.openai.said import (
+    BOTH_CALLS,
+    CHAT_TOOLS,
+    CITY,
+    REPEATS,
+    THOUGHT,
+    UNIQUE,
+    after_both_calls,
+    call_text,
+)
 
 MODEL, ASK = "Org/Tiny", "Name a colour."
 TOOLS = [{"type": "function", "name": name, "parameters": CITY} for name in "ab"]
@@ -166,6 +175,15 @@ def test_a_refusal_names_its_field(client, stream):
         with pytest.raises(openai.APIError) as raised:
             list(client.responses.create(**{"input": ASK, "stream": stream} | fields))
         assert raised.value.param == param and words in raised.value.body["message"]
+
+
+def test_an_error_ends_a_stream_that_has_begun(client, saying):
+    text = {"format": {"type": "json_schema", "name": "a", "schema": UNIQUE}}
+    stream = client.responses.create(input=ASK, text=text, stream=True, extra_body=saying(REPEATS))
+    assert next(stream).type == "response.created"
+    with pytest.raises(openai.APIError, match="uniqueItems") as raised:
+        list(stream)
+    assert raised.value.param == "text.format"
 
 
 def test_nothing_can_be_retrieved(client):
