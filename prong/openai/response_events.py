@@ -43,7 +43,7 @@ def _forms(prefix: str, topic: str, empty: Any, full: Any, part: Any, **done: An
         closing += _event("content_part.done", "%(second)d", **place, part=part)
     last = "%(third)d" if part else "%(second)d"
     closing += _event("output_item.done", last, output_index=_INDEX, item=item)
-    beside = {"logprobs": []} if "logprobs" in done else {}
+    beside: dict[str, Any] = {"logprobs": []} if "logprobs" in done else {}
     delta = _event(f"{topic}.delta", "%%d", **place, delta=_blank("%%b"), **beside)
     return Forms(orjson.dumps(item), opening, delta, closing)
 

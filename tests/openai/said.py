@@ -12,7 +12,7 @@ def call_text(name, city):
 THOUGHT = "<think>\nAsk both.\n</think>"
 # Only the check of the finished answer can find that this breaks its schema.
 UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
-REPEATS = "[" + "1, " * 20 + "1]"
+REPEATS = "[" + "1, " * 45 + "1]"
 BOTH_CALLS = f"{THOUGHT}\n\nI will.\n{call_text('a', 'Oslo')}\n{call_text('b', 'Rome')}"
 
 

@@ -25,6 +25,7 @@ PLANTED = {
         "prong.kernels.tiles",
     ),
     "The front's layers": ("prong/jobs/job.py", "prong.service.payload"),
+    "Only the table of routes knows Anthropic's": ("prong/llm.py", "prong.anthropic.errors"),
     "The engine's layers": ("engine/models/layers/rope.py", "prong.engine.scheduling.pages"),
     "The models' layers": ("engine/models/config/rope.py", "prong.engine.models.decoder"),
     "Scheduling, search, text and constraints know no tensors": ("engine/plan.py", "torch"),
