@@ -61,7 +61,7 @@ class JobLog:
         log = _UNSTARTED.get()
         return log if log and log._is_open and log._usage is None else cls()
 
-    def unless_open(self) -> AbstractContextManager[Self]:
+    def unless_open(self) -> AbstractContextManager["JobLog"]:
         """A block that opens the log and ends it, if no outer one does."""
         return nullcontext(self) if self._is_open else self
 

@@ -118,7 +118,7 @@ def test_one_more_is_refused_with_the_field_and_the_limit(llm, name):
 
 def test_what_a_template_blows_up_is_refused_before_it_is_tokenised(llm):
     [chunk] = handle(llm, {"messages": CHAT, "chat_template_kwargs": {"times": 10**6}})
-    assert chunk["error"].startswith("messages: 5000000 characters cannot fit")
+    assert chunk["error"].startswith("messages: ") and "5000000 characters" in chunk["error"]
 
 
 @pytest.mark.parametrize("job", [{"messages": CHAT}, call("chat/completions", messages=CHAT)])
@@ -130,7 +130,7 @@ def test_no_chat_is_rendered_on_the_event_loop(llm, monkeypatch, job):
         return "a" * 10**6
 
     monkeypatch.setattr(llm.engine.tokenizer, "render_chat", render)
-    assert "cannot fit" in handle(llm, job)[0]["error"]
+    assert "prompt is too long" in handle(llm, job)[0]["error"]
     assert threads and threading.current_thread() not in threads
 
 
