@@ -34,6 +34,7 @@ from benchmarks.workloads import WORKLOADS, Job, Workload
 _PROCESS = ("-P", "-m", "benchmarks.counts.host_process")
 _SIZES = {"KV_CACHE_TOKENS": "400000", "MAX_NUM_BATCHED_TOKENS": "8192", "MAX_CONCURRENCY": "1024"}
 _POST_S = 0.03
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FIELDS = {"name": {"type": "string"}, "count": {"type": "integer"}, "sold": {"type": "boolean"}}
 _ITEM = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
 # No answer is short enough to end before its limit.
@@ -54,6 +55,17 @@ CASES = {
 
 # Runs jobs, that many at a time, and returns their CPU seconds and their tokens.
 Meter = Callable[[list[Job], int], tuple[float, int]]
+
+
+@contextmanager
+def stand_in_settings(tokenizer_name: str) -> Iterator[dict[str, str]]:
+    """A worker's settings, for a model of one layer that has this tokenizer."""
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as model:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+        write_model(replace(SHAPES["tiny"], layers=1, vocab=len(tokenizer)), Path(model))
+        tokenizer.save_pretrained(model)
+        yield _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1"}
 
 
 @contextmanager
@@ -117,16 +129,14 @@ def _costs(meters: list[Meter], name: str, workload: Workload, repeats: int) -> 
 
 def main() -> None:
     arguments = _arguments()
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as exported:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
-        write_model(replace(SHAPES["tiny"], layers=1, vocab=len(tokenizer)), Path(model))
-        tokenizer.save_pretrained(model)
+    with (
+        stand_in_settings(arguments.tokenizer) as settings,
+        tempfile.TemporaryDirectory() as exported,
+    ):
         paths = {"now": str(ROOT)}
         if arguments.commit:
             export(arguments.commit, Path(exported))
             paths = {arguments.commit: f"{exported}{os.pathsep}{ROOT}", **paths}
-        settings = _SIZES | {"MODEL_NAME": model, "OMP_NUM_THREADS": "1"}
         print(f"{'':24}", *(f"{name:>9}" for name in paths))
         for via in arguments.via:
             with ExitStack() as stack:
@@ -150,7 +160,7 @@ def _arguments() -> argparse.Namespace:
     add("--via", nargs="+", choices=INTERFACES, default=list(INTERFACES))
     add("--repeats", type=int, default=3, help="the first also warms up (%(default)s)")
     add("--scale", type=float, default=1.0, help="multiplies jobs and lengths")
-    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--tokenizer", default=TOKENIZER, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.scale <= 0 or arguments.repeats < 1:
         parser.error("--scale and --repeats should be above 0")

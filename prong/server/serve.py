@@ -10,7 +10,9 @@ from aiohttp import web
 
 from prong.config.settings import Settings
 from prong.engine.errors import StartupError
+from prong.server.cors import Cors
 from prong.server.routes import HttpRoutes
+from prong.service.load_log import start_load_log
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon, exit_now
 
@@ -49,7 +51,8 @@ def _is_loopback(host: str) -> bool:
 
 async def _serve(settings: Settings, on_platform: bool) -> None:
     config = settings.engine_config(on_platform=on_platform)
-    routes = HttpRoutes(settings.api_key)
+    allowed = settings.allowed_origins, settings.allowed_methods, settings.allowed_headers
+    routes = HttpRoutes(settings.api_key, Cors(*allowed, settings.allow_credentials))
     runner = await _listen(routes.app(), settings.host, settings.port, "PORT")
     if settings.port_health not in (None, settings.port):
         await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")
@@ -59,6 +62,7 @@ async def _serve(settings: Settings, on_platform: bool) -> None:
 
     engine = await asyncio.to_thread(start_engine, config)
     await routes.ready(engine, settings.serving())
+    start_load_log(engine)
     told_to_stop = _watch_signals()
     logger.info("Ready: OpenAI clients can use %s/v1", url)
 

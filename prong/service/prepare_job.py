@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from prong.engine.errors import ContextTooLongError, RequestError
 from prong.engine.request import Tick, go_on
+from prong.engine.text.truncation import fitted_ids
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
 from prong.service.off_loop import off_loop
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 # Below these, preparing a job takes about a millisecond, which a thread would only add to.
 _QUICK_CHARS = 2048
 _QUICK_IDS = 8192
-_SHORTEN = "shorten it, or set truncate_prompt_tokens"
 # Apart from the threads that prepare jobs and write replies: a template may take seconds.
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
 
@@ -41,9 +42,24 @@ async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
 
 async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> list[int]:
     """A chat's token ids. `make_chat` runs on the thread that renders."""
-    loop = asyncio.get_running_loop()
-    text = await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+    text = await chat_text(engine, make_chat)
     encode = partial(_encode, engine, job, text, "messages")
+    return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
+
+
+async def chat_text(engine: Engine, make_chat: Callable[[], Chat]) -> str:
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+
+
+async def all_ids(engine: Engine, job: Job, text: str, field: str) -> list[int]:
+    """A text's ids, whether or not the context could hold them."""
+    if len(text) > (most := limits.MAX_TRUNCATED_PROMPT_CHARS):
+        raise RequestError(field, f"has {len(text)} characters, and at most {most} are tokenised")
+
+    def encode(tick: Tick) -> list[int]:
+        return [*chain.from_iterable(_runs(engine, job, text, field, tick))]
+
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
 
@@ -61,18 +77,17 @@ def _render(engine: Engine, chat: Chat) -> str:
 
 
 def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:
-    """A text's ids. It holds no more of a long text's than could be used."""
     _check_chars(engine, job, field, len(text))
-    context, keep = engine.max_model_len, job.params.truncate_prompt_tokens
-    ids: list[int] = []
-    for run in engine.tokenizer.encode_runs(text, field, framed=field == "prompt"):
+    runs = _runs(engine, job, text, field, tick)
+    return fitted_ids(runs, job.params, engine.max_model_len, field)
+
+
+def _runs(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> Iterator[list[int]]:
+    # A chat's template writes its own special tokens.
+    framed = field == "prompt" if job.add_special_tokens is None else job.add_special_tokens
+    for run in engine.tokenizer.encode_runs(text, field, framed=framed):
         tick()
-        if len(ids) > context:
-            raise ContextTooLongError(field, f"it has over {context} tokens; {_SHORTEN}")
-        ids += run
-        if keep:
-            del ids[: -(context if keep == -1 else keep)]
-    return ids
+        yield run
 
 
 def _check_chars(engine: Engine, job: Job, field: str, chars: int) -> None:
@@ -82,8 +97,7 @@ def _check_chars(engine: Engine, job: Job, field: str, chars: int) -> None:
     if chars <= context or chars <= (could_fit := engine.tokenizer.max_token_chars * context):
         return
     if job.params.truncate_prompt_tokens is None:
-        problem = f"{chars} characters cannot fit the context of {context} tokens"
-        raise ContextTooLongError(field, f"{problem}; {_SHORTEN}")
+        raise ContextTooLongError(field, f"{chars} characters", context)
     if chars > (most := max(could_fit, limits.MAX_TRUNCATED_PROMPT_CHARS)):
         raise RequestError(field, f"has {chars} characters, and at most {most} can be truncated")
 

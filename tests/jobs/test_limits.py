@@ -118,7 +118,7 @@ def test_one_more_is_refused_with_the_field_and_the_limit(llm, name):
 
 def test_what_a_template_blows_up_is_refused_before_it_is_tokenised(llm):
     [chunk] = handle(llm, {"messages": CHAT, "chat_template_kwargs": {"times": 10**6}})
-    assert chunk["error"].startswith("messages: 5000000 characters cannot fit")
+    assert chunk["error"].startswith("messages: ") and "5000000 characters" in chunk["error"]
 
 
 @pytest.mark.parametrize("job", [{"messages": CHAT}, call("chat/completions", messages=CHAT)])
@@ -130,7 +130,7 @@ def test_no_chat_is_rendered_on_the_event_loop(llm, monkeypatch, job):
         return "a" * 10**6
 
     monkeypatch.setattr(llm.engine.tokenizer, "render_chat", render)
-    assert "cannot fit" in handle(llm, job)[0]["error"]
+    assert "prompt is too long" in handle(llm, job)[0]["error"]
     assert threads and threading.current_thread() not in threads
 
 
@@ -205,10 +205,14 @@ def test_a_text_is_tokenised_only_until_it_is_too_long(llm, monkeypatch):
     monkeypatch.setattr(long_text, "WINDOW_CHARS", 1000)
     text = "".join(random.Random(0).choices("ab é\n", k=10_000))
     [chunk] = handle(llm, {"prompt": text})
-    assert chunk["error"].startswith(f"prompt: it has over {llm.engine.max_model_len} tokens")
+    assert f"with over {llm.engine.max_model_len} tokens" in chunk["error"]
     fields = {"max_tokens": 3, "seed": 1, "prompt_logprobs": 0}
     expected = llm.generate(llm.engine.tokenizer.encode(text)[-700:], **fields)
     assert llm.generate(text, truncate_prompt_tokens=700, **fields) == expected
+    ids = llm.engine.tokenizer.encode(text)
+    expected = llm.generate(ids[:700], **fields)
+    fields |= {"truncate_prompt_tokens": 700, "truncation_side": "right"}
+    assert llm.generate(text, **fields) == llm.generate(ids, **fields) == expected
 
 
 @pytest.mark.parametrize("stopping", [False, True, "never"])

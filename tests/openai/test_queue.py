@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import orjson
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from prong import StartupError
 from prong.handler import make_handler
@@ -28,7 +29,7 @@ def test_both_spellings_of_a_call(worker):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     assert worker.run({"openai_input": chat})["output"][0]["object"] == "chat.completion"
     assert "output" in worker.run(BODY | {"openai_route": None, "openai_input": None})
-    assert worker.run(BODY | {"route": "/v1/completions"})["error"].startswith("prompt: unknown")
+    assert "body: should be" in worker.run(BODY | {"route": "/v1/completions"})["error"]
 
 
 def test_a_key_that_runpod_adds_beside_its_route_is_ignored(worker):
@@ -36,6 +37,18 @@ def test_a_key_that_runpod_adds_beside_its_route_is_ignored(worker):
     [plain] = worker.run(call)["output"]
     [added_to] = worker.run(call | {"headers": {"a": 1}, "method": 5, "route": "/"})["output"]
     assert added_to["choices"] == plain["choices"]
+
+
+def test_health_and_metrics_are_jobs(worker):
+    def generated():
+        [page] = worker.run({"route": "/metrics"})["output"]
+        samples = {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
+        return samples["prong_generated_tokens_total"]
+
+    assert worker.run({"openai_route": "/health"}) == {"output": [{"status": "ok"}]}
+    before = generated()
+    worker.run(BODY | {"ignore_eos": True})
+    assert generated() - before == BODY["max_tokens"]
 
 
 def test_a_stream_is_whole_events_and_a_slow_link_merges_them(worker):
@@ -97,6 +110,20 @@ def test_a_large_chunk_is_split():
     assert chunks[-1]["usage"] == {"input": 4, "output": 2_400_000}
 
 
+def test_an_event_that_no_chunk_can_hold_is_cut(native):
+    async def run():
+        handler = make_handler(native.engine, through_queue=True)
+        job = {"input": {"route": "/v1/responses", "body": body}}
+        return [orjson.loads(orjson.dumps(chunk)) async for chunk in handler(job)]
+
+    body = {"input": "a", "max_output_tokens": 2, "stream": True}
+    body["metadata"] = {"a": '"🌊' * 200_000}
+    chunks = asyncio.run(run())
+    assert fit_the_stream(chunks)
+    last = json.loads("".join(chunks).rpartition("\ndata: ")[2])
+    assert last["response"]["metadata"] == body["metadata"]
+
+
 def test_an_answer_past_the_queues_limit_fails_unless_it_is_streamed():
     body = {"prompt": "fast", "n": 11, "max_tokens": 10**6}
     [failure] = scripted_yields({"route": "/v1/completions", "body": body})
@@ -123,10 +150,10 @@ def test_a_parser_that_is_lacking_stops_the_start(native):
 
 
 def test_the_worker_starts_without_the_openai_routes_or_the_server():
-    code = "import sys, prong.cli, prong.worker.run; print(*sys.modules)"
+    code = "import sys, prong.cli, prong.handler, prong.worker.run; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     late = ("prong.openai", "prong.server", "prong.chat_formats", "prometheus_client", "aiohttp")
-    assert "prong.handler" in modules
+    late += ("prong.anthropic",)
     assert not [name for name in modules if name.startswith(late)]
 
 
