@@ -12,8 +12,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class SideProcess:
 
     def _start(self) -> None:
         self._control, theirs = _socket_pair()
-        with theirs:
+        with theirs, _ctrl_c_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *self._hidden],
                 stdin=theirs.fileno(),
@@ -98,6 +98,16 @@ class SideProcess:
             )
         self._stop = weakref.finalize(self, _end, self._process, self._control, os.getpid())
         self._control.sendall(pickle.dumps(self._prepare).ljust(_GREETING_BYTES))
+
+
+@contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A child inherits this. Until it can ignore a Ctrl-C, one would print its traceback."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -136,7 +146,9 @@ def _serve(hidden: Sequence[str]) -> None:
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     control = socket.socket(fileno=sys.stdin.fileno())
     gc.disable()
-    pickle.loads(control.recv(_GREETING_BYTES, socket.MSG_WAITALL))()
+    # There is none if the parent has already ended.
+    if greeting := control.recv(_GREETING_BYTES, socket.MSG_WAITALL):
+        pickle.loads(greeting)()
     gc.freeze()
     gc.enable()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
