@@ -71,6 +71,14 @@ def detect_format(
     )
 
 
+def check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None:
+    """Raises StartupError for a name that `detect_format` would refuse. Needs no model."""
+    if tool_parser:
+        _named("TOOL_CALL_PARSER", tool_parser, syntax.TOOL_PARSERS)
+    if reasoning_parser:
+        _named("REASONING_PARSER", reasoning_parser, syntax.REASONING_PARSERS)
+
+
 def _render(tokenizer: "Tokenizer", messages: list[Message]) -> str:
     try:
         return tokenizer.render_chat(messages, tools=_TOOLS)
