@@ -1,7 +1,8 @@
 """What the operator chooses, fixed for the life of an engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -15,6 +16,12 @@ class EngineConfig:
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # Changes to config.json.
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # "vllm" leaves out the sampling defaults of generation_config.json. The overrides hold in both.
+    generation_config: Literal["auto", "vllm"] = "auto"
+    override_generation_config: Mapping[str, float] = field(default_factory=dict, hash=False)
     hf_token: str | None = field(default=None, repr=False)
     # Hub caches that are searched, with no network call, before anything is downloaded.
     model_caches: tuple[str, ...] = ()

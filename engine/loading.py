@@ -142,6 +142,7 @@ class Loading:
                 config.chat_template,
                 name=config.tokenizer or config.model,
                 process=self._transformers,
+                template_defaults=config.default_chat_template_kwargs,
             )
 
     def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:

@@ -13,6 +13,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version_
 from prong.kernels.attention_tiles import tile_rows
 
 from ..checkpoint.json_fields import JsonFields, read_fields
+from ..checkpoint.overrides import overridden
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..models.config.attention import MAX_HEAD_DIM
@@ -51,6 +52,7 @@ def failure(error: Exception) -> str:
 def inspect_model(folder: Path, settings: EngineConfig) -> FallbackModel:
     """Probes a folder's model. If it is unfit, raises StartupError with its name and why."""
     stated = read_fields(folder / "config.json")
+    stated = JsonFields(stated.path, overridden(stated.values, settings.hf_overrides))
     architectures = ", ".join(stated.listed("architectures", str)) or "this architecture"
     name = f"{architectures} (model_type {stated.values.get('model_type')})"
     try:
@@ -66,7 +68,7 @@ def inspect_model(folder: Path, settings: EngineConfig) -> FallbackModel:
 def _inspect(name: str, stated: JsonFields, settings: EngineConfig) -> FallbackModel:
     if read_quantisation(stated, None).rules or settings.quantization:
         raise UnsuitableError("runs in transformers' code, which Prong does not run quantised")
-    model_class, config = _find_class(stated)
+    model_class, config = _find_class(stated, settings)
     text = config.get_text_config()
     _check_config(text)
     with torch.device("meta"):
@@ -84,7 +86,7 @@ def _inspect(name: str, stated: JsonFields, settings: EngineConfig) -> FallbackM
     )  # fmt: skip
 
 
-def _find_class(stated: JsonFields) -> tuple[Any, Any]:
+def _find_class(stated: JsonFields, settings: EngineConfig) -> tuple[Any, Any]:
     model_type = str(stated.values.get("model_type"))
     if model_type not in CONFIG_MAPPING:
         raise UnsuitableError(
@@ -92,6 +94,7 @@ def _find_class(stated: JsonFields) -> tuple[Any, Any]:
         )
     config_class = CONFIG_MAPPING[model_type]
     values, _ = config_class.get_config_dict(stated.path.parent, local_files_only=True)
+    values = overridden(values, settings.hf_overrides)
     config = config_class.from_dict(
         {name: value for name, value in values.items() if name.lstrip("_") not in _IGNORED_FIELDS}
     )

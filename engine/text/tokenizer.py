@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -23,6 +23,7 @@ import tokenizers
 from ..errors import InternalError, RequestError, StartupError
 from . import long_text
 from .chat import ChatTemplate
+from .chat_fitting import QUESTION
 from .chat_repairs import Messages
 from .plain_tokenizer import read_plain_tokenizer
 from .side_process import OverdueError, ProcessDiedError, SideProcess
@@ -68,8 +69,10 @@ class Tokenizer:
         *,
         name: str | None = None,
         process: SideProcess | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._process = process
+        self._template_defaults = dict(template_defaults or {})
         source = _Source(folder.absolute(), name, chat_template)
         try:
             parts, self._render = _open_beside(process, source) if process else _open_here(source)
@@ -97,6 +100,8 @@ class Tokenizer:
         )
         self.token_bytes: Callable[[int], bytes] = self.vocabulary.__getitem__
         self.token_text: Callable[[int], str] = cache(self.vocabulary.text)
+        if template_defaults:
+            self._check_template_defaults()
 
     @cached_property
     def max_token_chars(self) -> int:
@@ -142,7 +147,7 @@ class Tokenizer:
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
         """A chat's prompt, from the template. It can block for seconds."""
         try:
-            return self._render(messages, template_kwargs)
+            return self._render(messages, self._template_defaults | template_kwargs)
         except RecursionError:
             raise RequestError("messages", "are nested too deeply; flatten them") from None
 
@@ -165,6 +170,14 @@ class Tokenizer:
         """Ends the side process, and with it chats."""
         if self._process:
             self._process.close()
+
+    def _check_template_defaults(self) -> None:
+        try:
+            self.render_chat(QUESTION)
+        except RequestError as error:
+            # A template is free to refuse this one conversation.
+            if error.field == "chat_template_kwargs":
+                raise StartupError(f"DEFAULT_CHAT_TEMPLATE_KWARGS: {error.problem}") from None
 
     @cached_property
     def _verbatim_encoder(self) -> Any:

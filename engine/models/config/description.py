@@ -1,10 +1,12 @@
 """What a model is, read from its config files with neither torch nor transformers."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...checkpoint.json_fields import JsonFields, read_fields
+from ...checkpoint.overrides import misplaced, overridden
 from ...checkpoint.text_model import text_fields
 from ...config import EngineConfig
 from ...errors import StartupError, UnknownFamilyError
@@ -15,6 +17,8 @@ from .family import Family, Traits
 from .quantisation import Quantisation, read_quantisation
 from .recurrent import RecurrentConfig, parse_recurrent
 from .rope import scaled_context
+
+log = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -86,9 +90,14 @@ class ModelDescription:
 
 def read_description(folder: Path, settings: EngineConfig | None = None) -> ModelDescription:
     """Describes a folder's model. Raises StartupError if the decoder would compute it wrongly."""
-    stated = read_fields(folder / "config.json")
+    settings = settings or EngineConfig(str(folder))
+    stated, changes = read_fields(folder / "config.json"), settings.hf_overrides
     _refuse_embedding_model(folder)
-    return parse_description(stated, settings or EngineConfig(str(folder)))
+    if changes:
+        log.info("HF_OVERRIDES changes config.json: %s", ", ".join(changes))
+    if names := misplaced(stated.values, changes):
+        log.warning("In HF_OVERRIDES, %s has no effect outside text_config", ", ".join(names))
+    return parse_description(JsonFields(stated.path, overridden(stated.values, changes)), settings)
 
 
 def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
@@ -102,6 +111,8 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
     _refuse_unsupported(config, traits)
     path = stated.path.with_name("generation_config.json")
     generation = read_fields(path) if path.exists() else JsonFields(path, {})
+    defaults = generation if settings.generation_config == "auto" else JsonFields(path, {})
+    defaults = defaults.updated(settings.override_generation_config)
 
     windows = parse_windows(config, traits)
     full_heads = parse_head_shape(config, traits, windows, slides=False)
@@ -150,11 +161,9 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
             if 0 <= token_id < vocab_size
         ),
         sampling_defaults={
-            name: generation.number(name) for name in SAMPLING_FIELDS if generation.has(name)
+            name: defaults.number(name) for name in SAMPLING_FIELDS if defaults.has(name)
         },
-        max_new_tokens=generation.count("max_new_tokens")
-        if generation.has("max_new_tokens")
-        else None,
+        max_new_tokens=defaults.count("max_new_tokens") if defaults.has("max_new_tokens") else None,
         quantisation=read_quantisation(config, settings.quantization),
         fp8_cache=settings.kv_cache_dtype == "fp8",
     )
