@@ -31,6 +31,9 @@ class Choice(TypedDict, total=False):
     stop_reason: str | int
     cumulative_logprob: float
     score: float
+    # Only `LLM.generate` gives these.
+    message: dict[str, Any]
+    parsed: Any
 
 
 # JSON has no -inf.
