@@ -1,12 +1,16 @@
 """The Python API and the handler, on an engine in this process."""
 
 import asyncio
+import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, field_validator
 from transformers import AutoTokenizer
 
 from prong import LLM, RequestError, StartupError
@@ -62,6 +66,96 @@ def test_threads_share_the_engine(llm):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(generate, range(4))) == list(map(generate, range(4)))
+
+
+def test_a_list_of_prompts_or_chats_gives_each_its_own_choices(llm, monkeypatch):
+    monkeypatch.setattr("prong.llm._AT_ONCE", 2)
+    prompts = ["the dog", [7, 8, 9], "a", (7,), "the lazy dog"]
+    assert llm.generate(prompts, **FIELDS) == [llm.generate(each, **FIELDS) for each in prompts]
+    chats = [[{"role": "user", "content": text}] for text in ("the dog", "a")]
+    expected = [llm.generate(messages=chat, **FIELDS) for chat in chats]
+    assert asyncio.run(llm.generate_async(messages=chats, **FIELDS)) == expected
+    assert llm.generate([]) == []
+
+
+def test_a_bad_prompt_in_a_list_is_named_before_any_runs(llm):
+    before = llm.engine.stats()
+    with pytest.raises(RequestError, match=r"^prompt\[1\]: "):
+        llm.generate(["the dog", [10**6]])
+    assert tokens_until_idle(llm.engine, before) == 0
+
+
+def test_generate_works_inside_an_event_loop(llm):
+    async def notebook():
+        return llm.generate(["the dog"], **FIELDS)
+
+    assert asyncio.run(notebook()) == [llm.generate("the dog", **FIELDS)]
+
+
+def test_an_interrupt_ends_the_jobs(llm):
+    def interrupt(*_):
+        if llm.engine.stats().running_jobs:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    before, handler = llm.engine.stats(), signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(**ENDLESS | {"prompt": ["the dog", "a"]})
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+    assert tokens_until_idle(llm.engine, before) < 4 * CONTEXT
+
+
+class Pet(BaseModel):
+    kind: Literal["cat", "dog"]
+    is_lazy: bool
+
+
+class Unicorn(Pet):
+    @field_validator("kind")
+    @classmethod
+    def _refuse(cls, _):
+        raise ValueError("is no unicorn")
+
+
+def test_a_pydantic_class_gives_instances(llm):
+    fields = {"response_format": Pet, "seed": 1, "max_tokens": 200}
+    for [choice] in llm.generate(["the dog", "a"], **fields):
+        assert choice["parsed"].model_dump() == json.loads(choice["text"])
+    assert join_stream(llm.stream("a", **fields))[0]["text"] == choice["text"]
+    for change in ({"max_tokens": 2}, {"response_format": Unicorn}):
+        assert llm.generate("a", **fields | change)[0]["parsed"] is None
+
+
+@pytest.fixture
+def llm_with_tools(folder):
+    template = "{{ tools | tojson }}{% for each in messages %}{{ each | tojson }}{% endfor %}"
+    with LLM(folder, device="cpu", kv_cache_tokens=CONTEXT, chat_template=template) as llm:
+        yield llm
+
+
+def test_a_tools_call_is_a_message_that_the_chat_can_go_on_from(llm_with_tools):
+    llm = llm_with_tools
+    function = {"name": "adopt", "parameters": Pet.model_json_schema()}
+    fields = {"tools": [{"type": "function", "function": function}], "seed": 1, "max_tokens": 300}
+    chat = [{"role": "user", "content": "the dog"}]
+    [choice] = llm.generate(
+        messages=chat, tool_choice="required", parallel_tool_calls=False, **fields
+    )
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "adopt")
+    Pet.model_validate_json(call["function"]["arguments"])
+    chat += [choice["message"], {"role": "tool", "tool_call_id": call["id"], "content": "Done"}]
+    [answer] = llm.generate(messages=chat, tool_choice="none", response_format=Pet, **fields)
+    assert answer["message"] == {"role": "assistant", "content": answer["text"]}
+    assert isinstance(answer["parsed"], Pet)
+    with pytest.raises(RequestError, match=r"^tools: needs messages"):
+        llm.generate("the dog", **fields)
+    with pytest.raises(RequestError, match=r"^tools: cannot be streamed"):
+        llm.stream(messages=chat, **fields)
 
 
 def test_a_drawn_seed_replays_the_job(llm):
