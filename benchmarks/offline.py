@@ -35,10 +35,10 @@ PACKED = {
     "prometheus_client": "prometheus-client",
     "psutil": "psutil",
     "pydantic": "pydantic",
-    "pydantic_settings": "pydantic-settings",
     "pytest": "pytest",
     "referencing": "referencing",
     "xdist": "pytest-xdist",
+    "yaml": "pyyaml",
 }
 # pip matches a platform exactly, so each one is named.
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(5, 35)))

@@ -1,8 +1,11 @@
-"""The operator's settings, read once from the environment."""
+"""The operator's settings: their types, their ranges and their defaults."""
 
 import dataclasses
+import json
+import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,28 +18,30 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from prong.config import vllm_settings
+from prong.config.sources import gather
 from prong.engine.config import DtypeName, EngineConfig
-from prong.engine.errors import StartupError
+from prong.engine.errors import RequestError, StartupError
+from prong.engine.models.config.description import SAMPLING_FIELDS
 from prong.jobs import limits
+from prong.jobs.field_types import ONE_OR_MANY, checked_json
 from prong.jobs.validation import first_problem
 from prong.serving import OutputFormat, Serving
+
+logger = logging.getLogger(__name__)
 
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
-_QUANTIZATIONS = ("fp8", "awq", "gptq", "compressed-tensors", "fbgemm-fp8", "marlin")
+_QUANTIZATIONS = ("fp8", "awq", "gptq", "compressed-tensors", "fbgemm-fp8", "marlin", "mxfp4")
 # The rest are the option's name in capitals.
 _VARIABLES = {
     "model": "MODEL_NAME",
     "revision": "MODEL_REVISION",
     "tokenizer": "TOKENIZER_NAME",
     "chat_template": "CUSTOM_CHAT_TEMPLATE",
-    "served_name": "OPENAI_SERVED_MODEL_NAME_OVERRIDE",
+    "served_names": "OPENAI_SERVED_MODEL_NAME_OVERRIDE",
 }
 _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
@@ -102,6 +107,35 @@ def _header_safe(token: str) -> str:
     return token
 
 
+def _json_object(value: Any) -> Any:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"should be a JSON object, and is not valid JSON ({error})") from None
+    return checked_json(value)
+
+
+def _sampling_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Those that vLLM takes from a generation config, held to the ranges of a job's own."""
+    from prong.jobs.sampling_fields import SamplingFields
+
+    taken = {name: given[name] for name in SAMPLING_FIELDS if given.get(name) is not None}
+    try:
+        fields = SamplingFields.parse(taken)
+    except RequestError as error:
+        raise ValueError(f"{error.field} {error.problem}") from None
+    defaults = {name: getattr(fields, name) for name in taken}
+    if "max_new_tokens" in given:
+        most = defaults["max_new_tokens"] = given["max_new_tokens"]
+        if most is not None and not (type(most) is int and most > 0):
+            raise ValueError("max_new_tokens should be an integer of at least 1")
+    if rest := sorted(given.keys() - {*SAMPLING_FIELDS, "max_new_tokens"}):
+        logger.warning("In OVERRIDE_GENERATION_CONFIG, these have no effect: %s", ", ".join(rest))
+    return defaults
+
+
+_Object = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 _Positive = Annotated[int, Field(ge=1)]
 _Tokens = Annotated[_Positive | None, BeforeValidator(_token_count)]
 _Concurrency = Annotated[_Positive, AfterValidator(lambda jobs: min(jobs, limits.MAX_QUEUE_JOBS))]
@@ -118,6 +152,10 @@ class EngineOptions(BaseModel):
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: Annotated[str, AfterValidator(_template_text)] | None = None
+    default_chat_template_kwargs: _Object | None = None
+    hf_overrides: _Object | None = None
+    generation_config: Annotated[Literal["auto", "vllm"], BeforeValidator(_lower)] | None = None
+    override_generation_config: Annotated[_Object, AfterValidator(_sampling_defaults)] | None = None
     hf_token: Annotated[str, AfterValidator(_header_safe)] | None = Field(None, repr=False)
     device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(_lower)] | None = None
     dtype: Annotated[DtypeName, BeforeValidator(_dtype_name)] | None = None
@@ -132,7 +170,7 @@ class EngineOptions(BaseModel):
     enforce_eager: bool | None = None
     speculation: bool | None = None
     logits_processors: Annotated[
-        tuple[str, ...], NoDecode, BeforeValidator(_comma_separated), AfterValidator(_class_paths)
+        tuple[str, ...], BeforeValidator(_comma_separated), AfterValidator(_class_paths)
     ] = ()
 
     @field_validator("*", mode="before")
@@ -143,13 +181,6 @@ class EngineOptions(BaseModel):
             return value
         return value.strip()
 
-    @classmethod
-    def read(cls, **options: Any) -> Self:
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            raise StartupError(": ".join(first_problem(error))) from None
-
     def given(self) -> dict[str, Any]:
         return self.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)
 
@@ -157,47 +188,68 @@ class EngineOptions(BaseModel):
 def checked_config(model: str, **options: Any) -> EngineConfig:
     """An `EngineConfig` from Python's keywords, held to the same rules as the settings."""
     config = EngineConfig(model, **options)
-    return dataclasses.replace(config, **EngineOptions.read(model=model, **options).given())
+    try:
+        return dataclasses.replace(config, **EngineOptions(model=model, **options).given())
+    except ValidationError as error:
+        raise StartupError(": ".join(first_problem(error))) from None
 
 
-class Settings(EngineOptions, BaseSettings):
-    """Every environment variable: the engine's options, and those of the worker and the server."""
+class Settings(EngineOptions):
+    """Every setting, by its variable: the engine's options, and the worker's and the server's."""
 
-    model_config = SettingsConfigDict(
-        alias_generator=lambda name: _VARIABLES.get(name, name.upper()), case_sensitive=True
-    )
+    model_config = ConfigDict(alias_generator=lambda name: _VARIABLES.get(name, name.upper()))
 
     base_path: Path = Path("/runpod-volume")
     download_dir: str | None = None
     max_concurrency: _Concurrency = limits.MAX_QUEUE_JOBS
     output_format: Annotated[OutputFormat, BeforeValidator(_lower)] = "native"
-    served_name: str | None = None
+    served_names: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
     tool_call_parser: Annotated[str, BeforeValidator(_lower)] | None = None
     reasoning_parser: Annotated[str, BeforeValidator(_lower)] | None = None
     host: str = "127.0.0.1"
-    port: _Port = 8000
+    port: _Port | None = None
     port_health: _Port | None = None
     api_key: str | None = Field(None, repr=False)
     allow_no_api_key: bool = False
 
     @classmethod
-    def read(cls, **options: Any) -> Self:
-        vllm_settings.check(os.environ)
-        return super().read(**options)
+    def read(cls, arguments: Sequence[str] = ()) -> Self:
+        """Reads every source, and logs what will not do as the operator may expect.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: value
-            for source in (vllm_settings.renamed(os.environ), given)
-            for name, value in source.items()
-            # Whatever word a key is, it must not leave the server open.
-            if (value.strip() if name == "API_KEY" else vllm_settings.is_set(value))
-        }
+        `arguments` are a command's options. Raises StartupError.
+        """
+        kinds = {str(field.alias): field.annotation for field in cls.model_fields.values()}
+        given = gather(os.environ, arguments, kinds)
+        try:
+            settings = cls.model_validate({name: each.value for name, each in given.items()})
+        except ValidationError as error:
+            path, problem = first_problem(error)
+            where = given[str(error.errors()[0]["loc"][0])].where
+            raise StartupError(f"{path}: {problem}{where}") from None
+        if settings.tool_call_parser or settings.reasoning_parser:
+            # Imported here, since otherwise no start needs the formats.
+            from prong.chat_formats.detection import check_parsers
+
+            check_parsers(settings.tool_call_parser, settings.reasoning_parser)
+        settings._warn_of_waste()
+        return settings
+
+    def _warn_of_waste(self) -> None:
+        if self.enforce_eager and self.device != "cpu":
+            logger.warning(
+                "ENFORCE_EAGER=true turns CUDA graphs off, which slows every step and does not "
+                "shorten the start. If it is left from worker-vllm's form, remove it"
+            )
+        rented, used = os.environ.get("RUNPOD_GPU_COUNT", "").strip(), int(self.device != "cpu")
+        if rented.isdecimal() and int(rented) > used:
+            cause = "Prong runs a model on one GPU" if used else "DEVICE is cpu"
+            logger.warning(
+                "%d of this worker's %s GPUs would sit idle, since %s",
+                int(rented) - used, rented, cause,
+            )  # fmt: skip
 
     def serving(self) -> Serving:
-        names = tuple(filter(None, (self.served_name, self.model or LOCAL_MODEL)))
+        names = (*self.served_names, self.model or LOCAL_MODEL)
         return Serving(names, self.output_format, self.tool_call_parser, self.reasoning_parser)
 
     def engine_config(self, *, on_platform: bool) -> EngineConfig:

@@ -22,6 +22,7 @@ _HEALTH_INTERVAL_S = 0.05
 _DRAIN_S = 3600.0
 _LAST_WRITES_S = 2.0
 _BACKLOG = 2048
+_USUAL_PORT, _LOAD_BALANCER_PORT = 8000, 80
 
 
 def run_server(settings: Settings, *, on_platform: bool) -> None:
@@ -40,6 +41,11 @@ def require_key(settings: Settings) -> None:
         )
 
 
+def choose_port(settings: Settings, on_platform: bool) -> int:
+    usual = _LOAD_BALANCER_PORT if on_platform else _USUAL_PORT
+    return usual if settings.port is None else settings.port
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -49,9 +55,10 @@ def _is_loopback(host: str) -> bool:
 
 async def _serve(settings: Settings, on_platform: bool) -> None:
     config = settings.engine_config(on_platform=on_platform)
+    port = choose_port(settings, on_platform)
     routes = HttpRoutes(settings.api_key)
-    runner = await _listen(routes.app(), settings.host, settings.port, "PORT")
-    if settings.port_health not in (None, settings.port):
+    runner = await _listen(routes.app(), settings.host, port, "PORT")
+    if settings.port_health not in (None, port):
         await _listen(routes.health_app(), settings.host, settings.port_health, "PORT_HEALTH")
     host, port = runner.addresses[0][:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

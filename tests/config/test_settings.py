@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import pytest
 
@@ -11,8 +12,7 @@ from tests.support.worker import SETTING_NAMES, VLLM_NAMES
 
 @pytest.fixture
 def config(monkeypatch, tmp_path):
-    for name in [*SETTING_NAMES, *VLLM_NAMES, "HF_HOME", "HF_HUB_CACHE"]:
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setenv("BASE_PATH", str(tmp_path / "volume"))
 
     def read(**variables):
@@ -41,6 +41,10 @@ def test_every_engine_option_has_a_setting(config, tmp_path):
         "TOKENIZER_NAME": ("Org/Other", "tokenizer", "Org/Other"),
         "TOKENIZER_REVISION": ("2", "tokenizer_revision", "2"),
         "CUSTOM_CHAT_TEMPLATE": (" {{ A }}\n", "chat_template", " {{ A }}\n"),
+        "DEFAULT_CHAT_TEMPLATE_KWARGS": ('{"a": 1}', "default_chat_template_kwargs", {"a": 1}),
+        "HF_OVERRIDES": (' {"b": [2]}', "hf_overrides", {"b": [2]}),
+        "GENERATION_CONFIG": ("vllm", "generation_config", "vllm"),
+        "OVERRIDE_GENERATION_CONFIG": ('{"top_k": 3}', "override_generation_config", {"top_k": 3}),
         "HF_TOKEN": ("hf_fake", "hf_token", "hf_fake"),
         "DEVICE": ("CPU", "device", "cpu"),
         "DTYPE": ("half", "dtype", "float16"),
@@ -88,6 +92,12 @@ def test_downloads_go_to_the_volume_only_if_there_is_one_and_no_other_cache(conf
         ("QUANTIZATION", "bitsandbytes", "should be one of fp8, awq"),
         ("KV_CACHE_DTYPE", "fp8_e5m2", "should be 'auto' or 'fp8'"),
         ("RAW_OPENAI_OUTPUT", "0", "OpenAI streams"),
+        ("HF_OVERRIDES", "{'a': 1}", "should be a JSON object, and is not valid JSON"),
+        ("HF_OVERRIDES", "[1]", "should be an object"),
+        ("DEFAULT_CHAT_TEMPLATE_KWARGS", '{"a": NaN}', "should hold only finite"),
+        ("OVERRIDE_GENERATION_CONFIG", '{"top_p": 2}', "top_p should be less than or equal to 1"),
+        ("OVERRIDE_GENERATION_CONFIG", '{"max_new_tokens": 0}', "max_new_tokens should be"),
+        ("GENERATION_CONFIG", "/a/folder", "should be 'auto' or 'vllm'"),
         ("LOGITS_PROCESSORS", "a.B", "should list classes as module:Class"),
     ],
 )

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from prong.config import vllm_settings
+from prong.config import sources, vllm_settings
 from prong.config.settings import Settings
 from prong.worker.run import _SDK_DEFAULTS
 from tests.support.worker import ROOT, SETTING_NAMES, VLLM_NAMES
@@ -60,4 +60,5 @@ def test_every_option_and_preset_is_accepted(read):
 def test_the_page_lists_these_settings_and_no_others():
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", PAGE, re.MULTILINE))
     expected = {*SETTING_NAMES, *vllm_settings.REFUSED, *vllm_settings.RENAMED, *_SDK_DEFAULTS}
+    expected |= {sources.FILE, sources.EXTRA_ARGS}
     assert set(re.findall(r"`(\w+)`", first_cells)) == expected

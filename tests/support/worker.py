@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.loopback import STAY_ON_LOOPBACK, TIMEOUT_S, LoopbackQueue
-from prong.config import vllm_settings
+from prong.config import sources, vllm_settings
 from prong.config.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 HANDLER = str(ROOT / "handler.py")
 SETTING_NAMES = frozenset(field.alias for field in Settings.model_fields.values())
 VLLM_NAMES = frozenset([*vllm_settings.RENAMED, *vllm_settings.REFUSED, *vllm_settings.IGNORED])
+VLLM_NAMES |= {sources.FILE, sources.EXTRA_ARGS}
 
 
 def environment(**settings):
