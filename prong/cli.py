@@ -1,90 +1,100 @@
-"""The command line of `python handler.py`, `python -m prong` and `prong`."""
+"""The command line of `python handler.py`, `python -m prong` and `prong`.
 
-import argparse
+Every import waits in a function, so that Ctrl-C is handled before any, and --help is instant.
+"""
+
+from __future__ import annotations
+
 import gc
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
-from prong.config.logs import configure_logging
-from prong.engine.errors import StartupError
-from prong.service.watchdog import exit_now
-
-_DESCRIPTION = """\
-An LLM worker for RunPod. On the platform it takes jobs from the queue. Anywhere else it runs
-one job, from --test_input or from test_input.json, and prints the answer as JSON.
-`serve` runs an OpenAI-compatible HTTP server instead. `check` tries, on this device and model,
-the promise that a job's answer does not depend on how it is scheduled."""
-
-_EPILOG = """\
-Settings are environment variables: MODEL_NAME (a Hugging Face id or a folder), DEVICE, DTYPE,
-MAX_MODEL_LEN and the others in docs/settings.md; for `serve`, also HOST, PORT and API_KEY.
-
-examples:
-  PORT=8000 %(prog)s serve
-  %(prog)s --test_input '{"input": {"prompt": "Name a colour:", "n": 3, "max_tokens": 8}}'"""
+if TYPE_CHECKING:
+    from prong.arguments import Arguments
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
+    _exit_on_signals(sigterm_status=128 + signal.SIGTERM)
+    try:
+        sys.exit(_run())
+    except KeyboardInterrupt:
+        # An event loop that has handled signals leaves Python's own handler behind it.
+        _exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, lambda number, _: _exit(128 + number))
+
+
+def _run() -> int | str:
+    """The exit status, or the line that says why the command cannot run."""
+    from prong.arguments import parse_arguments
+
+    arguments = parse_arguments(sys.argv[1:])
+
+    from prong.config.logs import configure_logging
+    from prong.engine.errors import StartupError
+
     configure_logging()
     # pydantic would search every installed package for them, and show them each job.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    has_queue = "RUNPOD_WEBHOOK_GET_JOB" in os.environ
-    # The imports wait until here, so that --help is instant.
-    if arguments.test_input is not None or not (
-        arguments.command or has_queue or arguments.rp_serve_api
-    ):
+    try:
+        return _run_command(arguments.command or _usual_command(), arguments)
+    except StartupError as error:
+        return f"Cannot start: {error}"
+
+
+def _usual_command() -> str:
+    if "RUNPOD_WEBHOOK_GET_JOB" in os.environ:
+        return "queue"
+    # An endpoint with no queue has a load balancer.
+    return "serve" if _is_on_endpoint() else "job"
+
+
+def _is_on_endpoint() -> bool:
+    # A caller's machine may have the first, and a pod has the second.
+    return bool(os.getenv("RUNPOD_ENDPOINT_ID") and os.getenv("RUNPOD_POD_ID"))
+
+
+def _run_command(command: str, arguments: Arguments) -> int | str:
+    if command == "job":
         from prong.worker.local import run_local
 
-        sys.exit(run_local(arguments.test_input))
-
-    if arguments.command != "check":
-        # Until jobs are taken there is nothing to finish. A container's first process ignores
-        # any signal that it has no handler for.
-        signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
-        signal.signal(signal.SIGINT, lambda number, _: exit_now(128 + number))
+        return run_local(arguments.test_input)
+    if command in ("queue", "test server", "serve"):
+        # Until jobs are taken there is nothing to finish.
+        _exit_on_signals(sigterm_status=0)
         # Imports make no garbage. Loading the engine turns it on again.
         gc.disable()
 
     from prong.config.settings import Settings
 
-    try:
-        if arguments.command == "serve":
-            from prong.server.serve import run_server
+    settings = Settings.read(arguments.settings)
+    if command == "check":
+        from prong.check.command import run_check
 
-            run_server(Settings.read(), on_platform=bool(os.getenv("RUNPOD_ENDPOINT_ID")))
-        elif arguments.command == "check":
-            from prong.check.command import run_check
+        return run_check(settings.engine_config(on_platform=False))
+    if command == "batch":
+        from prong.batch.command import run_batch
 
-            sys.exit(run_check(Settings.read().engine_config(on_platform=False)))
-        else:
-            from prong.worker.run import run_worker
+        return run_batch(settings, arguments.input, arguments.output)
+    if command == "serve":
+        from prong.server.serve import run_server
 
-            run_worker(Settings.read(), through_queue=not arguments.rp_serve_api)
-    except StartupError as error:
-        sys.exit(f"Cannot start: {error}")
+        run_server(settings, on_platform=_is_on_endpoint())
+    else:
+        from prong.worker.run import run_worker
+
+        run_worker(settings, through_queue=command == "queue")
+    return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="prong",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("command", nargs="?", choices=["serve", "check"], help="see above")
-    mode.add_argument("--test_input", metavar="JOB", help="run this job, given as JSON")
-    mode.add_argument("--rp_serve_api", action="store_true", help="start the SDK's test server")
-    sdk = parser.add_argument_group("read by RunPod's SDK")
-    sdk.add_argument("--rp_api_host", metavar="HOST", help="the test server's host (localhost)")
-    sdk.add_argument("--rp_api_port", metavar="PORT", type=int, help="its port (8000)")
-    sdk.add_argument("--rp_api_concurrency", type=int, choices=[1], help="its processes")
-    sdk.add_argument(
-        "--rp_log_level",
-        type=str.upper,
-        choices=["ERROR", "WARN", "INFO", "DEBUG"],
-        help="INFO by default; at DEBUG, the test server logs every answer",
-    )
-    return parser
+def _exit_on_signals(sigterm_status: int) -> None:
+    """A container's first process ignores any signal that it has no handler for."""
+    signal.signal(signal.SIGINT, lambda number, _: _exit(128 + number))
+    signal.signal(signal.SIGTERM, lambda *_: _exit(sigterm_status))
+
+
+def _exit(status: int) -> None:
+    # A signal may come in the middle of any import. Without this module, there is no heartbeat.
+    getattr(sys.modules.get("prong.service.watchdog"), "exit_now", os._exit)(status)

@@ -47,9 +47,10 @@ def _result(envelope: Any) -> dict[str, Any]:
     read_job(envelope)
     settings = Settings.read()
     with start_engine(settings.engine_config(on_platform=False)) as engine:
-        return asyncio.run(_collect(make_handler(engine, settings.serving()), envelope))
+        return asyncio.run(job_result(make_handler(engine, settings.serving()), envelope))
 
 
-async def _collect(handler: Handler, envelope: Any) -> dict[str, Any]:
+async def job_result(handler: Handler, envelope: Any) -> dict[str, Any]:
+    """A job's `output` or its `error`, as RunPod gives them to its caller."""
     chunks = [chunk async for chunk in handler(envelope)]
     return chunks[-1] if is_failure(chunks[-1]) else {"output": chunks}

@@ -61,6 +61,7 @@ class ScriptedEngine:
             arriving_jobs=0,
             free_rows=1000,
             free_share=1.0,
+            generated_tokens=0,
         )
 
     def stalled_for(self):
