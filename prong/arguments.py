@@ -40,9 +40,11 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
     """Exits for --help, --version or a mistake."""
     parser = _parser()
     # The parser cannot know how many values a setting takes, so it gets only what comes before one.
-    first, unknown = parser.parse_known_args(words)
+    # It would take an option with a space in it for a model.
+    spaceless = [word.replace(" ", "_") for word in words]
+    first, unknown = parser.parse_known_args(spaceless)
     options = [word for word in unknown if word.startswith("-")] if first.command else []
-    end = words.index(options[0]) if options else len(words)
+    end = spaceless.index(options[0]) if options else len(words)
     arguments = parser.parse_args(words[:end], Arguments())
     named = {name: getattr(arguments, name, None) for name in ("model", "host", "port")}
     arguments.settings = [f"--{name}={value}" for name, value in named.items() if value is not None]
@@ -66,7 +68,12 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(
-            name, help=summary, description=summary, epilog=_SETTINGS, allow_abbrev=False
+            name,
+            help=summary,
+            description=summary,
+            epilog=_SETTINGS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
 
     serve = command("serve", "run an OpenAI-compatible HTTP server")

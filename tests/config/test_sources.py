@@ -186,12 +186,12 @@ def test_waste_is_named(read, caplog, variables, warning):
     [
         "serve m --port 1 --max-num-seqs 2",
         "serve --port=1 m --max-num-seqs=2",
-        "serve --max-num-seqs 2 --port 1 --model m",
+        "serve '--chat-template={{ a }}' --max-num-seqs 2 --port 1 --model m",
         "batch --model m in out --max_num_seqs 2 --port 1",
     ],
 )
 def test_a_commands_arguments_are_settings(read, words):
-    found = read(*parse_arguments(words.split()).settings, MODEL_NAME="other", PORT="9")
+    found = read(*parse_arguments(shlex.split(words)).settings, MODEL_NAME="other", PORT="9")
     assert (found.model, found.port, found.max_num_seqs) == ("m", 1, 2)
 
 
