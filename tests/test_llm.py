@@ -16,7 +16,10 @@ from transformers import AutoTokenizer
 from prong import LLM, RequestError, StartupError
 from prong.handler import make_handler
 from prong.jobs import limits
+from prong.jobs.job import parse_job
+from prong.service.prepare_job import prepare
 from tests.support.models import write_tiny_model
+from tests.support.tokenizers import write_sentencepiece_tokenizer
 from tests.support.worker import join_stream
 
 CONTEXT = 2048
@@ -174,6 +177,24 @@ def test_a_chat_is_its_templates_ids(llm, folder):
     assert llm.generate("the dog", apply_chat_template=True, **fields) == choices
 
 
+def test_a_job_chooses_its_special_tokens_and_how_its_chat_ends(tmp_path):
+    folder = write_tiny_model(tmp_path)
+    for stale in folder.glob("tokenizer*"):
+        stale.unlink()
+    write_sentencepiece_tokenizer(folder)
+    template = "{{ messages[0].content }}{% if add_generation_prompt %} dog{% endif %}"
+    tokenizer, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "the"}]
+    with LLM(folder, device="cpu", kv_cache_tokens=256, chat_template=template) as llm:
+
+        def ids(**fields):
+            return prepare(llm.engine, parse_job(fields))[0].prompt.token_ids
+
+        bos, *bare = tokenizer.encode("the dog")
+        assert ids(prompt="the dog") == ids(messages=chat, add_special_tokens=True) == [bos, *bare]
+        assert ids(messages=chat) == ids(prompt="the dog", add_special_tokens=False) == bare
+        assert ids(messages=chat, add_generation_prompt=False) == tokenizer.encode("the")[1:]
+
+
 def test_logprobs_name_their_tokens(llm, folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     [choice] = llm.generate("the lazy dog", logprobs=2, prompt_logprobs=0, max_tokens=3, seed=1)
@@ -189,7 +210,7 @@ def test_logprobs_name_their_tokens(llm, folder):
 
 def test_a_text_that_plainly_cannot_fit_is_refused_unless_it_is_to_be_truncated(llm):
     text = "the dog " * (llm.engine.tokenizer.max_token_chars * CONTEXT // 8 + 1)
-    with pytest.raises(RequestError, match=f"^prompt: {len(text)} characters .* {CONTEXT} tokens"):
+    with pytest.raises(RequestError, match=f"^prompt: .* {CONTEXT} tokens.* {len(text)} char"):
         llm.generate(text)
     assert llm.generate(text, truncate_prompt_tokens=5, max_tokens=1)[0]["usage"]["input"] == 5
     with pytest.raises(RequestError, match="can be truncated"):

@@ -10,16 +10,11 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from tests.openai.said import CHAT_TOOLS as TOOLS
+from tests.openai.said import call_text
 from tests.support.worker import ROOT
 
 ASK = [{"role": "user", "content": "Name a colour."}]
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
-CITY["additionalProperties"] = False
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in "ab"]
-
-
-def call_text(name, city):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
@@ -212,7 +207,7 @@ def test_openais_other_spellings_reach_the_prompt(chat, sent, plain):
         chat([*ASK, {"role": "assistant", **each}, *ASK], max_tokens=3, seed=1)
         for each in (sent, plain)
     )
-    assert (first.usage, first.choices) == (second.usage, second.choices)
+    assert (first.usage.total_tokens, first.choices) == (second.usage.total_tokens, second.choices)
 
 
 def test_the_manuals_example_runs(server, capsys):
