@@ -13,6 +13,7 @@ from prong.batch.output_file import OutputFile
 from prong.batch.progress import Progress
 from prong.batch.results import Answerer
 from prong.config.settings import Settings
+from prong.service import job_log
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, exit_now
 from prong.serving import Serving
@@ -32,6 +33,8 @@ _RESUME = "run the same command to resume"
 def run_batch(settings: Settings, input_path: Path, output_path: Path) -> int | str:
     """The exit status, or the line that says why the batch stopped. Raises StartupError."""
     config, serving = settings.engine_config(on_platform=False), settings.serving()
+    # A line's record says how it ended, and a log line for each would bury the progress.
+    job_log.logger.setLevel(logging.ERROR)
     try:
         source = InputFile(input_path)
         with OutputFile(output_path, source, serving.model_names[0]) as output:

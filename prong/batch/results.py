@@ -13,8 +13,7 @@ from prong.engine.errors import RequestError, error_line
 from prong.handler import make_handler
 from prong.jobs.api_call import ApiCall
 from prong.jobs.field_types import json_text
-from prong.openai.api import Api
-from prong.openai.errors import error_reply
+from prong.openai.api import Api, route_error
 from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.serving import Serving
@@ -58,10 +57,11 @@ class Answerer:
             assert isinstance(reply, bytes)
             body = orjson.loads(reply)
         except Exception as error:
-            refusal = error_reply(error)
+            refusal = route_error(str(given.get("url")), error)
             status, body = refusal.status, orjson.loads(refusal.body)
             details = body["error"]
-            failure = {"code": details["code"] or details["type"], "message": details["message"]}
+            code = details.get("code") or details["type"]
+            failure = {"code": code, "message": details["message"]}
         name = uuid.uuid4().hex
         return {
             "id": f"batch_req_{name}",

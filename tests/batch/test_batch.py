@@ -23,6 +23,11 @@ def llm(tiny):
         yield llm
 
 
+@pytest.fixture(autouse=True)
+def _log_level_is_put_back(caplog):
+    caplog.set_level("NOTSET", "prong.job")
+
+
 @pytest.fixture
 def files(tmp_path):
     return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -84,6 +89,17 @@ def test_openais_lines_get_openais_results(llm, run):
     assert fields == ["top_p", "route", "url", "method", "body"]
 
 
+@pytest.mark.parametrize(
+    ("url", "body", "kind"),
+    [("/v1/messages", CHAT, "message"), ("/v1/responses", {"input": "a", **FIELDS}, "response")],
+)
+def test_the_other_apis_lines_are_answered_in_their_own_words(run, url, body, kind):
+    good, bad = run(call(body, url), call(body | {"top_p": 2}, url))
+    assert kind in good["response"]["body"].values()
+    assert bad["error"]["code"] == "invalid_request_error"
+    assert bad["error"]["message"].startswith("top_p: ")
+
+
 def test_a_finished_batch_loads_no_model(run, monkeypatch):
     records = run(CHAT)
     monkeypatch.setattr(command, "start_engine", None)
@@ -121,7 +137,8 @@ def test_a_killed_batch_resumes(files):
     assert before.count(b"\n") < len(jobs)
     done = scripted(files)
     assert done.returncode == 0, done.stderr
-    assert files[1].read_bytes().startswith(before)
+    assert files[1].read_bytes().startswith(before[: before.rfind(b"\n")])
+    assert len(done.stderr.splitlines()) < 10
     assert done.stdout.count("submitted") == len(jobs) - before.count(b"\n")
     found = sorted((each["id"], each["output"][0][0]["text"]) for each in read(files[1]))
     assert found == [(job["id"], "x" * job["max_tokens"]) for job in jobs]

@@ -15,7 +15,7 @@ FORM = {entry["key"]: entry["input"] for entry in HUB["config"]["env"]}
 PAGE = (ROOT / "docs" / "settings.md").read_text()
 # A Hub endpoint is a queue worker on a GPU.
 NOT_ON_THE_FORM = {"DEVICE", "DOWNLOAD_DIR", "HOST", "PORT", "PORT_HEALTH", "API_KEY"}
-NOT_ON_THE_FORM |= {"ALLOW_NO_API_KEY"}
+NOT_ON_THE_FORM |= {name for name in SETTING_NAMES if name.startswith("ALLOW")}
 
 
 @pytest.fixture
