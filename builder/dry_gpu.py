@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from prong.engine.config import EngineConfig
 from prong.engine.execution.budget import asked_capacity, choose_dtype
+from prong.engine.execution.cache_layout import least_pool
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.network import Network
@@ -50,10 +51,10 @@ def pretend_gpu(card: Card) -> None:
 
 
 def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
-    """A runner on the meta device. Its cache has one page, since that size chooses no kernel."""
+    """A runner on the meta device. Its cache is the smallest, since its size chooses no kernel."""
     dtype = choose_dtype(config, model, torch.device("cuda"))
-    capacity = replace(asked_capacity(config, model, on_cpu=False), pages=1, context=PAGE_SIZE)
-    capacity = replace(capacity, states=int(bool(model.recurrent)))
+    asked = replace(asked_capacity(config, model, on_cpu=False), context=PAGE_SIZE)
+    capacity = least_pool(model, dtype, asked)
     return DecoderRunner(Network(model, dtype, "meta"), capacity, None)
 
 

@@ -14,12 +14,14 @@ import torch
 from .config import EngineConfig
 from .device.memory import release_spare_memory
 from .errors import EngineStoppedError
+from .execution.capacity import Capacity
 from .loading import Loaded
 from .output_stream import OutputStream, wake
 from .preparation import Preparer
 from .request import OutputLimit, SamplingParams, Tick, go_on
-from .scheduling.cache_group import CacheGroup
+from .scheduling.blocks import BlockPool
 from .scheduling.kv_cache_manager import KVCacheManager
+from .scheduling.pages import PagePool
 from .scheduling.recurrent_states import RecurrentStateCache
 from .scheduling.scheduler import Scheduler
 from .scheduling.sliding_window import SlidingWindowCache
@@ -36,6 +38,19 @@ log = logging.getLogger(__name__)
 _DRAFT_TOKENS = {"cuda": 32, "cpu": 16}
 
 
+def manage_cache(size: Capacity, prefix_caching: bool) -> KVCacheManager:
+    """The host's accounts of a runner's cache."""
+    if not size.block_pages:
+        return KVCacheManager(PagePool(size.pages), size.rows, prefix_caching)
+    pool = BlockPool(size.blocks, size.block_pages)
+    group = (
+        SlidingWindowCache(pool, size.window, size.prefill_tokens)
+        if size.window
+        else RecurrentStateCache(pool)
+    )
+    return KVCacheManager(pool, size.rows, prefix_caching, [group])
+
+
 def assemble(
     loaded: Loaded,
     prefix_caching: bool,
@@ -46,10 +61,7 @@ def assemble(
     """An engine's two halves, with no thread."""
     model, tokenizer, runner, processors = loaded
     size = runner.capacity
-    groups: list[CacheGroup] = [RecurrentStateCache(size.states)] if size.states else []
-    if size.window_pages:
-        groups.append(SlidingWindowCache(size.window_pages, size.window, size.prefill_tokens))
-    manager = KVCacheManager(size.pages, size.rows, prefix_caching, groups)
+    manager = manage_cache(size, prefix_caching)
     scheduler = Scheduler[Generation](manager, size.prefill_tokens, draft_tokens)
     stepper = Stepper(scheduler, runner, turn_s, overlaps)
     return Preparer(model, tokenizer, size, processors, manager.longest_beams), stepper

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
@@ -105,7 +106,6 @@ class Loading:
         from .device.selection import choose_device, gpu_faults_end_the_start
         from .execution.budget import choose_dtype
         from .execution.runner import warm_up
-        from .plan import PAGE_SIZE
         from .sampling.processors import Processors
 
         processors = Processors(self._config.logits_processors)
@@ -122,14 +122,12 @@ class Loading:
                     warm_up(runner)
         loaded = Loaded(self._model, self._tokenizer.result(), runner, processors)
         log.info(
-            "%s is ready on %s in %s after %.2f s (%s): context %d tokens, cache %d tokens",
+            "%s is ready on %s in %s after %.2f s (%s): context %d tokens, room for %s",
             self._config.model, runner.device.type, str(dtype).removeprefix("torch."),
             time.perf_counter() - self._began,
             ", ".join(f"{phase} {took:.2f}" for phase, took in self._seconds.copy().items()),
-            runner.capacity.context, runner.capacity.pages * PAGE_SIZE,
+            runner.capacity.context, runner.capacity.describe_room(),
         )  # fmt: skip
-        if pages := runner.capacity.window_pages:
-            log.info("Sliding-window layers have their own cache of %d tokens", pages * PAGE_SIZE)
         return loaded
 
     def _read_tokenizer(self, may_parse: threading.Event) -> Tokenizer:
@@ -149,15 +147,16 @@ class Loading:
 
         from .checkpoint.tensors import copy_tensors
         from .device.graphs import capture_cuda_graph
-        from .execution import budget
+        from .execution.budget import usable_bytes
         from .execution.runner import DecoderRunner
-        from .models.network import Network, weight_bytes
+        from .memory_plan import plan_memory
+        from .models.network import Network
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         with self.phase("plan"):
             # A model that cannot fit is refused before its weights download.
-            room = budget.usable_bytes(config, device) - weight_bytes(model, dtype)
-            capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+            plan = partial(plan_memory, config, model, dtype, on_cpu, usable_bytes(config, device))
+            capacity = plan().capacity
         if self._tokenizer.done():
             self._tokenizer.result()  # And so is one whose tokenizer has failed.
         with self.phase("download"):
@@ -166,8 +165,7 @@ class Loading:
             network = Network(model, dtype, device)
             copies = network.locate(files)
             if model.tied_embeddings and network.head is not network.embedding:
-                room -= network.head.nbytes
-                capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+                capacity = plan(head_bytes=network.head.nbytes).capacity
         self._read_ahead.stop()
         reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
         self._pool.submit(self._meanwhile)
@@ -188,9 +186,10 @@ class Loading:
         self._tokenizer.result()
         from prong.kernels.compile_cache import use_checked_cache
 
-        from .execution import budget
+        from .execution.budget import usable_bytes
         from .fallback.runner import FallbackRunner
-        from .fallback.weights import check_model, load_model, working_bytes
+        from .fallback.weights import check_model, load_model
+        from .memory_plan import plan_memory
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
         log.warning(
@@ -198,9 +197,8 @@ class Loading:
             "the bit-exact promise", fallback.name,
         )  # fmt: skip
         with self.phase("plan"):
-            room = budget.usable_bytes(config, device) - fallback.parameters * dtype.itemsize
-            room -= working_bytes(fallback, budget.fit_capacity(config, model, dtype, on_cpu, room))
-            capacity = budget.fit_capacity(config, model, dtype, on_cpu, room)
+            usable = usable_bytes(config, device)
+            capacity = plan_memory(config, model, dtype, on_cpu, usable, fallback).capacity
         with self.phase("download"):
             fetch_weights(config)
         self._read_ahead.stop()

@@ -12,7 +12,7 @@ from .constraints.compiler import StructureCompiler
 from .constraints.constraint import Constraint
 from .constraints.phrases import PhraseProgress
 from .errors import ContextTooLongError, EngineStoppedError, RequestError
-from .execution.buffers import Capacity
+from .execution.capacity import Capacity
 from .models.config.description import ModelDescription
 from .plan import SamplerConfig, pack_bias
 from .request import (

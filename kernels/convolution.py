@@ -70,15 +70,15 @@ def _last_three(inputs, stride, history, channels, end, has_state):
 
 
 @triton.jit
-def _keep(histories, slot, channels, three):
+def _keep(histories, slot, slot_size, channels, three):
     for index in tl.static_range(3):
-        tl.store(histories + (slot.to(tl.int64) * 3 + index) * channels, three[index])
+        tl.store(histories + slot.to(tl.int64) * slot_size + index * channels, three[index])
 
 
 @triton.jit(do_not_specialize=["context", "key_heads", "value_heads"])
 def _convolve(
     mixed, factors, heads, rates, head_places, rate_places, taps, log_decay, step_bias,
-    histories, side_table, table, context, key_heads, value_heads,
+    histories, side_table, table, context, key_heads, value_heads, slot_size,
     HEAD_DIM: tl.constexpr, PIECE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -94,7 +94,7 @@ def _convolve(
         start, source = tl.load(piece + OFFSET), source_slot(span, side_table, context)
         end = tl.minimum(start + PIECE, count)
         inputs = heads + first * stride + tl.load(head_places + head) * HEAD_DIM + columns
-        history = histories + source.to(tl.int64) * 3 * channels + channel
+        history = histories + source.to(tl.int64) * slot_size + channel
         oldest, older, old = _last_three(inputs, stride, history, channels, start, source >= 0)
 
         # Only a span's first piece reads its state, so that piece saves the next one too.
@@ -102,10 +102,10 @@ def _convolve(
             after = tl.load(span + CHECKPOINT_AFTER)
             if after > 0:
                 three = _last_three(inputs, stride, history, channels, after, source >= 0)
-                _keep(histories + channel, tl.load(span + CHECKPOINT), channels, three)
+                _keep(histories + channel, tl.load(span + CHECKPOINT), slot_size, channels, three)
             three = _last_three(inputs, stride, history, channels, count, source >= 0)
             tl.debug_barrier()
-            _keep(histories + channel, tl.load(span + TARGET), channels, three)
+            _keep(histories + channel, tl.load(span + TARGET), slot_size, channels, three)
 
         weights = [tl.load(taps + channel * 4 + tap).to(tl.float32) for tap in (0, 1, 2, 3)]
         for offset in range(start, end):
@@ -174,11 +174,11 @@ def convolve(
     """Fills `mixed` and `factors` for the delta rule, and moves the histories on.
     mixed: float32 [tokens, 2 * key_heads + value_heads, head_dim]: queries, keys, values.
     factors: float32 [tokens, value_heads, 2]: the decay and the rate of writing.
-    histories: [slots, TAPS - 1, channels]: a state's last inputs."""
+    histories: [slots, TAPS - 1, channels]: a state's last inputs. Slots may lie apart."""
     tokens, heads, head_dim = mixed.shape
     value_heads = factors.shape[1]
     launch(
         _convolve, (heads, min(tokens, _MOST_PIECES_AT_ONCE)), mixed, factors, *projected, *filters,
         histories, side_table, table, side_table.shape[1], (heads - value_heads) // 2, value_heads,
-        HEAD_DIM=head_dim, PIECE=PIECE_TOKENS, num_warps=1,
+        histories.stride(0), HEAD_DIM=head_dim, PIECE=PIECE_TOKENS, num_warps=1,
     )  # fmt: skip

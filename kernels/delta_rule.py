@@ -34,10 +34,10 @@ def _dot(left, right):
     return tl.sum(tl.sum(left * right, 1, keep_dims=True), 2, keep_dims=True)
 
 
-@triton.jit(do_not_specialize=["context", "key_heads", "value_heads"])
+@triton.jit(do_not_specialize=["context", "key_heads", "value_heads", "part_heads"])
 def _delta_rule(
-    mixed, factors, states, side_table, table, context, key_heads, value_heads,
-    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
+    mixed, factors, states, later_states, side_table, table, context, key_heads, value_heads,
+    part_heads, slot_size, HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     all_spans, span_count, _, _ = find_spans(table)
@@ -46,9 +46,10 @@ def _delta_rule(
     # it then lies in eight lanes and not 32, and its sums need few exchanges.
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
     columns = tl.arange(0, 4)[None, :, None] * (HEAD_DIM // 4) + tl.arange(0, HEAD_DIM // 4)
-    cells = states + rows * HEAD_DIM + columns
+    part = head // part_heads
+    cells = tl.where(part == 0, states, later_states)
+    cells += (rows - part * part_heads * HEAD_DIM) * HEAD_DIM + columns
     channels = (2 * key_heads + value_heads) * HEAD_DIM
-    slot_size = value_heads * HEAD_DIM * HEAD_DIM
     queries = mixed + head // (value_heads // key_heads) * HEAD_DIM + columns
     values = mixed + 2 * key_heads * HEAD_DIM + rows
     for index in range(tl.program_id(1), span_count, tl.num_programs(1)):
@@ -85,18 +86,15 @@ def _twin(
     values = mixed[:count, 2 * key_heads :, None].unbind()
     decays, rates = (part.unbind() for part in factors[:count, :, None].chunk(2, 3))
     for span in read_spans(table, side_table):
-        state, done = states[span.stops[-1][0]], span.tokens.start
-        if span.source is None:
-            state.zero_()
-        else:
-            state.copy_(states[span.source])
+        start = torch.zeros_like(states[0]) if span.source is None else states[span.source]
+        state, done = torch.cat(start.unbind()), span.tokens.start
         for slot, after in span.stops:
             for token in range(done, done := span.tokens.start + after):
                 state *= decays[token]
                 change = torch.baddbmm(values[token], keys[token], state.mT, alpha=-1)
                 state.addcmul_(change.mul_(rates[token]).mT, keys[token])
                 values[token].copy_(queries[token] @ state.mT)
-            states[slot] = state
+            states[slot] = state.view(start.shape)
 
 
 @operation(_twin)
@@ -104,12 +102,13 @@ def delta_rule(
     mixed: Tensor, factors: Tensor, states: Tensor, side_table: Tensor, table: Tensor
 ) -> None:
     """Takes what `convolve` gives, and replaces the values in `mixed` with the outputs.
-    states: float32 [slots, value_heads, head_dim of values, head_dim of keys]."""
+    states: float32 [slots, parts, heads of a part, head_dim of values, head_dim of keys].
+    The value heads are in one part or two. Slots and parts may lie apart."""
     tokens, heads, head_dim = mixed.shape
     value_heads, rows = factors.shape[1], tuning().state_rows
     launch(
         _delta_rule, (value_heads * head_dim // rows, min(tokens, _MOST_SPANS_AT_ONCE)),
-        mixed, factors, states, side_table, table,
-        side_table.shape[1], (heads - value_heads) // 2, value_heads,
-        HEAD_DIM=head_dim, ROWS=rows, num_warps=1,
+        mixed, factors, states[:, 0], states[:, -1], side_table, table,
+        side_table.shape[1], (heads - value_heads) // 2, value_heads, states.shape[2],
+        states.stride(0), HEAD_DIM=head_dim, ROWS=rows, num_warps=1,
     )  # fmt: skip

@@ -13,7 +13,8 @@ from benchmarks.card.matmuls import randomise
 from benchmarks.shapes import Shape
 from benchmarks.synthetic_model import write_config
 from prong.engine.device.graphs import Work, capture_cuda_graph
-from prong.engine.execution.buffers import Capacity
+from prong.engine.execution.cache_layout import least_pool
+from prong.engine.execution.capacity import Capacity
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import Network
@@ -32,14 +33,16 @@ class Step(NamedTuple):
         """Of each sequence."""
         return -(-(self.cached + self.tokens) // PAGE_SIZE)
 
-    def plan(self, has_states: bool) -> ForwardPlan:
+    def plan(self, capacity: Capacity) -> ForwardPlan:
+        """Pages are at the start of the pool, and states at its end."""
         plan, ids = ForwardPlan(), random.Random(0)
         for row in range(self.sequences):
             pages = list(range(row * self.pages, (row + 1) * self.pages))
             plan.fills.append(RowFill([row], pages, []))
             plan.add_span(row, self.cached, ids.choices(range(1000), k=self.tokens), owner=row)
             plan.pages += pages[self.cached // PAGE_SIZE :]
-            plan.state_slots += [StateSlots(EMPTY_STATE, row)] * has_states
+            if capacity.has_states:
+                plan.state_slots.append(StateSlots(EMPTY_STATE, capacity.blocks - 1 - row))
         return plan
 
 
@@ -58,11 +61,13 @@ class Replayed:
     """One step as a graph, with the card's tuning as it was when this was made."""
 
     def __init__(self, network: Network, step: Step) -> None:
-        states = step.sequences * bool(network.builder.model.recurrent)
         capacity = Capacity(
             step.sequences * step.pages, step.sequences, step.pages * PAGE_SIZE,
-            step.sequences * step.tokens, draws=1, partials=1024, states=states,
+            step.sequences * step.tokens, draws=1, partials=1024,
         )  # fmt: skip
+        if (model := network.builder.model).recurrent:
+            blocked = least_pool(model, network.embedding.dtype, capacity)
+            capacity = blocked.holding(capacity.pages, step.sequences)
 
         def capture(work: Work) -> Work:
             self.replay = capture_cuda_graph(work)
@@ -75,7 +80,7 @@ class Replayed:
         torch.manual_seed(0)
         self._runner.decoder.cache.keys_and_values.normal_()
         for _ in ("eager", "captured"):
-            self._runner.forward(step.plan(bool(states)))
+            self._runner.forward(step.plan(capacity))
 
     def hidden_states(self) -> Tensor:
         return self._runner.decoder.scratch.buffers["hidden"][: self._tokens]

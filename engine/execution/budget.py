@@ -1,7 +1,5 @@
-"""Chooses the dtype, the context and the size of the cache, by formula."""
+"""Chooses the dtype, the context, and the sizes of the buffers and the cache, by formula."""
 
-import bisect
-from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
@@ -12,22 +10,23 @@ from ..errors import StartupError
 from ..models.config.description import ModelDescription
 from ..plan import PAGE_SIZE
 from ..scheduling.pages import pages_for
-from ..scheduling.sliding_window import least_pages
-from .buffers import Capacity, allocate_buffers, total_bytes
+from .buffers import allocate_buffers, total_bytes
+from .cache_layout import least_pool
+from .capacity import Capacity, most_that_fit
 
-_GIB = 2**30
-# For what no formula covers: loaded kernels, graphs, and the scratch memory of repacking.
-_GPU_RESERVE = _GIB // 2
-_MOST_CPU_CACHE = 4 * _GIB
-# Slots are numbered in 32 bits, and the host keeps a list of the pages.
-_MOST_PAGES = 2**20
+GIB = 2**30
+# For what no formula covers: the allocator's rounding, kernels, graphs, and repacking's scratch.
+GPU_RESERVE = GIB // 2
+_MOST_CPU_CACHE = 4 * GIB
+# Slots are numbered in 32 bits, and the host keeps a list of the pages or of their blocks.
+_MOST_LISTED, _MOST_PAGES = 2**20, 2**22
 _SHORTEST_CONTEXT = 16 * PAGE_SIZE
-# A checkpoint, a stem, and one beam's two.
-_FEWEST_STATES = 4
-# A hybrid's memory is divided as if each state stood for this many tokens' keys and values.
-_TOKENS_A_STATE = 1024
-# Likewise, as if each sequence had this many tokens, and two windows of them still in use.
-_USUAL_LENGTH = 4096
+# For each size that changes only speed: the least that it is halved to, and the share of the room
+# that its buffers may take.
+_HALVED = {"prefill_tokens": (512, 1 / 12), "draws": (32, 1 / 24), "partials": (512, 1 / 48)}
+_FEWEST_ROWS, _ROWS_SHARE = 32, 1 / 20
+# What multiplies those shares, in turn, until the context fits.
+_SCALES = (1, 1 / 2, 1 / 4, 0)
 
 
 def choose_dtype(
@@ -52,52 +51,12 @@ def usable_bytes(config: EngineConfig, device: torch.device) -> int:
     if device.type == "cpu":
         return int(psutil.virtual_memory().available)
     free, total = torch.cuda.mem_get_info()
-    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved()
-    return min(free, allowed) - _GPU_RESERVE
+    return usable_on_gpu(config, total, free, torch.cuda.memory_reserved())
 
 
-def _with_states(
-    config: EngineConfig,
-    capacity: Capacity,
-    bytes_for: Callable[[Capacity], int],
-    on_cpu: bool,
-    room: int,
-) -> Capacity:
-    """The most states that leave room for their tokens, and for any that the operator asks for."""
-
-    def with_states(count: int) -> Capacity:
-        # No sequence runs without a state.
-        return replace(capacity, states=count, rows=min(capacity.rows, count))
-
-    def is_too_many(count: int) -> bool:
-        tokens = config.kv_cache_tokens or max(count * _TOKENS_A_STATE, config.max_model_len or 0)
-        pages, context = -(-tokens // PAGE_SIZE) + 1, min(tokens, capacity.context)
-        return bytes_for(replace(with_states(count), pages=pages, context=context)) > room
-
-    # A beam has two, and the rest are for stems and checkpoints.
-    most = 3 * capacity.rows
-    if on_cpu:
-        a_state = bytes_for(replace(capacity, states=1)) - bytes_for(capacity)
-        most = min(most, _MOST_CPU_CACHE // a_state)
-    more = range(_FEWEST_STATES + 1, most + 1)
-    return with_states(_FEWEST_STATES + bisect.bisect_left(more, True, key=is_too_many))
-
-
-def _with_pages(model: ModelDescription, capacity: Capacity, pages: int, context: int) -> Capacity:
-    """That many pages and sliding-window layers' share of them, or what the context needs."""
-    capacity = replace(capacity, pages=max(pages, pages_for(context) + 1), context=context)
-    if not 0 < model.window < context:
-        return capacity
-    # Where every layer slides, other pages hold nothing, and should not be what runs out.
-    usual = _USUAL_LENGTH if 0 in model.windows else context
-    share = int(pages * min(1, (2 * model.window + 4 * PAGE_SIZE) / usual))
-    least = least_pages(model.window, capacity.prefill_tokens, context)
-    return replace(capacity, window=model.window, window_pages=max(share, least))
-
-
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest count from 1 to `limit` that fits, or 0."""
-    return bisect.bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+def usable_on_gpu(config: EngineConfig, total: int, free: int, taken: int = 0) -> int:
+    """`usable_bytes` for a card that reports this much, of which torch has `taken` some."""
+    return min(free, int(total * config.gpu_memory_utilization) - taken) - GPU_RESERVE
 
 
 def asked_capacity(config: EngineConfig, model: ModelDescription, on_cpu: bool) -> Capacity:
@@ -115,41 +74,116 @@ def asked_capacity(config: EngineConfig, model: ModelDescription, on_cpu: bool) 
     )
 
 
+def bytes_for(model: ModelDescription, capacity: Capacity, dtype: torch.dtype) -> int:
+    """All of a runner's memory but the weights."""
+    rows = capacity.context + model.full_heads.rope.short_context
+    angles = 4 * rows * sum(each.rotary_dim for each in {*model.head_shapes.values()})
+    return angles + total_bytes(allocate_buffers(model, capacity, dtype, torch.device("meta")))
+
+
 def fit_capacity(
     config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
 ) -> Capacity:
-    """The longest context, and then the largest cache, in the `room` that the weights leave."""
-    capacity = asked_capacity(config, model, on_cpu)
+    """Divides the `room` that the weights leave: a share for the buffers, then the longest
+    context, and then the largest pool. The buffers give way to a context that was asked for."""
+    budget, asked = _Budget(config, model, dtype, room), asked_capacity(config, model, on_cpu)
+    most_pages = min((config.kv_cache_tokens or 2**40) // PAGE_SIZE, _MOST_LISTED)
+    asked = replace(asked, context=min(asked.context, (most_pages - 1) * PAGE_SIZE))
+    leanest = budget.with_buffers(asked, scale=0)
+    longest = budget.longest_context(leanest)
+    shortest = config.max_model_len or max(min(_SHORTEST_CONTEXT, asked.context), 1)
+    if longest < shortest:
+        raise budget.refusal(leanest, longest)
+    asked, scales = replace(asked, context=longest), iter(_SCALES)
+    # On a CPU, a buffer costs only as much of it as is used.
+    capacity = asked if on_cpu else budget.with_buffers(asked, next(scales))
+    while (context := budget.longest_context(capacity)) < shortest:
+        capacity = budget.with_buffers(asked, next(scales))
+    return budget.with_pool(replace(capacity, context=context), on_cpu)
 
-    def bytes_for(trial: Capacity) -> int:
-        rows = trial.context + model.full_heads.rope.short_context
-        angles = 4 * rows * sum(each.rotary_dim for each in {*model.head_shapes.values()})
-        return angles + total_bytes(allocate_buffers(model, trial, dtype, torch.device("meta")))
 
-    if model.recurrent:
-        capacity = _with_states(config, capacity, bytes_for, on_cpu, room)
+class _Budget:
+    """Tries sizes against the room."""
 
-    def size(pages: int, context: int) -> int:
-        return bytes_for(_with_pages(model, capacity, pages, context))
+    def __init__(
+        self, config: EngineConfig, model: ModelDescription, dtype: torch.dtype, room: int
+    ) -> None:
+        self._config, self._model, self._dtype, self._room = config, model, dtype, room
 
-    most_pages = min((config.kv_cache_tokens or 2**40) // PAGE_SIZE, _MOST_PAGES)
-    # One page more than the context: a fork cannot use the room left in its prompt's last page.
-    wanted = min(capacity.context, (most_pages - 1) * PAGE_SIZE)
-    fitting = _most(pages_for(wanted), lambda pages: size(0, pages * PAGE_SIZE) <= room)
-    context = min(wanted, fitting * PAGE_SIZE)
-    if context < min(_SHORTEST_CONTEXT, capacity.context) and not config.kv_cache_tokens:
-        missing = (size(0, _SHORTEST_CONTEXT) - room) / _GIB + 0.1
-        raise StartupError(
-            f"the model is too big for this device: it needs {missing:.1f} GiB "
-            "more. Use a larger GPU or a smaller model, set QUANTIZATION=fp8, or raise "
-            "GPU_MEMORY_UTILIZATION"
+    def _size(self, capacity: Capacity) -> int:
+        return bytes_for(self._model, capacity, self._dtype)
+
+    def _least_size(self, capacity: Capacity, context: int) -> int:
+        return self._size(least_pool(self._model, self._dtype, replace(capacity, context=context)))
+
+    def longest_context(self, capacity: Capacity) -> int:
+        """Up to the capacity's own, with its buffers."""
+
+        def context(pages: int) -> int:
+            return min(pages * PAGE_SIZE, capacity.context)
+
+        def fits(pages: int) -> bool:
+            return self._least_size(capacity, context(pages)) <= self._room
+
+        return context(most_that_fit(pages_for(capacity.context), fits))
+
+    def with_buffers(self, asked: Capacity, scale: float) -> Capacity:
+        """Cuts each buffer down to `scale` times its share of the room."""
+        least = {name: floor for name, (floor, _) in _HALVED.items()}
+        least["prefill_tokens"] = self._config.max_num_batched_tokens or least["prefill_tokens"]
+        least["rows"] = min(asked.rows, _FEWEST_ROWS)
+        leanest = replace(asked, **least)
+        if not scale:
+            return leanest
+        pool = least_pool(self._model, self._dtype, leanest)
+        base, room = self._size(pool), scale * self._room
+
+        def cost(name: str, size: int) -> int:
+            return self._size(replace(pool, **{name: size})) - base
+
+        sizes = {name: getattr(asked, name) for name in _HALVED}
+        for name, (_, share) in _HALVED.items():
+            while sizes[name] > least[name] and cost(name, sizes[name]) > share * room:
+                sizes[name] //= 2
+        # No sequence runs without a page, nor without a block where there are any.
+        most = min(asked.rows, self._room // cost("pages", pool.pages + (pool.block_pages or 1)))
+        rows = most_that_fit(most, lambda rows: cost("rows", rows) <= _ROWS_SHARE * room)
+        return replace(asked, rows=max(rows, least["rows"]), **sizes)
+
+    def with_pool(self, capacity: Capacity, on_cpu: bool) -> Capacity:
+        """The largest pool that fits, and that KV_CACHE_TOKENS can use."""
+        least, room = least_pool(self._model, self._dtype, capacity), self._room
+        unit = least.block_pages or 1
+        most = min(_MOST_LISTED * unit, _MOST_PAGES)
+        if tokens := self._config.kv_cache_tokens:
+            pages = tokens // PAGE_SIZE
+            # Of states, a beam has two, and the rest are for stems and checkpoints.
+            blocks = pages if least.window else min(pages, 3 * least.rows)
+            most = min(most, least.holding(pages, blocks).pages)
+        elif on_cpu:
+            room = min(room, self._least_size(capacity, PAGE_SIZE) + _MOST_CPU_CACHE)
+        size = self._size(least)
+        each = self._size(replace(least, pages=least.pages + unit)) - size
+        more = min((room - size) // each, (most - least.pages) // unit)
+        return replace(least, pages=least.pages + unit * max(more, 0))
+
+    def refusal(self, leanest: Capacity, longest: int) -> StartupError:
+        config, model = self._config, self._model
+        shortest = min(_SHORTEST_CONTEXT, config.max_model_len or model.max_context)
+        if (missing := self._least_size(leanest, shortest) - self._room) > 0:
+            rounding = ", set QUANTIZATION=fp8" * (not model.quantisation.rules)
+            return StartupError(
+                f"the model is too big for this device: it needs {missing / GIB + 0.05:.1f} GiB "
+                f"more. Use a larger GPU or a smaller model{rounding}, or raise "
+                "GPU_MEMORY_UTILIZATION"
+            )
+        remedies = ["raise KV_CACHE_TOKENS"]
+        if longest < leanest.context:
+            remedies = ["set KV_CACHE_DTYPE=fp8"] * (not model.fp8_cache)
+            remedies += ["unset MAX_NUM_BATCHED_TOKENS"] * bool(config.max_num_batched_tokens)
+            remedies += ["raise GPU_MEMORY_UTILIZATION", "use a larger GPU"]
+        *first, last = ["lower it", "leave it unset", *remedies]
+        return StartupError(
+            f"the cache can hold a context of {max(longest, 0)} tokens, fewer than MAX_MODEL_LEN "
+            f"asks: {', '.join(first)}, or {last}"
         )
-    if context < (config.max_model_len or min(PAGE_SIZE, capacity.context)):
-        raise StartupError(
-            f"the cache can hold a context of {max(context, 0)} tokens, fewer than MAX_MODEL_LEN "
-            "asks: lower it, leave it unset, or raise KV_CACHE_TOKENS or GPU_MEMORY_UTILIZATION"
-        )
-    if on_cpu and not config.kv_cache_tokens:
-        room = min(room, size(0, 0) + _MOST_CPU_CACHE)
-    pages = _most(most_pages, lambda pages: size(pages, context) <= room)
-    return _with_pages(model, capacity, pages, context)

@@ -15,7 +15,8 @@ from ..models.decoder import Decoder
 from ..models.network import Network
 from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig, StateSlots
 from ..sampling.sampler import Sampler
-from .buffers import Buffers, Capacity, allocate_buffers
+from .buffers import Buffers, allocate_buffers
+from .capacity import Capacity
 from .step_table import StepTables, tile_sizes
 
 
@@ -50,7 +51,8 @@ class PlanUploader:
     def _tables(self) -> StepTables:
         """Made late, since asking Triton for the card must wait until its cache is set up."""
         tiles = {height: self._tiles[height] for height in self.heights}
-        return StepTables(tiles, self._capacity.segment, self._capacity.partials)
+        capacity = self._capacity
+        return StepTables(tiles, capacity.segment, capacity.partials, self._cache.window_stride)
 
     def upload(self, plan: ForwardPlan) -> Height:
         """Returns the height of the tile that the step's attention must take."""
@@ -65,9 +67,12 @@ class PlanUploader:
     def _fill(self, fill: RowFill) -> None:
         cache, device = self._cache, self._table.device
         rows = to_device(np.array(fill.rows, np.int64), device)
-        for table, pages in ((cache.slot_table, fill.pages), (cache.side_table, fill.window_pages)):
+        for table, pages, stride in (
+            (cache.slot_table, fill.pages, PAGE_SIZE),
+            (cache.side_table, fill.window_pages, cache.window_stride),
+        ):
             if table is not None and pages:
-                slots = np.add.outer(np.array(pages) * PAGE_SIZE, np.arange(PAGE_SIZE)).ravel()
+                slots = np.add.outer(np.array(pages) * stride, np.arange(PAGE_SIZE)).ravel()
                 values = to_device(slots.astype(np.int32), device).expand(len(rows), -1)
                 table[:, : len(slots)].index_copy_(0, rows, values)
 
@@ -114,11 +119,12 @@ class DecoderRunner:
 
 def warm_up(runner: Runner) -> None:
     """Draws one token and waits for it, so that a faulty GPU fails the start and not a job."""
-    capacity, pages = runner.capacity, [0]
-    window_pages = pages if capacity.window_pages else []
+    # The page is in block 0.
+    capacity, pages, block = runner.capacity, [0], 1
+    window_pages = [block] if capacity.window else []
     forward = ForwardPlan(pages=pages, fills=[RowFill([0], pages, window_pages)])
     forward.window_pages = window_pages
-    forward.state_slots = [StateSlots(EMPTY_STATE, 0)] if capacity.states else []
+    forward.state_slots = [StateSlots(EMPTY_STATE, block)] if capacity.has_states else []
     forward.add_span(row=0, start=0, tokens=[0])
     runner.forward(forward)
     draws = DrawPlan()

@@ -41,12 +41,17 @@ def tile_sizes(model: ModelDescription, height: Height = "usual") -> dict[int, i
 class StepTables:
     """Writes the int32 table that describes each forward pass, and chooses its attention's tile.
 
-    `tiles` has `tile_sizes` for each height that may be chosen.
+    `tiles` has `tile_sizes` for each height that may be chosen. `window_stride` is the cache's.
     """
 
     def __init__(
-        self, tiles: Mapping[Height, Mapping[int, int]], segment: int, partials: int
+        self,
+        tiles: Mapping[Height, Mapping[int, int]],
+        segment: int,
+        partials: int,
+        window_stride: int = PAGE_SIZE,
     ) -> None:
+        self._window_stride = window_stride
         self._short, self._segment = tiles.get("short"), segment
         self._planners: dict[Height, dict[int, ItemPlanner]] = {
             height: {
@@ -63,8 +68,8 @@ class StepTables:
         span, positions, page_index = _lay_out(starts, sizes, len(plan.token_ids))
         in_page = positions % PAGE_SIZE
 
-        def slots(pages: list[int]) -> Records:
-            return integers(pages)[page_index] * PAGE_SIZE + in_page
+        def slots(pages: list[int], stride: int = PAGE_SIZE) -> Records:
+            return integers(pages)[page_index] * stride + in_page
 
         tokens = np.empty(len(positions), TOKEN)
         tokens["id"] = integers(plan.token_ids)
@@ -81,7 +86,8 @@ class StepTables:
             fields = [firsts, sizes, rows, starts, inherits, sources, targets, *checkpoints]
             extra = span_section(np.stack(fields, 1, dtype=np.int32).view(SPAN)[:, 0])
         else:
-            tokens["side_slot"] = slots(plan.window_pages) if plan.window_pages else own_slots
+            pages = plan.window_pages
+            tokens["side_slot"] = slots(pages, self._window_stride) if pages else own_slots
             extra = window_section(items[max(items)]) if max(items) else []
         return pack(tokens, items.get(0, _NO_ITEMS), extra, next(self._stamps)), height
 

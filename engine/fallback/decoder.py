@@ -15,7 +15,8 @@ from prong.kernels.embed import embed
 from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import DRAW, HEADER_WORDS, TOKEN, extra_at, words
 
-from ..execution.buffers import Buffers, Capacity
+from ..execution.buffers import Buffers
+from ..execution.capacity import Capacity
 from .interface import UNMASKED, handled_by, head_logits, use_attention
 from .probe import AttentionCall, AttentionLayout
 

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from ..device.graphs import Graphs
-from ..execution.buffers import Capacity, allocate_buffers
+from ..execution.buffers import allocate_buffers
+from ..execution.capacity import Capacity
 from ..execution.runner import PlanUploader
 from ..models.config.description import ModelDescription
 from ..plan import ForwardPlan

@@ -11,7 +11,7 @@ from transformers import Cache
 from prong.kernels.tables import DRAW, pack
 
 from ..device.transfer import to_device
-from ..execution.buffers import Capacity
+from ..execution.capacity import Capacity
 from ..plan import PAGE_SIZE, ForwardPlan
 from .interface import use_attention
 from .model import FallbackModel

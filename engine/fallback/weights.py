@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import StartupError
-from ..execution.buffers import Capacity
+from ..execution.capacity import Capacity
 from .model import FallbackModel, failure, refusal
 from .self_check import TOLERANCES, disagreement
 

@@ -3,20 +3,20 @@
 from abc import ABC, abstractmethod
 
 from ..plan import ForwardPlan
-from .pages import PagePool
+from .blocks import BlockPool
 from .sequence_group import Sequence, SequenceGroup, Stem
 
 
 class CacheGroup(ABC):
-    """The accounts of one kind of layer's own pool, which follow those of the main pages."""
+    """The accounts of the blocks that one kind of layer holds beside the main pages."""
 
     # Whether a draft can be taken back, and a row go on within the step that brought it up to date.
     is_paged = True
     # How many of its own tokens a sequence may compute again in one step.
     longest_catch_up = 2**31
 
-    def __init__(self, size: int) -> None:
-        self.pool = PagePool(size)
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool.blocks
         # What each running stem and sequence holds. A negative entry has been given up.
         self.held: dict[Stem | Sequence, list[int]] = {}
 
@@ -29,16 +29,16 @@ class CacheGroup(ABC):
         """How many of these pages, whose keys are all cached, a stem can start after."""
 
     @abstractmethod
-    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
-        """Whether sequences with that many pages of their own fit, and the stem if it is new."""
+    def blocks_needed(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> int:
+        """For sequences with that many pages of their own, and for the stem if it is new."""
 
     @abstractmethod
-    def most_own_pages(self, stem_length: int, beams: int) -> int:
-        """What each of that many beams could ever hold."""
+    def most_blocks(self, stem_length: int, beams: int, own_pages: int) -> int:
+        """What a beam search needs when it runs alone, with nothing from the prefix cache."""
 
     @abstractmethod
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
-        """Takes a stem's room. `matched` of its pages were seen before; fewer may be used."""
+        """Takes a stem's blocks. `matched` of its pages were seen before; fewer may be used."""
 
     @abstractmethod
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
@@ -58,9 +58,9 @@ class CacheGroup(ABC):
         """Whether its sequences can start from it in this step."""
         return True
 
-    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
-        """Frees what the sequence has outgrown, and says whether it can have another page."""
-        return True
+    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> int:
+        """Frees what the sequence has outgrown. Returns the blocks that another page needs."""
+        return 0
 
     def grow(self, sequence: Sequence) -> None:
         """Follows the sequence's gain of a page."""

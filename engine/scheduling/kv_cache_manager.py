@@ -1,10 +1,11 @@
 """Gives rows and pages to groups and their sequences, and takes them back."""
 
+import bisect
 from collections.abc import Callable, Iterable
 
 from ..plan import PAGE_SIZE, RowFill
 from .cache_group import CacheGroup
-from .pages import PagePool, extend_digests, pages_for
+from .pages import Pool, extend_digests, pages_for
 from .sequence_group import Sequence, SequenceGroup, Stem
 
 
@@ -12,9 +13,9 @@ class KVCacheManager:
     """The host's accounts of the rows, of the main pages, and of each cache group."""
 
     def __init__(
-        self, pages: int, rows: int, prefix_caching: bool, cache_groups: Iterable[CacheGroup] = ()
+        self, pool: Pool, rows: int, prefix_caching: bool, cache_groups: Iterable[CacheGroup] = ()
     ) -> None:
-        self.pool = PagePool(pages)
+        self.pool = pool
         self.cache_groups = list(cache_groups)
         self._pools = [self.pool, *(each.pool for each in self.cache_groups)]
         self._rows = rows
@@ -32,7 +33,7 @@ class KVCacheManager:
 
     @property
     def free_share(self) -> float:
-        """The share that is free, of the rows or of a pool of the cache, whichever is scarcest."""
+        """The share that is free, of the rows, the pages or the blocks, whichever is scarcest."""
         return min([self.free_rows / self._rows] + [pool.free / pool.total for pool in self._pools])
 
     @property
@@ -42,9 +43,14 @@ class KVCacheManager:
 
     def longest_beams(self, prompt_length: int, width: int) -> int:
         """The most tokens that so many beams could reach with the whole cache to themselves."""
-        stem = prompt_length - 1
-        pages = (self.pool.total - stem // PAGE_SIZE) // width
-        pages = min([pages, *(each.most_own_pages(stem, width) for each in self.cache_groups)])
+        stem, pool = prompt_length - 1, self.pool
+        room = pool.total - stem // PAGE_SIZE
+
+        def overflows(pages: int) -> bool:
+            blocks = sum(each.most_blocks(stem, width, pages) for each in self.cache_groups)
+            return width * pages + blocks * pool.block_pages > room
+
+        pages = bisect.bisect_left(range(1, room // width + 1), True, key=overflows)
         return max(pages * PAGE_SIZE - stem % PAGE_SIZE, 0)
 
     def admit(
@@ -77,11 +83,11 @@ class KVCacheManager:
         length = stem.length
         own = [group.pages_needed(sequence, length) for sequence in sequences]
         pages = sum(own) - (length % PAGE_SIZE > 0 and not stem.tail_taken)
+        found = [] if stem is group.stem else stem.pages
         if stem is not group.stem:
-            pages += pages_for(length) - len(stem.pages) + self.pool.count_unheld(stem.pages)
-        return pages + headroom <= self.pool.free and all(
-            each.has_room(group, stem, own, headroom) for each in self.cache_groups
-        )
+            pages += pages_for(length) - len(found)
+        blocks = sum(each.blocks_needed(group, stem, own, headroom) for each in self.cache_groups)
+        return self.pool.has_room(found, pages + headroom, blocks)
 
     def _place_stem(
         self, group: SequenceGroup, sequences: list[Sequence], headroom: int
@@ -96,12 +102,17 @@ class KVCacheManager:
         usable = self._usable_prefix(group.digests[: len(found)])
         stem = Stem(tokens, found[:usable], usable * PAGE_SIZE, len(tokens) // PAGE_SIZE)
         if not self._has_room(group, stem, sequences, headroom):
-            return None
+            # Alone, only what it found can be in its way: those pages may pin too many blocks.
+            stem.pages, stem.computed, usable = [], 0, 0
+            is_alone = self.pool.free == self.pool.total
+            if not (is_alone and self._has_room(group, stem, sequences, headroom)):
+                return None
+        # Whatever was found is held before anything is taken, which could evict it.
         self.pool.hold(stem.pages)
-        stem.pages += [self.pool.take() for _ in range(pages_for(len(tokens)) - usable)]
-        stem.first_page = stem.pages[0] if stem.pages else -1
         for each in self.cache_groups:
             each.place_stem(group, stem, len(found))
+        stem.pages += [self.pool.take() for _ in range(pages_for(len(tokens)) - usable)]
+        stem.first_page = stem.pages[0] if stem.pages else -1
         if not sequences[0].drawn and not sequences[0].index:
             self.cached_tokens += stem.computed
         group.stem = stem
@@ -133,10 +144,10 @@ class KVCacheManager:
 
     def grow(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
         """Gives a running sequence another page, if there is one."""
+        blocks = 0
         for each in self.cache_groups:
-            if not each.make_way(group, stem, sequence):
-                return False
-        if not self.pool.free:
+            blocks += each.make_way(group, stem, sequence)
+        if not self.pool.has_room([], 1, blocks):
             return False
         sequence.pages.append(self.pool.take())
         for each in self.cache_groups:
@@ -184,8 +195,7 @@ class KVCacheManager:
             each.begin_step()
 
     def empty_prefix_cache(self) -> None:
-        for pool in self._pools:
-            pool.withdraw_all()
+        self.pool.withdraw_all()
 
     def distrust(self, group: SequenceGroup) -> None:
         """Keeps what a failed group computed, which may hold NaN, out of the prefix cache."""

@@ -1,8 +1,9 @@
 """Who holds each page of the cache, and which pages a later prompt can find again."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..plan import PAGE_SIZE, integers
 
@@ -30,30 +31,36 @@ def extend_digests(digests: list[bytes], tokens: list[int], pages: int, salt: by
         digests.append(digest)
 
 
-class PagePool:
-    """Reference-counted pages with an LRU prefix cache: what vLLM calls a block pool."""
+class Pool(ABC):
+    """Reference-counted pages, and a prefix cache of those that have digests."""
+
+    # How many pages' memory one of a cache group's blocks takes.
+    block_pages = 0
 
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
-        self._blank = list(range(total - 1, -1, -1))
-        # Unheld pages that can still be found, least recently used first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_digest: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
+    @abstractmethod
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        """How many pages can be taken, at the prefix cache's cost."""
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_digest[self._digest_of.pop(page)]
-        self._holders[page] = 1
-        return page
+    @abstractmethod
+    def take(self) -> int: ...
+
+    @abstractmethod
+    def hold(self, pages: list[int]) -> None:
+        """Adds a holder to pages that are held already, or were just found."""
+
+    @abstractmethod
+    def release(self, pages: list[int]) -> None: ...
+
+    def has_room(self, found: list[int], pages: int, blocks: int) -> bool:
+        """Whether `found` can be held, and then that many pages and blocks taken, in any order."""
+        return self.count_unheld(found) + pages + blocks * self.block_pages <= self.free
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The pages of the longest known prefix. They are not yet held."""
@@ -65,7 +72,49 @@ class PagePool:
         return pages
 
     def count_unheld(self, pages: list[int]) -> int:
-        return sum(not self._holders[page] for page in pages)
+        return [self._holders[page] for page in pages].count(0)
+
+    def publish(self, pages: list[int], digests: list[bytes]) -> None:
+        for page, digest in zip(pages, digests, strict=True):
+            if digest not in self._by_digest and page not in self._digest_of:
+                self._by_digest[digest] = page
+                self._digest_of[page] = digest
+
+    def withdraw(self, pages: Iterable[int]) -> None:
+        """Makes held pages unfindable."""
+        for page in pages:
+            if (digest := self._digest_of.pop(page, None)) is not None:
+                del self._by_digest[digest]
+
+    def withdraw_all(self) -> None:
+        self._by_digest, self._digest_of = {}, {}
+
+
+class PagePool(Pool):
+    """Pages of one size, of which the least recently used is evicted: vLLM's block pool."""
+
+    def __init__(self, total: int, on_evict: Callable[[int, bytes], None] | None = None) -> None:
+        """`on_evict` is told each evicted page, and its digest."""
+        super().__init__(total)
+        self._on_evict = on_evict
+        self._blank = list(range(total - 1, -1, -1))
+        # Unheld pages that can still be found, least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_digest[digest := self._digest_of.pop(page)]
+            if self._on_evict:
+                self._on_evict(page, digest)
+        self._holders[page] = 1
+        return page
 
     def hold(self, pages: list[int]) -> None:
         for page in pages:
@@ -83,18 +132,7 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def publish(self, pages: list[int], digests: list[bytes]) -> None:
-        for page, digest in zip(pages, digests, strict=True):
-            if digest not in self._by_digest and page not in self._digest_of:
-                self._by_digest[digest] = page
-                self._digest_of[page] = digest
-
-    def withdraw(self, pages: list[int]) -> None:
-        """Makes held pages unfindable."""
-        for page in pages:
-            if (digest := self._digest_of.pop(page, None)) is not None:
-                del self._by_digest[digest]
-
     def withdraw_all(self) -> None:
+        super().withdraw_all()
         self._blank += self._idle
-        self._idle, self._by_digest, self._digest_of = OrderedDict(), {}, {}
+        self._idle = OrderedDict()

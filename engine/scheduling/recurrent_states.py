@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from ..plan import EMPTY_STATE, PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan, StateSlots
+from .blocks import BlockPool
 from .cache_group import CacheGroup
 from .sequence_group import Sequence, SequenceGroup, Stem
 
 # Templates end a prompt with a few tokens, such as an empty thought, that the next turn leaves out.
 _UNSETTLED_TOKENS = 4
+# For a job to run alone: its stem's, and one choice's.
+LEAST_STATES = 2
 
 
 @dataclass(slots=True)
@@ -24,8 +27,8 @@ class RecurrentStateCache(CacheGroup):
 
     is_paged = False
 
-    def __init__(self, slots: int) -> None:
-        super().__init__(slots)
+    def __init__(self, pool: BlockPool) -> None:
+        super().__init__(pool)
         self._progress: dict[Stem, _Progress] = {}
         self._written: list[Stem] = []
         # The slot and digest of each checkpoint that this step writes.
@@ -54,14 +57,14 @@ class RecurrentStateCache(CacheGroup):
         A lone sequence goes on in its stem's."""
         return 2 if group.lockstep else int(group.size > 1)
 
-    def most_own_pages(self, stem_length: int, beams: int) -> int:
-        return 2**31 if 2 * beams + 2 <= self.pool.total else 0
+    def most_blocks(self, stem_length: int, beams: int, own_pages: int) -> int:
+        return 2 * beams + 1
 
-    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
+    def blocks_needed(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> int:
         slots = len(own) * self._own_slots(group)
         if stem is not group.stem:
             slots += 1 + self.pool.count_unheld(self._checkpoint(group, stem))
-        return slots <= self.pool.free
+        return slots
 
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         checkpoint = self._checkpoint(group, stem)

@@ -1,6 +1,7 @@
 """Pages for the sliding-window layers, which are given up as they leave the window."""
 
 from ..plan import PAGE_SIZE, ForwardPlan
+from .blocks import BlockPool
 from .cache_group import CacheGroup
 from .pages import pages_for
 from .sequence_group import Sequence, SequenceGroup, Stem
@@ -17,23 +18,44 @@ def _ring_pages(window: int, span: int) -> int:
     return pages_for(window + span) + _SLACK_PAGES
 
 
+def _least_ring(window: int, prefill_tokens: int) -> int:
+    return _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
+
+
 def least_pages(window: int, prefill_tokens: int, context: int) -> int:
-    """For one sequence at its worst: a cached window, its stem's ring, and a ring of its own."""
-    rings = 2 * _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
-    return min(pages_for(window) + rings, pages_for(context)) + 1
+    """For one sequence at its worst: its stem's ring, and a ring of its own."""
+    return min(2 * _least_ring(window, prefill_tokens), pages_for(context)) + 1
+
+
+def pages_for_jobs(window: int, prefill_tokens: int, jobs: int, tokens: int) -> int:
+    """For the last of that many single sequences to start, while the others generate."""
+    starting = min(pages_for(tokens), _least_ring(window, prefill_tokens))
+    generating = min(pages_for(tokens), pages_for(window) + 1)
+    # Admission leaves a page for each.
+    return starting + (jobs - 1) * generating + jobs
 
 
 class SlidingWindowCache(CacheGroup):
     """The sliding-window layers' pages: one for each of a holder's main pages. A long run of tokens
     still to be computed goes round a ring, whose pages are held each time that they are listed."""
 
-    def __init__(self, pages: int, window: int, prefill_tokens: int) -> None:
-        super().__init__(pages)
-        self._window = window
-        self._own_ring = _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
-        self._stem_ring = max(min(_ring_pages(window, prefill_tokens), pages // 4), self._own_ring)
+    def __init__(self, pool: BlockPool, window: int, prefill_tokens: int) -> None:
+        super().__init__(pool)
+        self._main, self._window = pool, window
+        self._own_ring = _least_ring(window, prefill_tokens)
+        self._largest_ring = _ring_pages(window, prefill_tokens)
+        self._rings: dict[Stem, int] = {}
         self.longest_catch_up = self._longest_span(self._own_ring)
         self._advancing: list[Stem] = []
+
+    def _stem_ring(self, free_pages: int, tokens: int) -> int:
+        """A quarter of what a sequence of that many tokens leaves of the free main pages."""
+        blocks = (free_pages - pages_for(tokens) - 1) // self._main.block_pages
+        return max(min(self._largest_ring, blocks // 4), self._own_ring)
+
+    def _ring_now(self, group: SequenceGroup) -> int:
+        tokens = len(group.prompt) + group.waiting[0].drawn
+        return self._stem_ring(self.pool.free * self._main.block_pages, tokens)
 
     def _longest_span(self, ring: int) -> int:
         return (ring - _SLACK_PAGES) * PAGE_SIZE - self._window
@@ -72,23 +94,23 @@ class SlidingWindowCache(CacheGroup):
         first, end = self._first_needed(stem.computed), stem.computed // PAGE_SIZE
         return self.pool.find(group.digests[first:end])
 
-    def most_own_pages(self, stem_length: int, beams: int) -> int:
-        stem_pages = min(pages_for(stem_length), pages_for(self._window) + self._stem_ring)
-        each = (self.pool.total - stem_pages) // beams
-        return each if each <= self._own_ring else 2**31
+    def most_blocks(self, stem_length: int, beams: int, own_pages: int) -> int:
+        stem_pages = min(pages_for(stem_length), self._stem_ring(self._main.total, stem_length))
+        return stem_pages + beams * min(own_pages, self._own_ring + 1)
 
-    def has_room(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> bool:
+    def blocks_needed(self, group: SequenceGroup, stem: Stem, own: list[int], headroom: int) -> int:
         pages = sum(min(count, self._own_ring + 1) for count in own)
         if stem is not group.stem:
-            pages += min(pages_for(stem.length - stem.computed), self._stem_ring)
+            pages += min(pages_for(stem.length - stem.computed), self._ring_now(group))
             pages += self.pool.count_unheld(self._cached(group, stem))
-        return pages + headroom <= self.pool.free
+        return pages + headroom
 
     def place_stem(self, group: SequenceGroup, stem: Stem, matched: int) -> None:
         cached = self._cached(group, stem)
+        self._rings[stem] = ring = self._ring_now(group)
         self.pool.hold(cached)
         self.held[stem] = [_GONE] * self._first_needed(stem.computed) + cached
-        self.held[stem] += self._take_ring(len(stem.pages) - len(self.held[stem]), self._stem_ring)
+        self.held[stem] += self._take_ring(pages_for(stem.length) - len(self.held[stem]), ring)
 
     def start(self, group: SequenceGroup, stem: Stem, sequence: Sequence, takes_tail: bool) -> None:
         # The first page stays out of the ring: the stem's last tokens may be in it.
@@ -97,19 +119,19 @@ class SlidingWindowCache(CacheGroup):
             self.pool.hold(self.held[sequence])
         self.held[sequence] += self._take_ring(len(sequence.pages) - 1, self._own_ring)
 
-    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> bool:
+    def make_way(self, group: SequenceGroup, stem: Stem, sequence: Sequence) -> int:
         needed_from = self._first_needed(sequence.computed)
         self._trim(self.held[sequence], needed_from - stem.first_own_page)
         # Where there are other sequences, one may have to start again from the stem's end.
         if group.size == 1 and stem.computed == stem.length:
             self._trim(self.held[stem], needed_from)
-        return self.pool.free > 0
+        return 1
 
     def grow(self, sequence: Sequence) -> None:
         self.held[sequence].append(self.pool.take())
 
     def chunk_end(self, stem: Stem, end: int) -> int:
-        return min(end, stem.computed + self._longest_span(self._stem_ring))
+        return min(end, stem.computed + self._longest_span(self._rings[stem]))
 
     def add_span(
         self, plan: ForwardPlan, group: SequenceGroup, stem: Stem, own: Sequence | None, span: range
@@ -125,9 +147,14 @@ class SlidingWindowCache(CacheGroup):
         if group.digests:
             # Only the ring's last turn is never written over.
             lasting = slice(
-                max(first, len(self.held[stem]) - self._stem_ring), span.stop // PAGE_SIZE
+                max(first, len(self.held[stem]) - self._rings[stem]), span.stop // PAGE_SIZE
             )
             self.pool.publish(self.held[stem][lasting], group.digests[lasting])
+
+    def release(self, holder: Stem | Sequence) -> None:
+        super().release(holder)
+        if isinstance(holder, Stem):
+            del self._rings[holder]
 
     def row_pages(self, stem: Stem) -> list[int]:
         return [max(page, 0) for page in self.held[stem]]

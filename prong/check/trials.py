@@ -10,12 +10,14 @@ import torch
 
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
-from prong.engine.engine import Engine
+from prong.engine.engine import Engine, assemble
 from prong.engine.errors import StartupError
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.loading import Loaded
+from prong.engine.output_stream import OutputStream
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.request import ChoiceDelta, SamplingParams
+from prong.engine.search.call import RunningCall
 from prong.engine.stats import EngineStats
 
 Answer = list[ChoiceDelta]
@@ -23,7 +25,7 @@ Answer = list[ChoiceDelta]
 Outcome = list[tuple[Answer, Answer]] | str
 _Job = tuple[list[int], SamplingParams]
 
-# Enough to outgrow the page that admission leaves spare, which provokes preemption.
+# Enough to need another page, and then another.
 _OUTPUT = 36
 _REPETITIVE = 24
 _SAMPLED = SamplingParams(
@@ -53,7 +55,8 @@ class Trials:
                 "the check needs more room: unset MAX_MODEL_LEN, KV_CACHE_TOKENS and MAX_NUM_SEQS"
             )
         context = length + _REPETITIVE + _OUTPUT
-        self._capacity = replace(capacity, context=context, pages=min(capacity.pages, 2048))
+        pages = min(capacity.pages, capacity.holding(2048, 512).pages)
+        self._capacity = replace(capacity, context=context, pages=pages)
         self._random = random.Random(0)
         self._prompt = prompt = self._text(length)
         two = tuple(sorted(set(prompt))[-2:])
@@ -91,9 +94,8 @@ class Trials:
         chunk = len(prompt) // 6 | 1
         yield "chunked prefill", beside_alone(self._answers([probes], prefill_tokens=chunk)[0])
 
-        pages = len(prompt) // PAGE_SIZE + 12
-        answers, stats = self._answers([probes], caching=True, pages=pages)
-        yield "preemption", beside_alone(answers) if stats.preemptions else "none came"
+        answers, preemptions = self._answers_short_of_room(probes)
+        yield "preemption", beside_alone(answers) if preemptions else "none came"
 
         answers, stats = self._answers([solo[2]], speculation=True)
         yield "speculation", [(answers[0], alone[2])] if stats.drafted_tokens else "no draft came"
@@ -112,19 +114,39 @@ class Trials:
         **sizes: Any,
     ) -> tuple[list[Answer], EngineStats]:
         """A round's jobs run together, once the round before has ended."""
-        gc.collect()  # The last engine's cache makes way for this one's.
         config = replace(self._config, enable_prefix_caching=caching, speculation=speculation)
-        capture = capture_cuda_graph if graphed and self._graphed else None
-        sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
-        runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
         answers: list[Answer] = []
-        loaded = Loaded(self._model, self._tokenizer, runner, self._processors)
-        with Engine(config, loaded) as engine:
+        with Engine(config, self._loaded(graphed, **sizes)) as engine:
             for jobs in rounds:
                 requests = [engine.prepare([prompt], params) for prompt, params in jobs]
                 streams = [engine.submit(request, False) for request in requests]
                 answers += [answer for stream in streams for answer in stream]
             return answers, engine.stats()
+
+    def _answers_short_of_room(self, jobs: list[_Job]) -> tuple[list[Answer], int]:
+        """The free pages are taken away for a while. Also returns how many preemptions came."""
+        preparer, stepper = assemble(self._loaded(graphed=True), True, draft_tokens=0)
+        pool = stepper.scheduler.cache_manager.pool
+        streams = [OutputStream(stepper.attend_to) for _ in jobs]
+        for (prompt, params), stream in zip(jobs, streams, strict=True):
+            stepper.add(RunningCall(preparer.prepare([prompt], params), False, stream, ()))
+        while stepper.busy and stepper.totals.generated_tokens < PAGE_SIZE:
+            stepper.step()
+        taken = [pool.take() for _ in range(pool.free)]
+        for _ in range(_OUTPUT):
+            stepper.step()
+        pool.release(taken)
+        while stepper.busy:
+            stepper.step()
+        preparer.close()
+        return [answer for stream in streams for answer in stream], stepper.scheduler.preemptions
+
+    def _loaded(self, graphed: bool, **sizes: Any) -> Loaded:
+        gc.collect()  # The last engine's cache makes way for this one's.
+        capture = capture_cuda_graph if graphed and self._graphed else None
+        sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
+        runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
+        return Loaded(self._model, self._tokenizer, runner, self._processors)
 
     def _other(self) -> _Job:
         """Half of them share a part of the probes' prompt, and so its attention."""

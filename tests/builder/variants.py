@@ -14,7 +14,7 @@ from builder.common_cards import common_cards
 from builder.dry_gpu import dry_runner, pretend_gpu
 from builder.precompile import wanted_models
 from prong.engine.config import EngineConfig
-from prong.engine.execution.buffers import Capacity
+from prong.engine.execution.capacity import Capacity
 from prong.engine.fallback.runner import FallbackRunner
 from prong.engine.loading import read_model
 from tests.builder.shapes import SHAPES

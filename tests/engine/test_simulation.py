@@ -17,6 +17,7 @@ from prong.engine.request import Structure
 from prong.engine.sampling import sampler
 from prong.engine.scheduling import kv_cache_manager as cache_manager
 from prong.engine.scheduling.batch_builder import BatchBuilder
+from prong.engine.scheduling.blocks import BlockPool
 from prong.engine.scheduling.pages import PagePool
 from prong.engine.scheduling.sliding_window import least_pages
 from prong.engine.search import host_work
@@ -73,11 +74,11 @@ def check_sharing_at_each_step(rig):
         spans = plan.span_columns().T.tolist()
         for (before, start_before, *_), (row, start, _, _, shared, _) in pairwise(spans):
             assert torch.equal(*cache.slot_table[[before, row], :shared]), "an over-claim"
-            if rig.capacity.window_pages:
+            if rig.capacity.window:
                 # Two jobs may each hold a copy of these, and only as far back as they see.
                 seen = slice(max(start - window + 1, start_before - window + 1, 0), shared)
                 slots = cache.side_table[[before, row], seen]
-                torch.testing.assert_close(*cache.window_keys_and_values[:, :, slots].unbind(2))
+                torch.testing.assert_close(*cache.layer(True, 0)[1][slots])
 
     rig.runner.forward = checked
 
@@ -87,16 +88,19 @@ def simulate(model, seed, patch):
     # A call's turn at the host ends anywhere, and unread streams pause their calls.
     patch.setattr(host_work, "thread_time", lambda: 1000 * (clock.random() < 0.1))
     patch.setattr(output_stream, "MAX_UNREAD_BYTES", 2000)
-    described, prefill_tokens, side = read_description(model), rng.choice([5, 33, 200]), {}
+    described, prefill_tokens = read_description(model), rng.choice([5, 33, 200])
+    pages, blocks = rng.choice([28, 40]), 0
+    # From the least that a worker starts with, so that each kind must make way for the other.
     if described.recurrent:
-        side["states"] = rng.choice([4, 6, 8, 13])
+        pages, blocks = 14, rng.choice([2, 4, 6, 11])
     if described.window:
-        side["window_pages"] = least_pages(described.window, prefill_tokens, 200) + rng.randrange(9)
+        pages, blocks = 14, least_pages(described.window, prefill_tokens, 200) + rng.randrange(9)
     # In float32 the CPU's rounding varies with the batch, and now and then tips a near tie.
     rig = Rig(
         model,
         dtype=torch.float64,
-        pages=rng.choice([28, 40]),
+        pages=pages,
+        blocks=blocks,
         rows=rng.choice([5, 9, 30]),
         context=200,
         prefill_tokens=prefill_tokens,
@@ -104,7 +108,6 @@ def simulate(model, seed, patch):
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
         overlaps=seed % 4 != 3,
-        **side,
     )
     check_sharing_at_each_step(rig)
     solo = Rig(model, dtype=torch.float64, context=200, prefix_caching=False)
@@ -166,3 +169,15 @@ def test_a_planted_fault_is_caught(tiny, monkeypatch, fault):
     with pytest.raises((AssertionError, IndexError)):
         for seed in range(3):
             simulate(tiny, seed, monkeypatch)
+
+
+def evict_no_pages(pool, block, digest):
+    pool._stop_filling(block)
+
+
+@pytest.mark.parametrize("model", ["qwen3_5"], indirect=True)
+def test_pages_that_outlive_their_block_are_caught(model, monkeypatch):
+    monkeypatch.setattr(BlockPool, "_evict", evict_no_pages)
+    with pytest.raises(AssertionError):
+        for seed in range(3):
+            simulate(model, seed, monkeypatch)

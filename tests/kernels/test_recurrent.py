@@ -1,5 +1,7 @@
 """A Gated DeltaNet layer's kernels and their twins, against float64."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
@@ -42,8 +44,11 @@ class Layer:
         log_decay, step_bias = noise(2, value_heads, **floats).unbind()
         self.filters = Filters(noise(channels, 1, 4, **options), log_decay - 2, step_bias + 0)
         self.scale = noise(head_dim, **floats)
-        self.histories = torch.full((SLOTS, 3, channels), torch.nan, **options)
-        self.states = torch.full((SLOTS, value_heads, head_dim, head_dim), torch.nan, **floats)
+        # As in the pool: slots lie apart, and so do the parts of a state.
+        self.histories = torch.full((SLOTS, 5, channels), torch.nan, **options)[:, :3]
+        parts = math.gcd(2, value_heads)
+        planes = (parts, SLOTS, value_heads // parts + 1, head_dim, head_dim)
+        self.states = torch.full(planes, torch.nan, **floats)[:, :, 1:].transpose(0, 1)
         self.side_table = torch.zeros(ROWS, LENGTH, device=device).int()
 
     def step(self, *spans):
@@ -80,7 +85,7 @@ class Layer:
         )
         writing, step = self.rates[:, self.places[1]].double().chunk(2, 1)
         decays = (-self.filters.log_decay.exp() * softplus(step + self.filters.step_bias)).exp()
-        state, outputs = torch.zeros_like(self.states[0]).double(), []
+        state, outputs = torch.zeros_like(self.states[0]).flatten(0, 1).double(), []
         for query, key, value, decay, rate in zip(
             queries, keys, values, decays, writing.sigmoid(), strict=True
         ):
@@ -106,9 +111,11 @@ def test_spans_continue_fork_and_resume_from_checkpoints(device, dtype):
     assert layer.states[7].isnan().all() and layer.histories[7].isnan().all()
 
 
-def test_three_value_heads_on_each_key_head(device):
-    layer = Layer(device, torch.float32, key_heads=2, value_heads=6)
-    assert_close(*layer.step((0, 0, 4, EMPTY_STATE, 0, 0, 0)), layer.exact()[:4])
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_three_value_heads_on_each_key_head(device, key_heads):
+    layer = Layer(device, torch.float32, key_heads, value_heads=3 * key_heads)
+    assert_close(*layer.step((0, 0, 4, EMPTY_STATE, 1, 0, 0)), layer.exact()[:4])
+    assert_close(*layer.step((0, 4, 6, 1, 2, 0, 0)), layer.exact()[4:6])
 
 
 def test_the_bits_do_not_depend_on_where_spans_are_cut(gpu):

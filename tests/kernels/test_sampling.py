@@ -12,7 +12,8 @@ from builder.common_models import dense, described
 from prong.engine import logprobs as logprobs_module
 from prong.engine.device.graphs import Graphs
 from prong.engine.device.transfer import to_device
-from prong.engine.execution.buffers import Capacity, allocate_buffers
+from prong.engine.execution.buffers import allocate_buffers
+from prong.engine.execution.capacity import Capacity
 from prong.engine.plan import FREE, BeamDraw, BeamRows, DrawPlan, SamplerConfig, pack_bias
 from prong.engine.sampling.sampler import Sampler
 from prong.engine.sampling.top_k_plan import beam_table

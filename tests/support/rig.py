@@ -11,7 +11,8 @@ from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.engine import assemble
 from prong.engine.errors import RequestError
-from prong.engine.execution.buffers import Capacity
+from prong.engine.execution.cache_layout import least_pool
+from prong.engine.execution.capacity import Capacity
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.loading import Loaded
 from prong.engine.models.config.description import read_description
@@ -21,6 +22,7 @@ from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
 from prong.engine.search.call import RunningCall
 from prong.engine.text.tokenizer import Tokenizer
+from tests.support.accounts import check_accounts
 from tests.support.gpu import EAGER
 
 _tokenizers = {}
@@ -40,8 +42,10 @@ class Rig:
         settings=None,
         turn_s=600,
         overlaps=True,
+        blocks=None,
         **sizes,
     ):
+        """The pool has room for `pages` pages and, if the model needs any, `blocks` blocks."""
         config = EngineConfig(str(model), **(settings or {}))
         self.model = read_description(fetch_metadata(config), config)
         if model not in _tokenizers:
@@ -50,11 +54,11 @@ class Rig:
         network = Network(self.model, dtype, device)
         copy_tensors(network.locate(fetch_weights(config)))
         small = {"pages": 512, "rows": 64, "context": 512, "prefill_tokens": 256, "segment": 64}
-        if self.model.recurrent:
-            small["states"] = 3 * sizes.get("rows", small["rows"])
-        if 0 < self.model.window < sizes.get("context", small["context"]):
-            small |= {"window": self.model.window, "window_pages": sizes.get("pages", 512)}
-        self.capacity = capacity = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
+        asked = Capacity(**{"draws": 32, "partials": 256, **small, **sizes})
+        least = least_pool(self.model, dtype, asked)
+        if blocks is None:
+            blocks = asked.pages if least.window else 3 * asked.rows
+        self.capacity = capacity = least.holding(asked.pages, blocks)
         graphed = graphs and network.embedding.is_cuda and not EAGER
         self.runner = DecoderRunner(network, capacity, capture_cuda_graph if graphed else None)
         # Nothing may depend on what a free page holds.
@@ -117,19 +121,7 @@ class Rig:
         return [outcome(reply) for reply in replies]
 
     def check_pages(self):
-        groups = self.scheduler.groups
-        running = [sequence for group in groups for sequence in group.running]
-        holders = [*running, *(group.stem for group in groups if group.stem)]
-        held = {page for holder in holders for page in holder.pages}
-        assert len(held) + self.cache_manager.pool.free == self.capacity.pages
-        for each in self.cache_manager.cache_groups if self.capacity.window_pages else ():
-            held = {page for holder in holders for page in each.held[holder] if page >= 0}
-            assert len(held) + each.pool.free == each.pool.total
-        assert (
-            len({sequence.row for sequence in running})
-            == len(running)
-            == self.cache_manager.running
-        )
+        check_accounts(self.scheduler)
 
 
 def choices(reply):

@@ -58,7 +58,7 @@ class GatedDeltaNet:
     def forward(self, stream: ResidualStream) -> None:
         cache, table = stream.cache, stream.table
         assert cache.recurrent and cache.side_table is not None
-        histories, states = (part[self._place] for part in cache.recurrent)
+        histories, states = cache.recurrent.layer(self._place)
         heads, rates, mixed, factors, out = (stream[each] for each in self._buffers)
         projected = Projected(heads, rates, self._head_places, self._rate_places)
         stream.project_normed(heads.flatten(1), self.norm, self.qkvz)

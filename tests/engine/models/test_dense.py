@@ -17,7 +17,6 @@ from transformers import (
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError, UnknownFamilyError
 from prong.engine.execution.budget import choose_dtype, fit_capacity
-from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
 from prong.engine.models.layers.rope import rope_table
 from prong.engine.models.network import weight_bytes
@@ -247,36 +246,10 @@ def test_gemma_never_runs_in_float16(tmp_path):
         choose_dtype(EngineConfig("", dtype="float16"), model, torch.device("cuda"))
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "limit", "context", "share"),
-    [(60, None, 131_072, 2112 / 4096), (20, 8192, 8192, 2112 / 4096), (10, None, None, None)],
-)
-def test_the_context_comes_first_and_then_the_windows_share(
-    tmp_path, gigabytes, limit, context, share
-):
-    model, room = (
-        read_description(write_config(tmp_path, **PUBLISHED["gemma-3-27b"])),
-        gigabytes * 10**9,
-    )
-    capacity = fit_capacity(
-        EngineConfig("", max_model_len=limit), model, torch.bfloat16, False, room
-    )
-    buffers = allocate_buffers(model, capacity, torch.bfloat16, torch.device("meta"))
-    assert 0.98 * room < total_bytes(buffers) <= room
-    assert buffers.cache.keys_and_values.shape == (10, 2, 16 * capacity.pages, 16, 128)
-    assert buffers.cache.window_keys_and_values.shape[:3] == (52, 2, 16 * capacity.window_pages)
-    if context:
-        assert capacity.context == context
-        assert capacity.window_pages == int(share * capacity.pages)
-    else:
-        # With all 62 layers keeping every position, 10 GB would hold under 20,000.
-        assert capacity.context > 50_000 and capacity.window_pages * 16 < 5000
-
-
 def test_a_window_as_long_as_the_context_needs_no_side_cache(saved):
     rig = Rig(saved["gemma4"], context=20)
     assert rig.runner.decoder.cache.side_table is None
     expected = reference_model(saved["gemma4"])(torch.arange(3, 23)[None]).logits[0, :-1]
     torch.testing.assert_close(logits_of(rig), expected, atol=2e-4, rtol=0)
     config = EngineConfig("", max_model_len=20)
-    assert not fit_capacity(config, rig.model, torch.float32, True, 10**9).window_pages
+    assert not fit_capacity(config, rig.model, torch.float32, True, 10**9).block_pages

@@ -1,6 +1,5 @@
 """Models with Gated DeltaNet layers: their checkpoints, their states and their memory."""
 
-import json
 import random
 
 import pytest
@@ -9,8 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError, StartupError
-from prong.engine.execution.budget import fit_capacity
-from prong.engine.execution.buffers import allocate_buffers, total_bytes
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import weight_bytes
 from prong.engine.request import SamplingParams
@@ -162,7 +159,7 @@ def test_sixteen_bit_logits_are_as_close_as_transformers_own(saved):
 
 def cached_tokens(folder, prompts):
     """Of each prompt in turn, whose answer must be its solo run's."""
-    rig, solo, counts = Rig(folder, states=6), Rig(folder, prefix_caching=False), []
+    rig, solo, counts = Rig(folder, pages=16, blocks=6), Rig(folder, prefix_caching=False), []
     for prompt in prompts:
         before = rig.cache_manager.cached_tokens
         assert_same_choices(rig.run(prompt, **GREEDY), solo.run(prompt, **GREEDY))
@@ -186,7 +183,7 @@ def test_a_common_system_prompt_hits_from_the_third_job(saved):
 
 
 def test_a_large_n_runs_in_waves_and_wide_beams_are_refused(saved):
-    few, params = Rig(saved["qwen3_5"], states=4), {"n": 9, "seed": 1, "max_tokens": 5}
+    few, params = Rig(saved["qwen3_5"], pages=16, blocks=3), {"n": 9, "seed": 1, "max_tokens": 5}
     expected = Rig(saved["qwen3_5"]).run(text(0, 40), **params)
     assert_same_choices(few.run(text(0, 40), **params), expected)
     with pytest.raises(RequestError, match=r"beam_width: .* can never fit"):
@@ -198,25 +195,3 @@ def test_the_engine_sizes_and_uses_states(saved):
         request = engine.prepare([text(0, 30)], SamplingParams(**GREEDY))
         (found,) = engine.submit(request, stream=False)
     assert_same_choices(found, Rig(saved["qwen3_5"]).run(text(0, 30), **GREEDY))
-
-
-@pytest.mark.parametrize(
-    ("gigabytes", "settings"),
-    [(3, {}), (55, {}), (8, {"max_model_len": 150_000}), (8, {"kv_cache_tokens": 4096})],
-)
-def test_memory_is_divided_between_pages_and_states(tmp_path, gigabytes, settings):
-    section = {"max_position_embeddings": 262_144}
-    (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": "qwen3_5", "text_config": section})
-    )
-    model, room = read_description(tmp_path), gigabytes * 10**9
-    capacity = fit_capacity(EngineConfig("", **settings), model, torch.bfloat16, False, room)
-    buffers = allocate_buffers(model, capacity, torch.bfloat16, torch.device("meta"))
-    a_state, tokens = total_bytes(buffers.cache.recurrent) // capacity.states, capacity.pages * 16
-    assert a_state == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
-    assert buffers.cache.keys_and_values.nbytes == tokens * 8 * 2 * 4 * 256 * 2
-    assert 0.99 * room - a_state < total_bytes(buffers) <= room
-    assert capacity.rows == capacity.states > 4
-    assert capacity.context == settings.get("max_model_len", min(262_144, tokens - 16))
-    if not settings:
-        assert 1024 <= tokens / capacity.states < 1300

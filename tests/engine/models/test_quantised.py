@@ -14,7 +14,8 @@ from prong.config.settings import EngineOptions
 from prong.engine.checkpoint import tensors as checkpoint
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.execution.buffers import Capacity, allocate_buffers, total_bytes
+from prong.engine.execution.buffers import allocate_buffers, total_bytes
+from prong.engine.execution.capacity import Capacity
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import weight_bytes
 from prong.engine.models.weights import repacking

@@ -2,15 +2,20 @@
 
 import os
 import random
+from itertools import product
 
 import pytest
 
 from prong.engine.plan import PAGE_SIZE
 from prong.engine.scheduling import sliding_window as window_pages
+from prong.engine.scheduling.blocks import BlockPool
 from prong.engine.scheduling.kv_cache_manager import KVCacheManager
 from prong.engine.scheduling.scheduler import Scheduler
 from prong.engine.scheduling.sequence_group import Call, Prompt, Sequence, SequenceGroup
 from prong.engine.scheduling.sliding_window import SlidingWindowCache, least_pages
+from tests.support.accounts import check_accounts
+
+KINDS = ("full", "window")
 
 
 class Guesser:
@@ -19,17 +24,18 @@ class Guesser:
 
 
 class Ledger:
-    def __init__(self, window, side_pages, prefill_tokens, rows=8, draft_tokens=0):
-        self.window, self.side = window, SlidingWindowCache(side_pages, window, prefill_tokens)
-        self.cache_manager = KVCacheManager(2048, rows, True, [self.side])
+    def __init__(self, window, blocks, prefill_tokens, block_pages=4, draft_tokens=0):
+        pool = BlockPool(blocks, block_pages)
+        self.window, self.side = window, SlidingWindowCache(pool, window, prefill_tokens)
+        self.cache_manager = KVCacheManager(pool, 8, True, [self.side])
         self.scheduler = Scheduler(self.cache_manager, prefill_tokens, draft_tokens)
-        # The slot at each position of each row, and a hash of the text that each slot holds.
+        # By kind and row, the slot at each position; and what was last written at each address.
         self.slots, self.written = {}, {}
         self.rng = random.Random(0)
 
     @property
     def held(self):
-        return self.side.pool.total - self.side.pool.free
+        return len({page for pages in self.side.held.values() for page in pages if page >= 0})
 
     def add(self, prompt, max_tokens, size=1, beams=False):
         sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
@@ -42,6 +48,7 @@ class Ledger:
     def step(self):
         step = self.scheduler.plan()
         self._forward(step.forward)
+        check_accounts(self.scheduler)
         for group, ready in step.ready.items():
             if group.lockstep:
                 self._follow_parents(group)
@@ -56,12 +63,22 @@ class Ledger:
                 self.scheduler.remove(group)
         return len(step.forward.token_ids)
 
+    def _addresses(self, kind, page, at):
+        """A window page lies over a whole block of pages."""
+        size = self.cache_manager.pool.block_pages
+        pages = range(page * size, (page + 1) * size) if kind == "window" else [page]
+        return [(each, at) for each in pages]
+
     def _forward(self, plan):
         groups = {group.number: group for group in self.scheduler.groups}
-        for rows, _, pages in plan.fills:
-            for row in rows:
-                self.slots[row] = dict(enumerate((p, at) for p in pages for at in range(PAGE_SIZE)))
-        pages, ids, reads = iter(plan.window_pages), iter(plan.token_ids), []
+        for rows, *both in plan.fills:
+            for row, (kind, pages) in product(rows, zip(KINDS, both, strict=True)):
+                self.slots[kind, row] = dict(enumerate(product(pages, range(PAGE_SIZE))))
+        listed, ids, reads = (
+            zip(plan.pages, plan.window_pages, strict=True),
+            iter(plan.token_ids),
+            [],
+        )
         for row, start, count, number, *_ in plan.span_columns().T.tolist():
             (sequence,) = (each for each in groups[number].running if each.row == row)
             text = groups[number].tokens(sequence, 0, start) + [next(ids) for _ in range(count)]
@@ -70,18 +87,30 @@ class Ledger:
                 hashes.append(hash((hashes[-1], token)))
             for position in range(start, start + count):
                 if position == start or not position % PAGE_SIZE:
-                    page = next(pages)
-                slot = self.slots.setdefault(row, {})[position] = (page, position % PAGE_SIZE)
-                self.written[slot] = hashes[position + 1]
-            reads.append((row, range(max(start - self.window + 1, 0), start + count), hashes))
-        for row, positions, hashes in reads:
-            assert all(self.written[self.slots[row][at]] == hashes[at + 1] for at in positions)
+                    pages = next(listed)
+                for kind, page in zip(KINDS, pages, strict=True):
+                    slot = (page, position % PAGE_SIZE)
+                    self.slots.setdefault((kind, row), {})[position] = slot
+                    for address in self._addresses(kind, *slot):
+                        self.written[address] = kind, hashes[position + 1]
+            oldest = max(start - self.window + 1, 0)
+            reads.append(("window", row, range(oldest, start + count), hashes))
+            reads.append(("full", row, range(start + count), hashes))
+        for kind, row, positions, hashes in reads:
+            for at in positions:
+                for address in self._addresses(kind, *self.slots[kind, row][at]):
+                    assert self.written[address] == (kind, hashes[at + 1])
 
     def _follow_parents(self, group):
         parents = self.rng.choices(group.running, k=group.size)
-        copies = [(dict(self.slots[each.row]), list(each.output_ids)) for each in parents]
-        for sequence, copy in zip(group.running, copies, strict=True):
-            self.slots[sequence.row], sequence.output_ids = copy
+        copies = [
+            ([dict(self.slots[kind, each.row]) for kind in KINDS], list(each.output_ids))
+            for each in parents
+        ]
+        for sequence, (tables, output_ids) in zip(group.running, copies, strict=True):
+            sequence.output_ids = output_ids
+            for kind, table in zip(KINDS, tables, strict=True):
+                self.slots[kind, sequence.row] = table
 
     def drain(self):
         idle = 0
@@ -96,8 +125,10 @@ def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed)
     rng = random.Random(seed)
     monkeypatch.setattr(window_pages, "_SHORT_SPAN", rng.choice([1, 20, 512]))
     window, prefill_tokens = rng.choice([1, 16, 17, 30, 65]), rng.choice([7, 32, 100])
-    pages = least_pages(window, prefill_tokens, 600) + rng.choice([0, 0, 5, 40])
-    ledger = Ledger(window, pages, prefill_tokens, draft_tokens=rng.choice([0, 40]))
+    block_pages = rng.choice([1, 3, 10])
+    blocks = -(-39 // block_pages) + least_pages(window, prefill_tokens, 600)
+    blocks += rng.choice([0, 0, 5, 40])
+    ledger = Ledger(window, blocks, prefill_tokens, block_pages, draft_tokens=rng.choice([0, 40]))
     prefixes = [rng.choices(range(4), k=400) for _ in range(2)]
     turns = []
     for _ in range(12):
@@ -119,7 +150,7 @@ def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed)
 
 
 def test_a_long_sequence_holds_about_a_window():
-    ledger = Ledger(window=128, side_pages=1000, prefill_tokens=256)
+    ledger = Ledger(window=128, blocks=1000, prefill_tokens=256)
     group = ledger.add(list(range(3000)), 300)
     while ledger.step() > 1:
         assert ledger.held <= (128 + 256) // PAGE_SIZE + 3
@@ -130,7 +161,7 @@ def test_a_long_sequence_holds_about_a_window():
 
 
 def test_the_next_turn_of_a_long_chat_is_cached():
-    ledger = Ledger(window=64, side_pages=40, prefill_tokens=64)
+    ledger = Ledger(window=64, blocks=60, prefill_tokens=64)
     first = ledger.add(list(range(1000)), 100)
     (sequence,) = first.waiting
     ledger.drain()
