@@ -41,7 +41,7 @@ def test_what_is_promised_can_be_taken_and_what_is_found_is_intact(seed):
             continue
         pool.hold(found)
         holdings += [(pool, page) for page in found]
-        for kind in rng.sample([pool, pool.blocks], counts=counts, k=sum(counts)):
+        for kind in rng.sample([pool] * counts[0] + [pool.blocks] * counts[1], sum(counts)):
             unit, digest = kind.take(), f"digest {number} {len(digests)}".encode()
             holdings.append((kind, unit))
             covered = [unit] if kind is pool else range(unit * size, (unit + 1) * size)
