@@ -40,52 +40,60 @@ class BlockPool(Pool):
 
     def has_room(self, found: list[int], pages: int, blocks: int) -> bool:
         self._wanted = blocks
-        homes = {page // self.block_pages for page in found}
-        pinned = [self._held_in[block] for block in homes].count(0)
-        return pinned + blocks <= self.blocks.free and super().has_room(found, pages, blocks)
+        size, free_blocks, loose = self.block_pages, self.blocks.free - blocks, self._loose
+        if found:
+            pinned = [self._held_in[block] for block in {page // size for page in found}].count(0)
+            free_blocks -= pinned
+            loose += pinned * size - self.count_unheld(found)
+        return free_blocks >= 0 and pages <= loose + free_blocks * size
 
     def take(self) -> int:
         coming = self._coming
         # The prefix cache may have given some out since.
         while coming and self._holders[coming[-1]]:
             coming.pop()
-        if coming and (self._held_in[self._filling] or self._may_spread()):
-            return self._take_next()
-        if not self._may_spread():
-            self._filling = next(iter(self._roomy))
-            loose = [page for page in self._pages_of(self._filling) if not self._holders[page]]
-            self._coming = sorted(loose, key=lambda page: page not in self._digest_of)
-            return self._take_next()
-        self._filling = block = self.blocks.take()
-        self._coming = list(reversed(self._pages_of(block)))
-        page = self._take_next()
-        self.blocks.release([block])
+        if not (coming and self._held_in[self._filling]):
+            self._choose_block()
+        page, block = self._coming.pop(), self._filling
+        if page in self._digest_of:
+            self.withdraw([page])
+        self._holders[page] = 1
+        self._count_held(block)
         return page
+
+    def _choose_block(self) -> None:
+        """Leaves pages in `_coming`, and their block held."""
+        if not self._may_spread():
+            self._filling = block = next(iter(self._roomy))
+            loose = [page for page in self._pages_of(block) if not self._holders[page]]
+            self._coming = sorted(loose, key=lambda page: page not in self._digest_of)
+        elif self._coming:
+            self.blocks.hold([self._filling])
+        else:
+            self._filling = self.blocks.take()
+            self._coming = [*reversed(self._pages_of(self._filling))]
 
     def _may_spread(self) -> bool:
         """Spreading spares the prefix cache, but a few long jobs could pin every block by it."""
         spare = (self.blocks.free - self._wanted) * self.block_pages
         return not self._loose or _SPREAD * self._loose < spare
 
-    def _take_next(self) -> int:
-        pages = [self._coming.pop()]
-        self.hold(pages)
-        self.withdraw(pages)
-        return pages[0]
-
     def hold(self, pages: list[int]) -> None:
         for page in pages:
             self._holders[page] += 1
-            if self._holders[page] > 1:
-                continue
-            if not self._held_in[block := page // self.block_pages]:
-                self.blocks.hold([block])
-                self._roomy[block] = None
-                self._loose += self.block_pages
-            self._held_in[block] += 1
-            self._loose -= 1
-            if self._held_in[block] == self.block_pages:
-                del self._roomy[block]
+            if self._holders[page] == 1:
+                if not self._held_in[block := page // self.block_pages]:
+                    self.blocks.hold([block])
+                self._count_held(block)
+
+    def _count_held(self, block: int) -> None:
+        held = self._held_in[block] = self._held_in[block] + 1
+        self._loose -= 1
+        if held == 1:
+            self._roomy[block] = None
+            self._loose += self.block_pages
+        if held == self.block_pages:
+            del self._roomy[block]
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):

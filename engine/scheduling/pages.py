@@ -58,9 +58,9 @@ class Pool(ABC):
     @abstractmethod
     def release(self, pages: list[int]) -> None: ...
 
+    @abstractmethod
     def has_room(self, found: list[int], pages: int, blocks: int) -> bool:
         """Whether `found` can be held, and then that many pages and blocks taken, in any order."""
-        return self.count_unheld(found) + pages + blocks * self.block_pages <= self.free
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The pages of the longest known prefix. They are not yet held."""
@@ -104,6 +104,9 @@ class PagePool(Pool):
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    def has_room(self, found: list[int], pages: int, blocks: int) -> bool:
+        return not blocks and pages + (self.count_unheld(found) if found else 0) <= self.free
 
     def take(self) -> int:
         if self._blank:

@@ -50,7 +50,7 @@ def test_any_drafts_in_a_small_cache_change_no_answer(tmp_path, monkeypatch, fam
     know_the_answers(monkeypatch, answers, wrong=0.1)
     sizes = {"pages": (14, 20, 64)[seed], "prefill_tokens": (256, 12, 256)[seed], "context": 200}
     if plain.capacity.window:
-        sizes["blocks"] = sizes["pages"]
+        sizes["blocks"] = (9, 20, 64)[seed]
     rig = Rig(model, dtype=torch.float64, draft_tokens=64, **sizes)
     for found, answer in zip(rig.run_together(jobs), expected, strict=True):
         assert_same_choices(found, answer)
