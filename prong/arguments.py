@@ -20,6 +20,7 @@ _EXAMPLES = """
 
 examples:
   %(prog)s serve Qwen/Qwen3-0.6B --port 8000
+  %(prog)s plan Qwen/Qwen3-32B-AWQ --gpu 24
   %(prog)s batch jobs.jsonl results.jsonl --model Qwen/Qwen3-0.6B
   %(prog)s --test_input '{"input": {"prompt": "Name a colour:", "n": 3, "max_tokens": 8}}'"""
 
@@ -34,6 +35,7 @@ class Arguments(argparse.Namespace):
     test_input: str | None
     input: Path
     output: Path
+    gpu: str
 
 
 def parse_arguments(words: Sequence[str]) -> Arguments:
@@ -88,6 +90,10 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "try the promise that no answer depends on how it is scheduled")
     check.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL)
+
+    plan = command("plan", "say from its config whether a model fits a card, and how well")
+    plan.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL)
+    plan.add_argument("--gpu", required=True, metavar="SIZE", help="24 (GB, as sold), or 22GiB")
 
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--test_input", metavar="JOB", help="run this job, given as JSON")

@@ -74,6 +74,10 @@ def _run_command(command: str, arguments: Arguments) -> int | str:
         from prong.check.command import run_check
 
         return run_check(settings.engine_config(on_platform=False))
+    if command == "plan":
+        from prong.plan import run_plan
+
+        return run_plan(settings.engine_config(on_platform=True), arguments.gpu)
     if command == "batch":
         from prong.batch.command import run_batch
 
