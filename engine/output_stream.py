@@ -72,7 +72,11 @@ class OutputStream:
     def _take(self) -> list[ChoiceDelta]:
         with self._lock:
             if self._error is not None:
-                raise self._error
+                try:
+                    raise self._error
+                finally:
+                    # Its traceback leads back here, and would keep the job until a collection.
+                    self._error = None
             deltas, was_behind = self._deltas, self.is_behind
             self._deltas, self._unread_bytes = [], 0
         if was_behind and not self._ended:

@@ -290,8 +290,10 @@ class Stepper:
             except Exception as error:
                 self._fail(call, error)
 
-    def _fail(self, call: RunningCall, error: Exception) -> None:
-        error = as_request_error(error)
+    def _fail(self, call: RunningCall, cause: Exception) -> None:
+        error = as_request_error(cause)
+        # Its frames lead back to it, and would keep the whole call until a collection.
+        cause.__traceback__ = None
         for generation in call.generations if isinstance(error, BrokenLogitsError) else ():
             self.scheduler.cache_manager.distrust(generation)
         self._end(call, error)

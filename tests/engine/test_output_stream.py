@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -6,7 +8,7 @@ from prong.engine import stepper
 from prong.engine.errors import RequestError
 from prong.engine.output_stream import OutputStream, wake
 from prong.engine.request import ChoiceDelta
-from tests.support.rig import Rig, assert_same_choices
+from tests.support.rig import Rig, assert_same_choices, outcome
 
 
 def test_news_wakes_a_reader_and_is_merged_until_it_reads():
@@ -28,6 +30,22 @@ def test_an_error_between_two_reads_is_raised():
     reply.post([], True, RequestError("job", "it broke"))
     with pytest.raises(RequestError, match="it broke"):
         next(reading)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_failed_job_is_freed_without_the_collector(tiny, n):
+    """A worker seldom collects, and a job's prompts and answers can take many megabytes."""
+    rig = Rig(tiny)
+    gc.disable()
+    try:
+        reply = rig.submit([5], n=n, max_tokens=4, allowed_token_ids=(70,), no_repeat_ngram_size=1)
+        parts = [weakref.ref(reply), weakref.ref(rig.stepper.calls[reply])]
+        rig.drain()
+        assert "no token is left" in outcome(reply)
+        del reply
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("search", [{"n": 2}, {"n": 2, "stop": ("never",), "logprobs": 2}])
