@@ -98,7 +98,8 @@ def _weight_unit(dtype: tl.constexpr):
 @triton.jit
 def _row_sums(shares, dtype: tl.constexpr):
     """In whole numbers of `_weight_unit`, so that they do not depend on how a tile lies among its
-    threads. float32 has one tile, and needs more bits."""
+    threads. float32 has one tile, and needs more bits. A share must be under 2, as it is while
+    scores are under 2**24."""
     if dtype == tl.float32:
         return tl.sum(shares, 1)
     else:

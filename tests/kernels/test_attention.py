@@ -133,6 +133,13 @@ def test_every_height_of_tile_gives_the_same_bits(gpu, dtype, head_dim, window, 
     assert usual.isfinite().all() and all(torch.equal(each, usual) for each in others)
 
 
+def test_scores_in_the_millions_keep_their_denominators(gpu):
+    scene = Scene(gpu, torch.bfloat16, 4, 1, 128)
+    scene.qkv *= 2.0**20
+    found = scene.run(MIXED[1:], segment=256).double()
+    torch.testing.assert_close(found, scene.exact(MIXED[1:], 0), atol=2**-5, rtol=0)
+
+
 @pytest.mark.slow
 def test_sinks_take_a_share_on_the_whole_and_the_split_path(device):
     scene = Scene(device, torch.float16, 6, 2, 80, sinks=True)
