@@ -1,6 +1,5 @@
 """The child process that times Prong, through its handler."""
 
-from dataclasses import fields
 from importlib.metadata import version
 
 from benchmarks.client import Client
@@ -22,8 +21,10 @@ def main(plan: Plan) -> None:
 
 
 def changed_settings(config: EngineConfig) -> Figures:
-    changed = {f.name for f in fields(config) if getattr(config, f.name) != f.default}
-    return {name: getattr(config, name) for name in changed - {*_UNREPORTED}}
+    usual, given = vars(EngineConfig(config.model)), vars(config)
+    return {
+        name: given[name] for name in given.keys() - {*_UNREPORTED} if given[name] != usual[name]
+    }
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from prong.engine.models.config.description import ModelDescription, parse_descr
 
 Config = dict[str, Any]
 
-_HIDDEN_SIZES = (576, 896, 1536, 2048, 3072, 4096, 5120, 8192)
+_HIDDEN_SIZES = (576, 896, 1024, 1536, 2048, 3072, 4096, 5120, 8192)
 _FLOAT16: Config = {"dtype": "float16"}
 _FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _INT4: Config = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
@@ -51,10 +51,10 @@ def _configs() -> Iterator[Config]:
     for shape in itertools.product(_HIDDEN_SIZES, (64, 128)):
         yield from (dense(*shape), dense(*shape) | _FLOAT16)
     # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
-    for hidden_size, form in itertools.product(_HIDDEN_SIZES[3:], (_FP8, _INT4, _INT4 | _FLOAT16)):
+    for hidden_size, form in itertools.product(_HIDDEN_SIZES[4:], (_FP8, _INT4, _INT4 | _FLOAT16)):
         yield dense(hidden_size) | form
     # A vocabulary with a few added tokens has rows that are not aligned.
-    yield dense(4096) | {"vocab_size": 32_001}
+    yield from (dense(4096) | {"vocab_size": size} for size in (32_001, 49_159))
 
     yield from ({"model_type": "gemma2", "head_dim": size} for size in (128, 256))
     yield {"model_type": "gemma3_text", "hidden_size": 1152}
@@ -63,6 +63,10 @@ def _configs() -> Iterator[Config]:
     yield {"model_type": "phi3"}
     yield {"model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75}
     yield {"model_type": "qwen3_5_text"}
+    # Their very wide projections take tiles of which more fit a multiprocessor.
+    wide = {"hidden_size": 5120, "num_attention_heads": 24, "linear_num_value_heads": 48}
+    yield from ({"model_type": "qwen3_5_text"} | wide | form for form in ({}, _FP8, _INT4))
+    yield _GEMMA4 | {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
 
     qwen3 = _sparse("qwen3_moe", 2048, 128, 8, 768) | {"head_dim": 128}
     qwen3_5 = _sparse("qwen3_5_moe_text", 2048, 256, 8, 512)

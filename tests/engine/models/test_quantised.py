@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import write_model
-from prong.config.settings import EngineOptions
+from prong.config.settings import checked_config
 from prong.engine.checkpoint import tensors as checkpoint
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
@@ -140,7 +140,7 @@ def test_the_benchmarks_write_quantised_models(tmp_path, bits, kind):
 
 @pytest.mark.parametrize(("given", "kept"), [("AWQ_Marlin", "awq-marlin"), ("None", None)])
 def test_vllms_spellings_are_understood(given, kept):
-    options = EngineOptions.read(quantization=given, kv_cache_dtype="fp8_e4m3")
+    options = checked_config("model", quantization=given, kv_cache_dtype="fp8_e4m3")
     assert (options.quantization, options.kv_cache_dtype) == (kept, "fp8")
 
 
