@@ -1,12 +1,24 @@
 """The child process that times Prong, through its handler."""
 
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 
-from benchmarks.client import Client
-from benchmarks.protocol import Figures, Plan, report, report_cold_start, report_workloads
+from benchmarks.client import Answer, Client
+from benchmarks.protocol import (
+    SPECULATING,
+    Figures,
+    Plan,
+    report,
+    report_cold_start,
+    report_workloads,
+)
+from benchmarks.workloads import Job, Workload
 from prong.engine.config import EngineConfig
 
 _UNREPORTED = ("model", "model_caches", "download_dir", "hf_token")
+# The others never have room in a step for a draft.
+_DRAFTING = ("single", "chat")
 _LIBRARIES = ("torch", "triton", "transformers")
 
 
@@ -17,7 +29,19 @@ def main(plan: Plan) -> None:
         report_cold_start(plan)
         report("versions", {name: version(name) for name in _LIBRARIES})
         report("settings", changed_settings(client.config))
-        report_workloads(plan, lambda workload, jobs: client.run(jobs, workload.concurrency))
+        report_workloads(plan, partial(_run, client))
+    if names := [name for name in plan.names if name in _DRAFTING]:
+        # Imported late, since a cold start is timed from before torch's import.
+        from prong.engine.device.memory import release_spare_memory
+
+        del client
+        release_spare_memory()
+        with Client(model=plan.model, speculation=True) as client:
+            report_workloads(replace(plan, names=names), partial(_run, client), SPECULATING)
+
+
+def _run(client: Client, workload: Workload, jobs: list[Job]) -> list[Answer]:
+    return client.run(jobs, workload.concurrency)
 
 
 def changed_settings(config: EngineConfig) -> Figures:

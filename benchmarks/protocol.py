@@ -19,6 +19,8 @@ Figures = dict[str, Any]
 MARK = "FIGURES "
 BEGUN_MARK = "BEGUN "
 COLD_START = "cold_start"
+# After the name of a workload that ran with the default, speculation on.
+SPECULATING = "+speculation"
 # This device runs kernels on the CPU, and has no clock.
 VIRTUAL_GPU = "Virtual GPU"
 
@@ -78,12 +80,14 @@ def report_cold_start(plan: Plan) -> None:
     report(COLD_START, {"seconds": time.monotonic() - plan.launched})
 
 
-def report_workloads(plan: Plan, run: Callable[[Workload, list[Job]], Sequence[Trace]]) -> None:
+def report_workloads(
+    plan: Plan, run: Callable[[Workload, list[Job]], Sequence[Trace]], suffix: str = ""
+) -> None:
     """The fastest of several runs on fresh prompts; the first also warms up."""
     for name, workload in plan.workloads().items():
         runs = []
         for attempt in range(plan.repeats):
-            announce(name)
+            announce(name + suffix)
             jobs = workload.inputs(f"{name}{attempt}")
             start = time.perf_counter()
             traces = run(workload, jobs)
@@ -95,7 +99,7 @@ def report_workloads(plan: Plan, run: Callable[[Workload, list[Job]], Sequence[T
                 raise RuntimeError(f"{name} asked for {asked} tokens and got {tokens}")
         seconds, traces = min(runs, key=lambda timed: timed[0])
         figures = {"seconds": seconds, "runs": [took for took, _ in runs], "tokens": tokens}
-        report(name, figures | (latencies(traces) if workload.stream else {}))
+        report(name + suffix, figures | (latencies(traces) if workload.stream else {}))
 
 
 def latencies(traces: Sequence[Trace]) -> Figures:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.protocol import VIRTUAL_GPU, Figures, as_json
+from benchmarks.protocol import SPECULATING, VIRTUAL_GPU, Figures, as_json
 from benchmarks.workloads import WORKLOADS
 
 _SYSTEMS = {"prong": ("Prong", "#1f6fb2"), "vllm": ("vLLM", "#e08a1e"), "floor": ("Floor", "#999")}
@@ -40,9 +40,11 @@ def tables(results: Figures) -> list[str]:
         return [table(tokens)]
     times = [["Seconds", "Prong", "vLLM", "Floor", "vLLM / Prong", "Prong / floor"]]
     for name in results["floor"]:
-        prong, vllm, floor = (_figure(results, system, name, "seconds") for system in _SYSTEMS)
-        ratios = [_ratio(vllm, prong), _ratio(prong, floor)]
-        times.append([f"`{name}`", *map(number, (prong, vllm, floor)), *ratios])
+        vllm, floor = (_figure(results, system, name, "seconds") for system in ("vllm", "floor"))
+        for row in (name, name + SPECULATING):
+            if (prong := _figure(results, "prong", row, "seconds")) or row == name:
+                ratios = [_ratio(vllm, prong), _ratio(prong, floor)]
+                times.append([f"`{row}`", *map(number, (prong, vllm, floor)), *ratios])
     return [table(times), *([table(_latency_rows(results))] if "chat" in results["floor"] else [])]
 
 

@@ -190,7 +190,7 @@ def _times(options: Options, state: State) -> list[str]:
     if not any(systems.values()):
         return []
     hardware, plan = _figures(state, "floor"), plan_for(options, list(WORKLOADS))
-    conditions = f"Scale {plan.scale:g}, best of {plan.repeats}, with speculation off."
+    conditions = f"Scale {plan.scale:g}, best of {plan.repeats}, with speculation off unless named."
     floor: Figures = dict.fromkeys((COLD_START, *WORKLOADS))
     if "machine" in hardware:
         floor = floors(plan, SHAPES[options.shape], hardware)

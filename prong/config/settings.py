@@ -194,7 +194,8 @@ class EngineOptions(BaseModel):
 
 def checked_config(model: str, **options: Any) -> EngineConfig:
     """An `EngineConfig` from Python's keywords, held to the same rules as the settings."""
-    config = EngineConfig(model, **options)
+    unchecked = options.keys() - EngineOptions.model_fields.keys()
+    config = EngineConfig(model, **{name: options[name] for name in unchecked})
     try:
         return dataclasses.replace(config, **EngineOptions(model=model, **options).given())
     except ValidationError as error:

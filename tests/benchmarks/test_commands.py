@@ -42,7 +42,7 @@ def test_one_command_times_both_systems_and_writes_its_report(tmp_path):
     assert Path(f"{stem}.png").read_bytes().startswith(b"\x89PNG")
     page = Path(f"{stem}.md").read_text()
     assert "vllm stand-in" in page
-    for name in ("cold_start", *WORKLOADS):
+    for name in ("cold_start", *WORKLOADS, "single+speculation", "chat+speculation"):
         [row] = [line for line in page.splitlines() if line.startswith(f"| `{name}` |")]
         assert " - " not in row
 
