@@ -138,7 +138,7 @@ def test_repacking_fits_in_the_reserve(tmp_path, bits, settings):
     before = torch.cuda.memory_reserved()
     copy_tensors(weights.locate(fetch_weights(config)))
     # The rest is for loaded kernels.
-    assert torch.cuda.max_memory_reserved() - before <= 0.6 * budget._GPU_RESERVE
+    assert torch.cuda.max_memory_reserved() - before <= 0.6 * budget.GPU_RESERVE
     assert torch.cuda.memory_reserved() == before
 
 
