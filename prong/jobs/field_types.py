@@ -50,7 +50,9 @@ def json_text(value: Any) -> bytes:
         level, count = inner, count + len(inner)
         if count > limits.MAX_JSON_VALUES:
             raise ValueError(f"should hold at most {limits.MAX_JSON_VALUES:,} values")
-    if level:
+        if not level:
+            break
+    else:
         raise ValueError(f"should nest at most {limits.MAX_JSON_DEPTH} levels deep")
     try:
         text = orjson.dumps(value)
