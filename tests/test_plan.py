@@ -27,6 +27,7 @@ def test_it_reads_the_workers_settings_and_needs_only_a_config(tmp_path):
     ("name", "settings", "advice"),
     [
         ("gemma-4-31B", {}, "QUANTIZATION=fp8"),
+        ("gemma-4-31B", {"quantization": "fp8"}, "smaller model, or raise GPU_MEMORY"),
         ("Qwen3-32B-AWQ", {"gpu_memory_utilization": 0.5}, "smaller model, or raise GPU_MEMORY"),
         ("Qwen3-32B-AWQ", {"max_model_len": 32_768}, "KV_CACHE_DTYPE=fp8"),
     ],
@@ -42,6 +43,8 @@ def test_a_model_in_transformers_code_is_planned_too(tmp_path, capsys):
     folder = write_card_model(tmp_path, {"model_type": "gpt_neox", "num_hidden_layers": 2})
     assert run_plan(EngineConfig(str(folder)), "24") == 0
     assert "transformers" in capsys.readouterr().out
+    assert run_plan(EngineConfig(str(folder)), "3") == 1
+    assert "smaller model, or raise GPU_MEMORY" in capsys.readouterr().out
 
 
 def test_a_cards_size():

@@ -8,6 +8,7 @@ import torch
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..models.config.description import ModelDescription
+from ..models.config.families import FAMILIES
 from ..plan import PAGE_SIZE
 from ..scheduling.pages import pages_for
 from .buffers import allocate_buffers, total_bytes
@@ -171,7 +172,9 @@ class _Budget:
         config, model = self._config, self._model
         shortest = min(_SHORTEST_CONTEXT, config.max_model_len or model.max_context)
         if (missing := self._least_size(leanest, shortest) - self._room) > 0:
-            rounding = ", set QUANTIZATION=fp8" * (not model.quantisation.rules)
+            # A model in transformers' code is never quantised.
+            can_round = model.family in FAMILIES and not model.quantisation.rules
+            rounding = ", set QUANTIZATION=fp8" * can_round
             return StartupError(
                 f"the model is too big for this device: it needs {missing / GIB + 0.05:.1f} GiB "
                 f"more. Use a larger GPU or a smaller model{rounding}, or raise "
