@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from prong.engine.errors import EngineStoppedError
 from prong.handler import Handler
 from prong.service.job_log import JobLog, WriteLine
+from prong.service.watchdog import exit_now
 from prong.worker.delivery import Delivery
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, describe_failure, failure_status
@@ -68,7 +69,7 @@ class Dispatcher:
 
     async def run(self, find_fault: Callable[[], str | None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+            asyncio.get_running_loop().add_signal_handler(number, self._drain, number)
         taking = asyncio.create_task(self._take_jobs(find_fault))
         stopping = asyncio.create_task(self._take_stops())
         while not (fault := find_fault()) and (self._jobs or self._may_get_jobs(taking)):
@@ -78,8 +79,13 @@ class Dispatcher:
             await self._fail_jobs(fault)
         stopping.cancel()
 
-    def _drain(self) -> None:
-        self._signalled_at = min(self._signalled_at, time.monotonic())
+    def _drain(self, number: int) -> None:
+        if self._signalled_at == math.inf:
+            self._signalled_at = time.monotonic()
+            hint = "; Ctrl-C again stops at once" * (number == signal.SIGINT)
+            logger.info("Stopping once the running jobs and the open poll have finished%s", hint)
+        elif number == signal.SIGINT:
+            exit_now(128 + number)
 
     def _may_get_jobs(self, taking: asyncio.Task[None]) -> bool:
         is_reading = self._early_stops is not None

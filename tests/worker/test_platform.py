@@ -341,6 +341,19 @@ def test_sigterm_ends_an_idle_worker_but_not_before_a_reply_that_has_begun(is_re
         assert all(job.results == [{"output": job.chunks}] for job in jobs)
 
 
+def test_a_second_ctrl_c_ends_a_worker_that_waits_for_its_poll():
+    patient = {"worker.dispatcher._LAST_REPLY_S": 600}
+    with (
+        loopback.LoopbackQueue(hold_s=600) as queue,
+        scripted_worker(queue=queue, constants=patient) as worker,
+    ):
+        worker.wait(lambda: queue.polls)
+        worker.process.send_signal(signal.SIGINT)
+        worker.wait(lambda: "Ctrl-C again stops at once" in worker.log())
+        worker.process.send_signal(signal.SIGINT)
+        assert worker.exit_status() == 130
+
+
 def test_sigterm_while_loading_ends_the_worker(tmp_path):
     with scripted_worker(SCRIPTED_GATE=tmp_path / "never") as worker:
         worker.wait(lambda: "loading" in worker.log())
