@@ -41,6 +41,7 @@ def run_batch(settings: Settings, input_path: Path, output_path: Path) -> int | 
             total = sum(1 for _ in source)
             if output.records == total:
                 Progress(total, total).show(total, output.failures, 0)
+                _warn_of_failures(output)
                 return 0
             if output.records:
                 logger.info("Resuming: %d of %d lines have results", output.records, total)
@@ -52,7 +53,16 @@ def run_batch(settings: Settings, input_path: Path, output_path: Path) -> int | 
         return f"Cannot use {error.filename or output_path}: {error.strerror}"
     if source.has_changed():
         return f"{input_path} changed while the batch ran: {_RESUME}"
+    _warn_of_failures(output)
     return 0
+
+
+def _warn_of_failures(output: OutputFile) -> None:
+    if output.failures:
+        logger.warning(
+            '%d of %d lines failed: see "error" in their records in %s. To run them again, delete '
+            "those records and %s", output.failures, output.records, output.path, _RESUME,
+        )  # fmt: skip
 
 
 async def _answer_lines(

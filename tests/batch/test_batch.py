@@ -106,6 +106,16 @@ def test_a_finished_batch_loads_no_model(run, monkeypatch):
     assert run(CHAT) == records
 
 
+def test_failed_lines_are_counted_in_a_last_warning_and_no_line_is_logged(run, caplog):
+    run(CHAT)
+    assert not caplog.messages
+    for _ in range(2):
+        caplog.clear()
+        run(CHAT, {"prompt": [-1]})
+        [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
+        assert warning.startswith("1 of 2 lines failed") and "out.jsonl" in warning
+
+
 def test_an_input_that_changes_during_the_run_stops_it(llm, run, files, monkeypatch):
     def load(_):
         write(files[0], [CHAT] * 3)
