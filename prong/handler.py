@@ -72,6 +72,7 @@ def make_handler(
     async def handler(envelope: Any) -> AsyncGenerator[Any, None]:
         # The queue's log also covers the job's delivery.
         log = JobLog.unstarted() if through_queue else JobLog(_id(envelope))
+        events_sent = 0
         with log.unless_open():
             try:
                 with preparing:
@@ -85,13 +86,14 @@ def make_handler(
                     source = _native_chunks(engine, job, requests, serving, transport)
                 async with aclosing(source) as chunks:
                     async for chunk in chunks:
+                        events_sent += chunk.count("\n\n") if isinstance(chunk, str) else 0
                         if transport.limited:
                             streams = job.stream if isinstance(job, Job) else isinstance(chunk, str)
                             chunk = payload.postable(chunk, streams)
                         yield chunk
             except Exception as error:
                 log.fail(error)
-                for chunk in failure_chunks(envelope, error, serving.output_format):
+                for chunk in failure_chunks(envelope, error, serving.output_format, events_sent):
                     yield chunk
 
     return handler
@@ -104,7 +106,7 @@ def read_job(envelope: Any, output_format: OutputFormat = "native") -> Job | Api
 
 
 def failure_chunks(
-    envelope: Any, error: Exception, output_format: OutputFormat = "native"
+    envelope: Any, error: Exception, output_format: OutputFormat = "native", events_sent: int = 0
 ) -> list[Any]:
     """The yields that fail a job, in the form that its caller reads. The last is the error."""
     call = None
@@ -114,7 +116,7 @@ def failure_chunks(
         return [{"error": error_line(error)}]
     from prong.openai.queued import queued_failure
 
-    return queued_failure(call, error)
+    return queued_failure(call, error, events_sent)
 
 
 def is_failure(chunk: Any) -> bool:

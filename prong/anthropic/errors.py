@@ -20,4 +20,4 @@ def anthropic_error(error: Exception) -> ErrorReply:
     status, details = error_details(error, MESSAGE_NAMES)
     worded = {"type": _TYPES.get(status, "invalid_request_error"), "message": details["message"]}
     body = orjson.dumps({"type": "error", "error": worded})
-    return ErrorReply(status, body, named_event("error", error=worded))
+    return ErrorReply(status, body, lambda _: named_event("error", error=worded))

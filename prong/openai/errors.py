@@ -1,7 +1,7 @@
 """Errors as OpenAI's clients read them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import orjson
@@ -35,17 +35,17 @@ class StatusError(RequestError):
 
 
 class ErrorReply(NamedTuple):
-    """An error's HTTP status and JSON body. `event` is its form inside a stream."""
+    """An error's HTTP status and JSON body. `event` is its form after so many of a stream's."""
 
     status: int
     body: bytes
-    event: bytes
+    event: Callable[[int], bytes]
 
 
 def error_reply(error: Exception) -> ErrorReply:
     status, details = error_details(error, {})
     body = orjson.dumps({"error": details})
-    return ErrorReply(status, body, b"data: " + body + b"\n\n")
+    return ErrorReply(status, body, lambda _: b"data: " + body + b"\n\n")
 
 
 def error_details(error: Exception, names: Mapping[str, str]) -> tuple[int, dict[str, Any]]:

@@ -40,9 +40,12 @@ def _cut(text: str) -> Iterator[str]:
         start = end
 
 
-def queued_failure(call: ApiCall, error: Exception) -> list[Any]:
+def queued_failure(call: ApiCall, error: Exception, events_sent: int) -> list[Any]:
     """The yields that fail a call. The job's error is the JSON text of its API's error body."""
     failure = route_error(call.route, error)
     # A client that is reading a stream sees only its events.
     is_stream = isinstance(call.body, dict) and call.body.get("stream") in (True, "true")
-    return [*([failure.event.decode()] if is_stream else []), {"error": failure.body.decode()}]
+    return [
+        *([failure.event(events_sent).decode()] if is_stream else []),
+        {"error": failure.body.decode()},
+    ]

@@ -44,7 +44,10 @@ def response_error(error: Exception) -> ErrorReply:
     status, details = error_details(error, RESPONSE_NAMES)
     # The API's reference has the details at the top, and its client raises those under `error`.
     flat = {key: details[key] for key in ("message", "param", "code")}
-    event = named_event("error", sequence_number=0, **flat, error=details)
+
+    def event(sent: int) -> bytes:
+        return named_event("error", sequence_number=sent, **flat, error=details)
+
     return ErrorReply(status, orjson.dumps({"error": details}), event)
 
 

@@ -133,9 +133,11 @@ class HttpRoutes:
             first = await anext(chunks)
             self._metrics.count_first_chunk(time.monotonic() - began)
             await response.prepare(request)
+            sent = first.count(b"\n\n")
             try:
                 await response.write(first)
                 async for chunk in chunks:
+                    sent += chunk.count(b"\n\n")
                     await response.write(chunk)
             except ConnectionError:
                 log.stop()
@@ -143,7 +145,7 @@ class HttpRoutes:
             except Exception as error:
                 log.fail(error)
                 failure = route_error(request.path, error)
-                await response.write(failure.event)
+                await response.write(failure.event(sent))
                 return failure.status
         return response.status
 

@@ -186,6 +186,15 @@ def test_an_error_ends_a_stream_that_has_begun(client, saying):
     assert raised.value.param == "text.format"
 
 
+def test_an_error_event_has_the_next_sequence_number(client, saying):
+    text = {"format": {"type": "json_schema", "name": "a", "schema": UNIQUE}}
+    fields = {"input": ASK, "text": text, "stream": True, "extra_body": saying(REPEATS)}
+    with client.responses.with_streaming_response.create(**fields) as reply:
+        events = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith("data:")]
+    assert (events[0]["type"], events[-1]["type"]) == ("response.created", "error")
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+
+
 def test_nothing_can_be_retrieved(client):
     with pytest.raises(openai.APIError, match="nothing is stored"):
         client.responses.retrieve("resp_1")
