@@ -106,7 +106,7 @@ def read_job(envelope: Any, output_format: OutputFormat = "native") -> Job | Api
 
 
 def failure_chunks(
-    envelope: Any, error: Exception, output_format: OutputFormat = "native", events_sent: int = 0
+    envelope: Any, error: Exception, output_format: OutputFormat, events_sent: int = 0
 ) -> list[Any]:
     """The yields that fail a job, in the form that its caller reads. The last is the error."""
     call = None

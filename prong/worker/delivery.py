@@ -8,6 +8,7 @@ import orjson
 from prong.handler import Handler, failure_chunks, is_failure
 from prong.service import payload
 from prong.service.job_log import JobLog
+from prong.serving import OutputFormat
 from prong.worker.queue_client import DeliveryError, QueueClient
 from prong.worker.taken_jobs import TakenJob
 
@@ -17,8 +18,11 @@ logger = logging.getLogger(__name__)
 class Delivery:
     """Runs one taken job through the handler, and posts what it yields to RunPod."""
 
-    def __init__(self, client: QueueClient, job: TakenJob, log: JobLog) -> None:
+    def __init__(
+        self, client: QueueClient, job: TakenJob, log: JobLog, output_format: OutputFormat
+    ) -> None:
         self._client, self._job, self.log = client, job, log
+        self._output_format = output_format
         self._stream_has_ended = False
         # From then on, RunPod may hand the same id over again, as a retry.
         self.has_failed = False
@@ -40,7 +44,7 @@ class Delivery:
     async def fail(self, error: Exception) -> None:
         self.has_failed = True
         self.log.fail(error)
-        *chunks, result = failure_chunks(self._job.envelope, error)
+        *chunks, result = failure_chunks(self._job.envelope, error, self._output_format)
         with suppress(DeliveryError):
             for chunk in () if self._stream_has_ended else chunks:
                 await self._client.post_chunk(self._job.id, _output(orjson.dumps(chunk)))

@@ -14,6 +14,7 @@ from prong.engine.errors import EngineStoppedError
 from prong.handler import Handler
 from prong.service.job_log import JobLog, WriteLine
 from prong.service.watchdog import exit_now
+from prong.serving import OutputFormat
 from prong.worker.delivery import Delivery
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, describe_failure, failure_status
@@ -57,10 +58,12 @@ class Dispatcher:
         intake: Intake,
         heartbeat: Heartbeat,
         log_job: WriteLine,
+        output_format: OutputFormat,
     ) -> None:
         """`log_job` writes a line under a job's id, by which RunPod's console finds it."""
         self._client, self._handler, self._intake = client, handler, intake
         self._heartbeat, self._log_job = heartbeat, log_job
+        self._output_format = output_format
         self._jobs: dict[str, _Running] = {}
         self._job_ended = asyncio.Event()
         # While a poll's reply is being read, the stops that have overtaken it; otherwise None.
@@ -140,7 +143,7 @@ class Dispatcher:
             if not (earlier.delivery.has_failed or earlier.task.cancelling()):
                 return  # Running it again would repeat its stream.
             earlier.task.cancel()
-        delivery = Delivery(self._client, job, JobLog(job.id, self._log_job))
+        delivery = Delivery(self._client, job, JobLog(job.id, self._log_job), self._output_format)
         task = asyncio.create_task(delivery.run(self._handler))
         task.add_done_callback(partial(self._forget, job.id))
         self._jobs[job.id] = _Running(delivery, task)

@@ -34,7 +34,7 @@ def run_worker(settings: Settings, *, through_queue: bool) -> None:
     handler = make_handler(
         engine, settings.serving(), through_queue=through_queue, preparing=intake.preparing
     )
-    sdk.run(handler, intake, watchdog.find_fault)
+    sdk.run(handler, intake, watchdog.find_fault, settings.output_format)
     if fault := watchdog.find_fault():
         abandon(fault)
     engine.close()

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 from prong.handler import Handler
 from prong.service.deferred_imports import deferring
+from prong.serving import OutputFormat
 from prong.worker.dispatcher import Dispatcher
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, QueueUrls
@@ -31,7 +32,12 @@ def _log_job(level: int, job_id: str, line: str) -> None:
     RunPodLogger().log(line, _LEVELS[level], job_id)
 
 
-def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) -> None:
+def run(
+    handler: Handler,
+    intake: Intake,
+    find_fault: Callable[[], str | None],
+    output_format: OutputFormat,
+) -> None:
     """Takes jobs until SIGTERM has let the running ones finish, or a fault has failed them."""
 
     async def dispatch() -> None:
@@ -43,7 +49,9 @@ def run(handler: Handler, intake: Intake, find_fault: Callable[[], str | None]) 
         )
         async with AsyncClientSession() as session:
             client = QueueClient(session, urls)
-            dispatcher = Dispatcher(client, handler, intake, JobsProgress(), _log_job)
+            dispatcher = Dispatcher(
+                client, handler, intake, JobsProgress(), _log_job, output_format
+            )
             await dispatcher.run(find_fault)
 
     rp_scale.JobScaler = lambda _config: SimpleNamespace(start=lambda: asyncio.run(dispatch()))

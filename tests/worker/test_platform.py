@@ -246,6 +246,14 @@ def test_an_openai_stream_that_loses_a_chunk_gets_an_error_event_and_no_end(work
     assert job.chunks[1:] == [f"data: {error}\n\n"]
 
 
+def test_so_does_a_job_that_output_format_makes_an_openai_stream():
+    with scripted_worker(OUTPUT_FORMAT="openai") as worker:
+        [job] = submit_with_fates(worker, STREAM, "job-stream", [loopback.REFUSED])
+        error = worker.result(job)["error"]
+        assert job.chunks[1:] == [f"data: {error}\n\n"]
+        assert json.loads(error)["error"]["type"] == "server_error"
+
+
 def test_a_job_that_python_cannot_read_fails_alone(worker):
     deep = b"[" * 20_000 + b"]" * 20_000
     unreadable = [
