@@ -14,6 +14,7 @@ from prong.openai.conversation import (
     chat_part,
     function_tool,
     given,
+    known_members,
     objects_in,
     parts_in,
     role_of,
@@ -61,7 +62,7 @@ class MessageFields(RespelledChat):
     def chat_body(self) -> dict[str, Any]:
         messages = self._messages()
         choice, thinking = self.tool_choice or {"type": "auto"}, self.thinking or {}
-        config = self.output_config or {}
+        config = known_members(self.output_config, "output_config", "effort", "format")
         body = {
             "messages": messages,
             "stop": self.stop_sequences,

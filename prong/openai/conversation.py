@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from prong.engine.errors import RequestError
+from prong.engine.errors import FieldError, RequestError
 from prong.engine.text.chat_repairs import Message
+from prong.jobs.unknown_fields import ignore_unknown
 
 Item = dict[str, Any]
 
@@ -103,6 +104,14 @@ def function_tool(tool: Item, schema_key: str, place: str) -> Item:
         "strict": tool.get("strict") or None,
     }
     return {"type": "function", "function": given(function)}
+
+
+def known_members(members: Item | None, place: str, *known: str) -> Item:
+    """An object's members, screened as a body's fields are. Raises RequestError."""
+    try:
+        return ignore_unknown(members or {}, frozenset(known))
+    except FieldError as error:
+        raise FieldError(f"{place}.{error.field}", error.problem) from None
 
 
 def given(members: Item) -> Item:

@@ -13,6 +13,7 @@ from prong.openai.conversation import (
     chat_content,
     function_tool,
     given,
+    known_members,
     objects_in,
     parts_in,
     role_of,
@@ -73,14 +74,16 @@ class ResponseFields(RespelledChat):
     def chat_body(self) -> dict[str, Any]:
         if _LOGPROBS in (self.include or ()):
             raise RequestError("include", f"{_LOGPROBS} is not supported; {USE_CHAT}")
+        reasoning = known_members(self.reasoning, "reasoning", "effort", "summary")
+        text = known_members(self.text, "text", "format")
         return {
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
             "tools": [_tool(*each) for each in objects_in(self.tools, "tools")] or None,
             "tool_choice": _tool_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": (self.reasoning or {}).get("effort"),
-            "response_format": _response_format((self.text or {}).get("format")),
+            "reasoning_effort": reasoning.get("effort"),
+            "response_format": _response_format(text.get("format")),
         }
 
     def _messages(self) -> list[Item]:

@@ -183,6 +183,7 @@ def test_a_refusal_has_anthropics_form(messages, stream):
         (asking({"type": "tool_use"}), "cannot be in a message of the user"),
         (asking({"type": "text", "text": "a " * 3000}), "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "web_search_20250305"),
+        ({"output_config": {"fromat": {}}}, "output_config.fromat: unknown field; the nearest"),
         ({"container": "c"}, "container: is not supported"),
         ({"stop_sequences": [5]}, "stop_sequences: should be a string"),
     ]:

@@ -168,6 +168,8 @@ def test_a_refusal_names_its_field(client, stream):
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort", "'low'"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "required"),
+        ({"text": {"fromat": {"type": "json_object"}}}, "text.fromat", "known one is format"),
+        ({"reasoning": {"efort": "low"}}, "reasoning.efort", "known one is effort"),
         ({"extra_body": {"n": 2}}, "n", "not supported"),
         ({"extra_body": {"instruction": "a"}}, "instruction", "instructions"),
         ({"input": []}, "input", "required"),
