@@ -20,6 +20,9 @@ _LIKELY_TYPO = 0.85
 # A shorter name is a letter away from too many others.
 _SHORTEST_TYPO = 6
 _OTHERS_PREFIXES = ("RUNPOD_", "NVIDIA_", "NV_", "CUDA_", "SSL_")
+# Those of vLLM's options that begin so take no value, though some write one.
+_SWITCH_PREFIXES = ("ENABLE_", "DISABLE_", "TRUST_")
+_SWITCH_VALUES = ("true", "false", "1", "0")
 _MEANT = {"MODEL": "MODEL_NAME", "MODEL_ID": "MODEL_NAME", "HUGGINGFACE_TOKEN": "HF_TOKEN"}
 
 
@@ -103,6 +106,8 @@ def _name_unused(unused: Mapping[str, Given], known: Collection[str]) -> None:
         if each.source == _COMMAND and not is_vllms:
             hint = f"; did you mean {_option(meant)}?" if meant else ""
             raise StartupError(f"{_option(name)}: is not an option{hint}")
+        if each.source in (_COMMAND, EXTRA_ARGS) and name in IGNORED:
+            _check_switch(name, each)
         if meant:
             logger.warning(
                 "%s%s is not a setting, and has no effect. Did you mean %s?",
@@ -114,6 +119,14 @@ def _name_unused(unused: Mapping[str, Given], known: Collection[str]) -> None:
             ignored.append(name)
     if ignored:
         logger.info("These worker-vllm settings have no effect here: %s", ", ".join(ignored))
+
+
+def _check_switch(name: str, given: Given) -> None:
+    """The words after an ignored switch, such as a model's name, must not be ignored with it."""
+    if name.startswith(_SWITCH_PREFIXES) and str(given.value).lower() not in _SWITCH_VALUES:
+        raise StartupError(
+            f"{_option(name)}: takes no value{given.where}; a model goes before the options"
+        )
 
 
 def _meant(name: str, known: Collection[str]) -> str | None:

@@ -210,3 +210,10 @@ def test_only_a_file_brings_in_yaml():
     code = "import sys; from prong.config.settings import *; Settings.read(); print(*sys.modules)"
     imported = python("-c", code, VLLM_EXTRA_ARGS="--dtype half").split()
     assert not {"yaml", "prong.chat_formats"} & {*imported}
+
+
+def test_a_model_after_an_ignored_switch_is_not_dropped():
+    with pytest.raises(StartupError, match="--trust-remote-code: takes no value"):
+        Settings.read(["--trust-remote-code", "Org/Mine"])
+    words = ["--trust-remote-code", "--enable-chunked-prefill=False", "--model", "Org/Mine"]
+    assert Settings.read(words).model == "Org/Mine"
