@@ -31,12 +31,17 @@ def run_server(settings: Settings, *, on_platform: bool) -> None:
     """Serves until stopped. `on_platform`: behind RunPod's load balancer, which checks keys."""
     if not on_platform:
         require_key(settings)
+    elif _is_open_unasked(settings):
+        logger.warning(
+            "Serving with no API_KEY, since RUNPOD_ENDPOINT_ID says that RunPod's load balancer "
+            "checks keys. If this is a pod, anyone who reaches it can use the model: set API_KEY"
+        )
     asyncio.run(_serve(settings, on_platform))
 
 
 def require_key(settings: Settings) -> None:
     """Raises StartupError if other machines could use the server, and nobody has asked for that."""
-    if not (settings.api_key or settings.allow_no_api_key or _is_loopback(settings.host)):
+    if _is_open_unasked(settings):
         raise StartupError(
             f"API_KEY: is required, since others can reach HOST={settings.host}; "
             "set it, or set ALLOW_NO_API_KEY=true to let anyone use the model"
@@ -46,6 +51,10 @@ def require_key(settings: Settings) -> None:
 def choose_port(settings: Settings, on_platform: bool) -> int:
     usual = _LOAD_BALANCER_PORT if on_platform else _USUAL_PORT
     return usual if settings.port is None else settings.port
+
+
+def _is_open_unasked(settings: Settings) -> bool:
+    return not (settings.api_key or settings.allow_no_api_key or _is_loopback(settings.host))
 
 
 def _is_loopback(host: str) -> bool:

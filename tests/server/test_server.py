@@ -216,7 +216,9 @@ def test_stalled_uploads_keep_nobody_out_and_get_a_408(small):
         ({"HOST": "::1"}, False, True),
     ],
 )
-def test_a_server_that_others_can_reach_needs_a_key(monkeypatch, settings, on_platform, is_allowed):
+def test_a_server_that_others_can_reach_needs_a_key(
+    monkeypatch, caplog, settings, on_platform, is_allowed
+):
     async def record(*_):
         served.append(True)
 
@@ -225,6 +227,7 @@ def test_a_server_that_others_can_reach_needs_a_key(monkeypatch, settings, on_pl
     with nullcontext() if is_allowed else pytest.raises(StartupError, match=r"^API_KEY: is req"):
         serve.run_server(Settings(**({"API_KEY": ""} | settings)), on_platform=on_platform)
     assert bool(served) == is_allowed
+    assert ("Serving with no API_KEY" in caplog.text) == on_platform
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
