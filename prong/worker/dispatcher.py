@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 from prong.engine.errors import EngineStoppedError
 from prong.handler import Handler
 from prong.service.job_log import JobLog, WriteLine
+from prong.service.watchdog import exit_now
+from prong.serving import OutputFormat
 from prong.worker.delivery import Delivery
 from prong.worker.intake import Intake
 from prong.worker.queue_client import QueueClient, describe_failure, failure_status
@@ -56,10 +58,12 @@ class Dispatcher:
         intake: Intake,
         heartbeat: Heartbeat,
         log_job: WriteLine,
+        output_format: OutputFormat,
     ) -> None:
         """`log_job` writes a line under a job's id, by which RunPod's console finds it."""
         self._client, self._handler, self._intake = client, handler, intake
         self._heartbeat, self._log_job = heartbeat, log_job
+        self._output_format = output_format
         self._jobs: dict[str, _Running] = {}
         self._job_ended = asyncio.Event()
         # While a poll's reply is being read, the stops that have overtaken it; otherwise None.
@@ -68,7 +72,7 @@ class Dispatcher:
 
     async def run(self, find_fault: Callable[[], str | None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+            asyncio.get_running_loop().add_signal_handler(number, self._drain, number)
         taking = asyncio.create_task(self._take_jobs(find_fault))
         stopping = asyncio.create_task(self._take_stops())
         while not (fault := find_fault()) and (self._jobs or self._may_get_jobs(taking)):
@@ -78,8 +82,13 @@ class Dispatcher:
             await self._fail_jobs(fault)
         stopping.cancel()
 
-    def _drain(self) -> None:
-        self._signalled_at = min(self._signalled_at, time.monotonic())
+    def _drain(self, number: int) -> None:
+        if self._signalled_at == math.inf:
+            self._signalled_at = time.monotonic()
+            hint = "; Ctrl-C again stops at once" * (number == signal.SIGINT)
+            logger.info("Stopping once the running jobs and the open poll have finished%s", hint)
+        elif number == signal.SIGINT:
+            exit_now(128 + number)
 
     def _may_get_jobs(self, taking: asyncio.Task[None]) -> bool:
         is_reading = self._early_stops is not None
@@ -134,7 +143,7 @@ class Dispatcher:
             if not (earlier.delivery.has_failed or earlier.task.cancelling()):
                 return  # Running it again would repeat its stream.
             earlier.task.cancel()
-        delivery = Delivery(self._client, job, JobLog(job.id, self._log_job))
+        delivery = Delivery(self._client, job, JobLog(job.id, self._log_job), self._output_format)
         task = asyncio.create_task(delivery.run(self._handler))
         task.add_done_callback(partial(self._forget, job.id))
         self._jobs[job.id] = _Running(delivery, task)

@@ -246,6 +246,14 @@ def test_an_openai_stream_that_loses_a_chunk_gets_an_error_event_and_no_end(work
     assert job.chunks[1:] == [f"data: {error}\n\n"]
 
 
+def test_so_does_a_job_that_output_format_makes_an_openai_stream():
+    with scripted_worker(OUTPUT_FORMAT="openai") as worker:
+        [job] = submit_with_fates(worker, STREAM, "job-stream", [loopback.REFUSED])
+        error = worker.result(job)["error"]
+        assert job.chunks[1:] == [f"data: {error}\n\n"]
+        assert json.loads(error)["error"]["type"] == "server_error"
+
+
 def test_a_job_that_python_cannot_read_fails_alone(worker):
     deep = b"[" * 20_000 + b"]" * 20_000
     unreadable = [
@@ -339,6 +347,19 @@ def test_sigterm_ends_an_idle_worker_but_not_before_a_reply_that_has_begun(is_re
         queue.body_may_leave.set()
         assert worker.exit_status() == 0
         assert all(job.results == [{"output": job.chunks}] for job in jobs)
+
+
+def test_a_second_ctrl_c_ends_a_worker_that_waits_for_its_poll():
+    patient = {"worker.dispatcher._LAST_REPLY_S": 600}
+    with (
+        loopback.LoopbackQueue(hold_s=600) as queue,
+        scripted_worker(queue=queue, constants=patient) as worker,
+    ):
+        worker.wait(lambda: queue.polls)
+        worker.process.send_signal(signal.SIGINT)
+        worker.wait(lambda: "Ctrl-C again stops at once" in worker.log())
+        worker.process.send_signal(signal.SIGINT)
+        assert worker.exit_status() == 130
 
 
 def test_sigterm_while_loading_ends_the_worker(tmp_path):
