@@ -28,13 +28,15 @@ def tile_rows(head_dim: int, height: Height = "usual") -> int:
     return 64 if head_dim <= 256 else 32
 
 
-def heights_for(queries: Tensor) -> list[Height]:
-    """Those that attention may use, for a tensor of its dtype on its device."""
+def heights_for(queries: Tensor, keys: Tensor) -> list[Height]:
+    """Those that attention may use, with tensors of these dtypes on their device."""
     if queries.is_cpu or queries.itemsize == 4:
         return ["usual"]
+    # On Hopper only the short tile takes the warp-wide instruction, which orders bytes otherwise.
+    short_differs = keys.itemsize == 1 and card().capability // 10 == 9
     wanted: dict[Height, bool] = {
         "usual": True,
-        "short": tuning().short_queries,
+        "short": tuning().short_queries and not short_differs,
         "tall": tuning().tall_queries,
     }
     return [height for height, is_wanted in wanted.items() if is_wanted]

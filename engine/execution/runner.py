@@ -45,7 +45,7 @@ class PlanUploader:
 
     @property
     def heights(self) -> list[Height]:
-        return heights_for(self._hidden)
+        return heights_for(self._hidden, self._cache.keys_and_values)
 
     @cached_property
     def _tables(self) -> StepTables:

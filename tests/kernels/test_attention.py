@@ -128,7 +128,7 @@ def test_every_height_of_tile_gives_the_same_bits(gpu, dtype, head_dim, window, 
     spans = {"tall": [(*span[:3], 0) for span in MIXED]}
     usual, *others = (
         scene.run(spans.get(each, MIXED), window, segment=256, height=each)
-        for each in heights_for(scene.qkv)
+        for each in heights_for(scene.qkv, scene.cache)
     )
     assert usual.isfinite().all() and all(torch.equal(each, usual) for each in others)
 

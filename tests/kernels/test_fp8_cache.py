@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from prong.kernels.attention import Partials, attend
+from prong.kernels.attention_tiles import heights_for, tile_rows
 from prong.kernels.rotary import rotate_and_cache
 from prong.kernels.tables import pack
 from tests.kernels.test_attention import SEGMENT, _stamps, plan
@@ -35,6 +36,12 @@ def test_attention_sees_each_head_rounded_to_four_bits_of_its_own_size(device, d
     partials = Partials(*(scales.new_empty(1, heads, width) for width in (head_dim, 2)))
     found, expected = qkv.new_empty(2, count, heads, head_dim)
     attend(found, qkv, *cache, slots, table, partials, 0, SEGMENT, scales)
+    for height in heights_for(qkv, cache):
+        rows = tile_rows(head_dim, height)
+        _, items = plan([(0, 0, count, 0)], heads // kv_heads, 1, rows=rows)
+        cut = torch.from_numpy(pack(tokens, items, [], next(_stamps))).to(device)
+        attend(expected, qkv, *cache, slots, cut, partials, 0, SEGMENT, scales, height=height)
+        assert torch.equal(expected, found), height
     attend(expected, qkv, *held.to(dtype), slots, table, partials, 0, SEGMENT)
     # A GPU may add a tile's keys in another order when they come from bytes.
     tolerance = 0 if device.type == "cpu" else 0.02 * expected.abs().max().item()
