@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError
@@ -45,6 +46,8 @@ def run_check(config: EngineConfig) -> int:
 
 def difference(found: list[ChoiceDelta], expected: list[ChoiceDelta], tolerance: float) -> float:
     """The widest gap between two answers' logprobs: infinite if their tokens part without a tie."""
+    # How much of the prompt was cached is no part of the answer.
+    found, expected = ([replace(d, cached_tokens=0) for d in each] for each in (found, expected))
     if found == expected:
         return 0.0
     if len(found) != len(expected):

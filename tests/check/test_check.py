@@ -67,6 +67,7 @@ def test_a_gpu_is_allowed_no_last_bit_and_no_tie():
     one = answer(1, -1.0)
     assert difference(answer(1, -1.0), one, 0) == 0
     assert difference(answer(1, math.nextafter(-1, 0)), one, 0) > 0
+    assert difference([replace(one[0], cached_tokens=16)], one, 0) == 0
     assert difference([replace(one[0], text="a")], one, 0) > 0
     assert difference(answer(2, -1.0), one, 0) == math.inf
     assert difference(answer(2, -1.00001), one, 1e-4) < 1e-4
