@@ -9,13 +9,13 @@ from prong.config.settings import Settings
 from prong.engine.checkpoint.hub import fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.loading import read_model
+from prong.engine.model_parts import find_parts
 from prong.engine.text.tokenizer import Tokenizer
 
 
 def download(config: EngineConfig) -> None:
     # A model that the worker would refuse fails the build, before its weights download.
-    model, _ = read_model(config)
+    model = find_parts(config).model
     Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
     files = fetch_weights(config)
     gigabytes = sum(file.stat().st_size for file in files) / 1e9

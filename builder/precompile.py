@@ -27,7 +27,7 @@ from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, p
 from prong.config.settings import Settings
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.loading import read_model
+from prong.engine.model_parts import find_parts
 from prong.engine.models.config.description import ModelDescription
 from prong.kernels.cards import SHARED_MEMORY
 
@@ -39,7 +39,7 @@ def wanted_models(names: list[str]) -> Wanted:
         return [(model, EngineConfig("")) for model in common_models()]
     settings = Settings.read().engine_config(on_platform=False)
     configs = [replace(settings, model=name) for name in names]
-    return [(read_model(config)[0], config) for config in configs]
+    return [(find_parts(config).model, config) for config in configs]
 
 
 def _build_launchers() -> None:

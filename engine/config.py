@@ -41,5 +41,20 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     speculation: bool = True
+    # vLLM's object: `method`, `model`, `revision` and `num_speculative_tokens`.
+    speculative_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # Each LoRA adapter's folder or Hub id, by the name that a job gives as its `model`.
+    lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # How many of them the device holds at once.
+    max_loras: int = 8
+    # Leaves a vision tower out.
+    language_model_only: bool = False
+    # Its "image" is the most images in a chat.
+    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict, hash=False)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # If any are given, images are fetched only from these hosts.
+    allowed_media_domains: tuple[str, ...] = ()
+    # Lets an image's URL lead to an address that is not public.
+    allow_private_media: bool = False
     # "module:Class" for each class that a job may name in `logits_processors`.
     logits_processors: tuple[str, ...] = ()

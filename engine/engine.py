@@ -24,6 +24,7 @@ from .scheduling.kv_cache_manager import KVCacheManager
 from .scheduling.pages import PagePool
 from .scheduling.recurrent_states import RecurrentStateCache
 from .scheduling.scheduler import Scheduler
+from .scheduling.sequence_group import Prompt
 from .scheduling.sliding_window import SlidingWindowCache
 from .search.call import RunningCall
 from .search.generation import Generation
@@ -59,19 +60,19 @@ def assemble(
     overlaps: bool = True,
 ) -> tuple[Preparer, Stepper]:
     """An engine's two halves, with no thread."""
-    model, tokenizer, runner, processors = loaded
-    size = runner.capacity
+    model, tokenizer, runner, processors, _ = loaded
+    size, adapters = runner.capacity, runner.adapter_slots
     manager = manage_cache(size, prefix_caching)
-    scheduler = Scheduler[Generation](manager, size.prefill_tokens, draft_tokens)
+    scheduler = Scheduler[Generation](manager, size.prefill_tokens, draft_tokens, adapters)
     stepper = Stepper(scheduler, runner, turn_s, overlaps)
-    return Preparer(model, tokenizer, size, processors, manager.longest_beams), stepper
+    return Preparer(model, tokenizer, size, processors, manager.longest_beams, adapters), stepper
 
 
 class Engine:
     """A loaded model and the thread that steps it. Its methods are safe to call from any thread."""
 
     def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
-        self.tokenizer = loaded.tokenizer
+        self.config, self.tokenizer, self.vision = config, loaded.tokenizer, loaded.vision
         self.max_model_len = loaded.runner.capacity.context
         self.device_type = loaded.runner.device.type
         # Why the engine's thread died, if it has.
@@ -91,7 +92,7 @@ class Engine:
         self._thread.start()
 
     def prepare(
-        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick = go_on
+        self, prompts: Iterable[list[int] | Prompt], params: SamplingParams, tick: Tick = go_on
     ) -> list[PreparedRequest]:
         """A call's requests, one for each prompt. Raises RequestError, and can take seconds."""
         return self._preparer.prepare(prompts, params, tick)
@@ -138,6 +139,8 @@ class Engine:
         """Fails the jobs that are still running, and frees the model's memory."""
         self._inbox.put(None)
         self._thread.join()
+        if self.vision:
+            self.vision.close()
         self.tokenizer.close()
         self._preparer.close()
         self._stepper.release_runner()

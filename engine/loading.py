@@ -19,8 +19,8 @@ from .checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weig
 from .checkpoint.read_ahead import ReadAhead, spare_memory
 from .config import EngineConfig
 from .device.head_start import load_torch_libraries, start_cuda
-from .errors import UnknownFamilyError
-from .models.config.description import ModelDescription, read_description
+from .model_parts import find_parts
+from .models.config.description import ModelDescription
 from .text.tokenizer import Tokenizer, link_backend, start_transformers
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .execution.runner import Runner
     from .fallback.model import FallbackModel
     from .sampling.processors import Processors
+    from .vision.encoder import Vision
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +41,7 @@ class Loaded(NamedTuple):
     tokenizer: Tokenizer
     runner: Runner
     processors: Processors
-
-
-def read_model(config: EngineConfig) -> tuple[ModelDescription, FallbackModel | None]:
-    """Describes the model without its weights. The second result is for the fallback's models."""
-    folder = fetch_metadata(config)
-    try:
-        return read_description(folder, config), None
-    except UnknownFamilyError:
-        pass
-    from .fallback.model import inspect_model
-
-    found = inspect_model(folder, config)
-    return found.description, found
+    vision: Vision | None = None
 
 
 class Loading:
@@ -63,12 +52,13 @@ class Loading:
     """
 
     def __init__(self, config: EngineConfig, meanwhile: Callable[[], object] = tuple) -> None:
-        self._config, self._meanwhile = config, meanwhile
+        self._meanwhile = meanwhile
         self._began = time.perf_counter()
         self._seconds: dict[str, float] = {}
         with self.phase("config"):
-            self._model, self._fallback = read_model(config)
-            files = weights_on_disk(config)
+            self._parts = parts = find_parts(config)
+            self._config, self._model = parts.config, parts.model
+            files = weights_on_disk(parts.config)
         self._transformers = start_transformers()
         self._read_ahead = ReadAhead(files, spare_memory())
         self._pool = ThreadPoolExecutor(4, "prong-loading")
@@ -107,20 +97,25 @@ class Loading:
         from .execution.budget import choose_dtype
         from .execution.runner import warm_up
         from .sampling.processors import Processors
+        from .vision.encoder import Vision
 
         processors = Processors(self._config.logits_processors)
         with self.phase("device"):
             device = choose_device(self._config)
             dtype = choose_dtype(self._config, self._model, device)
         with gpu_faults_end_the_start(device):
-            if self._fallback:
-                runner = self._load_fallback(self._fallback, device, dtype)
+            if self._parts.fallback:
+                runner = self._load_fallback(self._parts.fallback, device, dtype)
             else:
                 runner = self._load_runner(device, dtype)
             if device.type == "cuda":
                 with self.phase("warm-up"):
                     warm_up(runner)
-        loaded = Loaded(self._model, self._tokenizer.result(), runner, processors)
+        tokenizer, vision = self._tokenizer.result(), None
+        if found := self._parts.vision:
+            vision = Vision(
+                found, self._config, self._model, tokenizer, dtype, device, runner.capacity
+            )
         log.info(
             "%s is ready on %s in %s after %.2f s (%s): context %d tokens, room for %s",
             self._config.model, runner.device.type, str(dtype).removeprefix("torch."),
@@ -128,7 +123,7 @@ class Loading:
             ", ".join(f"{phase} {took:.2f}" for phase, took in self._seconds.copy().items()),
             runner.capacity.context, runner.capacity.describe_room(),
         )  # fmt: skip
-        return loaded
+        return Loaded(self._model, tokenizer, runner, processors, vision)
 
     def _read_tokenizer(self, may_parse: threading.Event) -> Tokenizer:
         config = self._config
@@ -146,6 +141,7 @@ class Loading:
     def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
         from prong.kernels.compile_cache import use_checked_cache
 
+        from .adapters.bank import merge_adapter, open_bank
         from .checkpoint.tensors import copy_tensors
         from .device.graphs import capture_cuda_graph
         from .execution.budget import usable_bytes
@@ -154,9 +150,10 @@ class Loading:
         from .models.network import Network
 
         config, model, on_cpu = self._config, self._model, device.type == "cpu"
+        adapters = self._parts.adapters
         with self.phase("plan"):
             # A model that cannot fit is refused before its weights download.
-            plan = partial(plan_memory, config, model, dtype, on_cpu, usable_bytes(config, device))
+            plan = partial(plan_memory, self._parts, dtype, on_cpu, usable_bytes(config, device))
             capacity = plan().capacity
         if self._tokenizer.done():
             self._tokenizer.result()  # And so is one whose tokenizer has failed.
@@ -165,19 +162,22 @@ class Loading:
         with self.phase("locate"):
             network = Network(model, dtype, device)
             copies = network.locate(files)
-            if model.tied_embeddings and network.head is not network.embedding:
-                capacity = plan(head_bytes=network.head.nbytes).capacity
+            if network.unplanned_bytes:
+                capacity = plan(head_bytes=network.unplanned_bytes).capacity
         self._read_ahead.stop()
         reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
         self._pool.submit(self._meanwhile)
         with self.phase("cache"):
             capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
-            runner = DecoderRunner(network, capacity, capture)
+            bank = open_bank(adapters, network, capacity.tokens) if adapters else None
+            runner = DecoderRunner(network, capacity, capture, bank, bool(self._parts.vision))
         if not on_cpu:
             with self.phase("kernels"):
                 use_checked_cache()
                 runner.load_kernels()
         reading.result()
+        if adapters:
+            merge_adapter(adapters, network)
         return runner
 
     def _load_fallback(
@@ -199,7 +199,7 @@ class Loading:
         )  # fmt: skip
         with self.phase("plan"):
             usable = usable_bytes(config, device)
-            capacity = plan_memory(config, model, dtype, on_cpu, usable, fallback).capacity
+            capacity = plan_memory(self._parts, dtype, on_cpu, usable).capacity
         with self.phase("download"):
             fetch_weights(config)
         self._read_ahead.stop()

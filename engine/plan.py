@@ -44,6 +44,39 @@ class StateSlots(NamedTuple):
     target: int
     checkpoint_after: int = 0
     checkpoint: int = 0
+    # So many last tokens may be wrong, and are left out of the target.
+    guessed: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlacedImage:
+    """An image in a prompt, from its first token with a feature to its last."""
+
+    start: int
+    stop: int
+    # Of all that decides its features.
+    digest: bytes
+    # Its tokens attend to one another both ways, so a step computes all that remain of them.
+    is_bidirectional: bool
+    # What the text after it adds to an index, to find its position. Earlier images count too.
+    rope_offset: int
+    # For the device's side alone.
+    features: Any
+
+
+class ImageSpan(NamedTuple):
+    """Some positions of a prompt that has images, and the index in the step of the first."""
+
+    first_token: int
+    positions: range
+    images: tuple[PlacedImage, ...]
+
+
+class AdapterRun(NamedTuple):
+    """Consecutive tokens of a step, and the slot of their LoRA adapter."""
+
+    tokens: range
+    slot: int
 
 
 @dataclass(slots=True)
@@ -60,6 +93,9 @@ class ForwardPlan:
     window_pages: list[int] = field(default_factory=list)
     # For recurrent layers, one for each span.
     state_slots: list[StateSlots] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
+    # In order. The tokens between them have no adapter.
+    adapters: list[AdapterRun] = field(default_factory=list)
 
     def add_span(
         self,

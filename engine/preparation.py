@@ -25,6 +25,7 @@ from .request import (
     go_on,
 )
 from .sampling.processors import Processors
+from .scheduling.adapter_slots import Adapter, AdapterSlots
 from .scheduling.pages import salted
 from .scheduling.sequence_group import Prompt
 from .search.prepared_request import HostCost, PreparedRequest
@@ -51,7 +52,9 @@ class Preparer:
         capacity: Capacity,
         processors: Processors,
         longest_beams: Callable[[int, int], int],
+        adapters: AdapterSlots | None,
     ) -> None:
+        self._adapters = adapters
         self._model, self._tokenizer, self._capacity = model, tokenizer, capacity
         self._processors, self._longest_beams = processors, longest_beams
         self._eos_ids = frozenset(
@@ -69,10 +72,11 @@ class Preparer:
             self._checkers.close()
 
     def prepare(
-        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick = go_on
+        self, prompts: Iterable[list[int] | Prompt], params: SamplingParams, tick: Tick = go_on
     ) -> list[PreparedRequest]:
         """A request for each prompt. What they share is made once."""
         width = params.best_of or params.n
+        adapter = self._adapter(params.adapter)
         fitted = self._fit_prompts(prompts, params, tick)
         self._check(params, width)
         check = self._answer_check(params)
@@ -95,22 +99,25 @@ class Preparer:
         )
         sampler_config, host_cost = self._sampler_config(params), _host_cost(params, token_filter)
         salt = b"" if params.cache_salt is None else salted(b"", params.cache_salt.encode())
+        if adapter:
+            salt = salted(salted(b"adapter", salt), adapter.salt)
+        short_context = self._model.full_heads.rope.short_context
         requests = []
         for position, (prompt, max_tokens) in enumerate(zip(fitted, lengths, strict=True)):
             tick()
-            text = blank_text.after(prompt, afresh=constraint is not None)
+            text = blank_text.after(prompt.token_ids, afresh=constraint is not None)
             if params.use_beam_search:
                 # The first call indexes the vocabulary, which must not hold up a step.
                 text.stopping_tokens()
             request = PreparedRequest(
-                prompt=Prompt(prompt, salt, self._model.full_heads.rope.short_context),
+                prompt=Prompt(prompt.token_ids, salt, short_context, prompt.images, adapter),
                 first_index=position * params.n,
                 params=params,
                 seed=secrets.randbelow(2**53) if params.seed is None else params.seed,
                 max_tokens=max_tokens,
                 width=width,
                 sampler_config=sampler_config(len(prompt)),
-                filter=token_filter.for_prompt(prompt),
+                filter=token_filter.for_prompt(prompt.token_ids),
                 detokenizer=text,
                 constraint=constraint,
                 phrases=phrases,
@@ -120,6 +127,11 @@ class Preparer:
             )
             requests.append(request)
         return requests
+
+    def _adapter(self, name: str | None) -> Adapter | None:
+        if self._adapters is None and name is not None:
+            raise RequestError("model", "this worker has no LoRA adapters")
+        return self._adapters.find(name) if self._adapters else None
 
     def _max_tokens(
         self, prompt_length: int, params: SamplingParams, width: int, constraint: Constraint | None
@@ -159,8 +171,8 @@ class Preparer:
         return AnswerCheck(params.structure, self._checkers, endings)
 
     def _fit_prompts(
-        self, prompts: Iterable[list[int]], params: SamplingParams, tick: Tick
-    ) -> list[list[int]]:
+        self, prompts: Iterable[list[int] | Prompt], params: SamplingParams, tick: Tick
+    ) -> list[Prompt]:
         fitted, tokens = [], 0
         for prompt in prompts:
             tick()
@@ -170,12 +182,21 @@ class Preparer:
                 raise RequestError("prompt", f"{problem}; send them in several calls")
         return fitted
 
-    def _fit_prompt(self, prompt: list[int], params: SamplingParams) -> list[int]:
-        prompt = fitted_ids([prompt], params, self._capacity.context, "prompt")
-        if not prompt:
-            raise RequestError("prompt", "it has no tokens; at least one is needed")
-        self._check_ids("prompt", prompt)
-        return prompt
+    def _fit_prompt(self, given: list[int] | Prompt, params: SamplingParams) -> Prompt:
+        prompt = Prompt(given) if isinstance(given, list) else given
+        field = "messages" if prompt.images else "prompt"
+        ids = fitted_ids([prompt.token_ids], params, self._capacity.context, field)
+        if not ids:
+            raise RequestError(field, "it has no tokens; at least one is needed")
+        self._check_ids(field, ids)
+        if prompt.images and len(ids) < len(prompt):
+            raise RequestError("truncate_prompt_tokens", "cannot shorten a chat that has images")
+        for image in prompt.images:
+            size, most = image.stop - image.start, self._capacity.longest_chunk
+            if image.is_bidirectional and size > most:
+                problem = f"an image has {size} tokens, and this worker computes {most} at once"
+                raise RequestError(field, problem)
+        return Prompt(ids, images=prompt.images)
 
     def _check(self, params: SamplingParams, width: int) -> None:
         """Refuses what would otherwise reach past the end of a buffer."""

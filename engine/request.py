@@ -25,6 +25,17 @@ def go_on() -> None:
     """The tick of a preparation that nothing ends."""
 
 
+class Picture(NamedTuple):
+    """An image that a caller sent, whose size has been checked. `decode` gives it upright, as a
+    PIL image in RGB, or raises RequestError."""
+
+    # Of its file.
+    digest: bytes
+    decode: Callable[[], Any]
+    # Where the caller put it.
+    field: str
+
+
 class SentSchema(NamedTuple):
     """A schema's JSON text, and where the caller put it."""
 
@@ -135,6 +146,8 @@ class SamplingParams:
     force_words: tuple[tuple[str, ...], ...] = ()
     # Jobs find each other's prefixes in the cache only if this is equal.
     cache_salt: str | None = None
+    # The name of one of the operator's LoRA adapters.
+    adapter: str | None = None
 
 
 class OutputLimit(NamedTuple):

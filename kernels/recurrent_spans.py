@@ -17,9 +17,10 @@ from .tables import PIECE, SPAN, TOKEN, Records, extra_at, offsets, token_record
 # The convolution takes a span this many tokens at a time.
 PIECE_TOKENS = 16
 
-FIRST_TOKEN, TOKENS, ROW, POSITION, INHERITS, SOURCE, TARGET, CHECKPOINT_AFTER, CHECKPOINT = (
-    offsets(SPAN, *SPAN.names or ())
-)
+(
+    FIRST_TOKEN, TOKENS, ROW, POSITION, INHERITS, SOURCE, TARGET, CHECKPOINT_AFTER, CHECKPOINT,
+    GUESSED,
+) = offsets(SPAN, *SPAN.names or ())  # fmt: skip
 OF_SPAN, OFFSET = offsets(PIECE, "span", "offset")
 SPAN_WORDS, PIECE_WORDS = tl.constexpr(words(SPAN)), tl.constexpr(words(PIECE))
 
@@ -71,7 +72,7 @@ def read_spans(table: Tensor, side_table: Tensor) -> Iterator[Span]:
     data, slots = table.numpy(), side_table.numpy()
     at = extra_at(TOKEN, data[0])
     for record in data[at + 2 :][: data[at] * words(SPAN)].view(SPAN).tolist():
-        first, count, row, position, inherits, source, target, after, checkpoint = record
+        first, count, row, position, inherits, source, target, after, checkpoint, _ = record
         source = int(slots[row, position - 1]) if inherits else source
         stops = [(checkpoint, after), (target, count)] if after else [(target, count)]
         yield Span(slice(first, first + count), None if source < 0 else source, stops)

@@ -60,6 +60,7 @@ SPAN = _layout(
     "target",
     "checkpoint_after",  # 0: no checkpoint
     "checkpoint",
+    "guessed",  # so many last tokens may be wrong, and stay out of the target
 )
 PIECE = _layout("span", "offset")
 DRAW = _layout(

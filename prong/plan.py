@@ -4,7 +4,7 @@ import re
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.loading import read_model
+from prong.engine.model_parts import find_parts
 from prong.service.startup import import_torch
 
 _GIB = 2**30
@@ -30,7 +30,8 @@ def run_plan(config: EngineConfig, size: str) -> int:
     Raises StartupError for a model that no card could run.
     """
     total = card_bytes(size)
-    model, fallback = read_model(config)
+    found = find_parts(config)
+    model = found.model
     import_torch(whole=False)
     import torch
 
@@ -41,7 +42,7 @@ def run_plan(config: EngineConfig, size: str) -> int:
     usable = usable_on_gpu(config, total, free=total - _CONTEXT_BYTES)
     card = f"a GPU that reports {total / _GIB:.1f} GiB"
     try:
-        plan = plan_memory(config, model, dtype, False, usable, fallback)
+        plan = plan_memory(found, dtype, False, usable)
     except StartupError as error:
         print(f"{config.model} does not fit {card}: {error}.")
         return 1

@@ -21,7 +21,15 @@ logger = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-_METADATA = (_CONFIG, "generation_config.json", "quantize_config.json", "modules.json")
+_METADATA = (
+    _CONFIG,
+    "generation_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 _TOKENIZER_SETTINGS = (
     _CONFIG,
     "tokenizer_config.json",

@@ -7,7 +7,7 @@ from typing import Self
 
 from ..scheduling.pages import pages_for
 from ..scheduling.recurrent_states import LEAST_STATES
-from ..scheduling.sliding_window import least_pages, pages_for_jobs
+from ..scheduling.sliding_window import SHORT_SPAN, least_pages, pages_for_jobs
 
 _USUAL_LENGTH = 2048
 
@@ -41,6 +41,11 @@ class Capacity:
     @property
     def tokens(self) -> int:
         return self.prefill_tokens + self.rows
+
+    @property
+    def longest_chunk(self) -> int:
+        """The most tokens of one prompt that some step is sure to have room for."""
+        return min(self.prefill_tokens, SHORT_SPAN) if self.window else self.prefill_tokens
 
     @property
     def blocks(self) -> int:

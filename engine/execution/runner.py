@@ -1,23 +1,21 @@
 """The device's side of a step. A step's calls only queue work."""
 
-from functools import cached_property
-from typing import Protocol, get_args
+from typing import Protocol
 
-import numpy as np
 import torch
 
-from prong.kernels.attention_tiles import Height, heights_for
-
+from ..adapters.bank import AdapterBank
 from ..device.graphs import Capture, Graphs, bucket, buckets
-from ..device.transfer import Uploader, clear_table, to_device
-from ..models.config.description import ModelDescription
-from ..models.decoder import Decoder
+from ..device.transfer import clear_table
+from ..models.decoder import Decoder, Insert
 from ..models.network import Network
-from ..plan import EMPTY_STATE, PAGE_SIZE, DrawPlan, ForwardPlan, RowFill, SamplerConfig, StateSlots
+from ..plan import EMPTY_STATE, DrawPlan, ForwardPlan, RowFill, SamplerConfig, StateSlots
 from ..sampling.sampler import Sampler
-from .buffers import Buffers, allocate_buffers
+from ..scheduling.adapter_slots import AdapterSlots
+from .buffers import allocate_buffers
 from .capacity import Capacity
-from .step_table import StepTables, tile_sizes
+from .image_inputs import ImageInputs
+from .plan_uploader import PlanUploader
 
 
 class Runner(Protocol):
@@ -26,6 +24,7 @@ class Runner(Protocol):
     capacity: Capacity
     device: torch.device
     sampler: Sampler
+    adapter_slots: AdapterSlots | None
 
     def forward(self, plan: ForwardPlan) -> None:
         """Queues a step's forward pass, whose tokens the sampler can then draw from."""
@@ -34,59 +33,26 @@ class Runner(Protocol):
         """Clears what a step that broke off has left behind."""
 
 
-class PlanUploader:
-    """Brings forward plans to the device, into the step's table and the rows' tables of slots."""
-
-    def __init__(self, model: ModelDescription, capacity: Capacity, buffers: Buffers) -> None:
-        self._table, self._cache = buffers.table, buffers.cache
-        self._upload = Uploader(buffers.table)
-        self._capacity, self._hidden = capacity, buffers.scratch.buffers["hidden"]
-        self._tiles = {height: tile_sizes(model, height) for height in get_args(Height)}
-
-    @property
-    def heights(self) -> list[Height]:
-        return heights_for(self._hidden, self._cache.keys_and_values)
-
-    @cached_property
-    def _tables(self) -> StepTables:
-        """Made late, since asking Triton for the card must wait until its cache is set up."""
-        tiles = {height: self._tiles[height] for height in self.heights}
-        capacity = self._capacity
-        return StepTables(tiles, capacity.segment, capacity.partials, self._cache.window_stride)
-
-    def upload(self, plan: ForwardPlan) -> Height:
-        """Returns the height of the tile that the step's attention must take."""
-        for fill in plan.fills:
-            self._fill(fill)
-        if not plan.token_ids:
-            return "usual"
-        table, height = self._tables.write(plan)
-        self._upload(table)
-        return height
-
-    def _fill(self, fill: RowFill) -> None:
-        cache, device = self._cache, self._table.device
-        rows = to_device(np.array(fill.rows, np.int64), device)
-        for table, pages, stride in (
-            (cache.slot_table, fill.pages, PAGE_SIZE),
-            (cache.side_table, fill.window_pages, cache.window_stride),
-        ):
-            if table is not None and pages:
-                slots = np.add.outer(np.array(pages) * stride, np.arange(PAGE_SIZE)).ravel()
-                values = to_device(slots.astype(np.int32), device).expand(len(rows), -1)
-                table[:, : len(slots)].index_copy_(0, rows, values)
-
-
 class DecoderRunner:
     """The runner of Prong's own families. With `capture`, steps replay as CUDA graphs."""
 
-    def __init__(self, network: Network, capacity: Capacity, capture: Capture | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        capacity: Capacity,
+        capture: Capture | None,
+        adapters: AdapterBank | None = None,
+        takes_images: bool = False,
+    ) -> None:
         model, dtype = network.builder.model, network.embedding.dtype
         self.capacity, self.device = capacity, network.embedding.device
         buffers = allocate_buffers(model, capacity, dtype, self.device)
         self.decoder = Decoder(
-            network, buffers.cache, buffers.scratch, capacity.context, capacity.segment
-        )
+            network, buffers.cache, buffers.scratch, capacity.context, capacity.segment,
+            spare_angles=capacity.prefill_tokens * takes_images,
+        )  # fmt: skip
+        self._adapters, self.adapter_slots = adapters, adapters.slots if adapters else None
+        self._images = ImageInputs(self.decoder, capacity) if takes_images else None
         self._table, self._graphs = buffers.table, Graphs(capture)
         self._uploader = PlanUploader(model, capacity, buffers)
         self.sampler = Sampler(self.decoder, buffers.sampling, self._graphs)
@@ -100,16 +66,29 @@ class DecoderRunner:
         for at in range(max(len(sizes), len(heights))):
             tokens, height = sizes[at % len(sizes)], heights[at % len(heights)]
             self.decoder.forward(self._table, tokens, height, distinct.values())
+            if self._adapters:
+                self.decoder.forward(
+                    self._table, tokens, height, distinct.values(), self._adapters.upload([])
+                )
+        if self._images:
+            self._images.load_kernels()
         self.sampler.load_kernels()
 
     def forward(self, plan: ForwardPlan) -> None:
         height = self._uploader.upload(plan)
-        if plan.token_ids:
-            tokens = bucket(len(plan.token_ids), self.capacity.tokens)
-            self._graphs.run(
-                ("forward", tokens, height),
-                lambda: self.decoder.forward(self._table, tokens, height),
-            )
+        if not plan.token_ids:
+            return
+        tokens = bucket(len(plan.token_ids), self.capacity.tokens)
+        adapters = (
+            self._adapters.upload(plan.adapters) if self._adapters and plan.adapters else None
+        )
+        inserts: list[Insert] = []
+        if self._images and plan.images and self._images.upload(plan.images):
+            inserts.append(self._images)
+        self._graphs.run(
+            ("forward", tokens, height, adapters, tuple(inserts)),
+            lambda: self.decoder.forward(self._table, tokens, height, None, adapters, inserts),
+        )
 
     def abandon_step(self) -> None:
         # Tokens may be left on the experts' lists.

@@ -6,16 +6,19 @@ from torch import nn
 from ..device.graphs import Graphs
 from ..execution.buffers import allocate_buffers
 from ..execution.capacity import Capacity
-from ..execution.runner import PlanUploader
+from ..execution.plan_uploader import PlanUploader
 from ..models.config.description import ModelDescription
 from ..plan import ForwardPlan
 from ..sampling.sampler import Sampler
+from ..scheduling.adapter_slots import AdapterSlots
 from .decoder import PackedDecoder
 from .probe import AttentionLayout
 
 
 class FallbackRunner:
     """The runner of a transformers model. `description` is its stand-in."""
+
+    adapter_slots: AdapterSlots | None = None
 
     def __init__(
         self,

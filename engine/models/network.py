@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from prong.kernels.matrix import Matrix
+
 from ..checkpoint.tensors import Checkpoint, Fill, same_contents
 from .config.description import ModelDescription
 from .layers.layer import Layer
@@ -43,6 +45,16 @@ class Network:
         ]
         self.norm = body.norm("norm")
         self.head = self.embedding if model.tied_embeddings else root.tensor(_HEAD, *shape)
+
+    @property
+    def head_matrix(self) -> Matrix:
+        return Matrix(self.head)
+
+    @property
+    def unplanned_bytes(self) -> int:
+        """What `locate` has added to `weight_bytes`."""
+        is_untied = self.builder.model.tied_embeddings and self.head is not self.embedding
+        return self.head.nbytes * is_untied
 
     def locate(self, files: Sequence[Path]) -> list[Fill]:
         """The copies that fill the weights.

@@ -8,7 +8,7 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ..plan import LONGEST_DRAFT, PAGE_SIZE, STILL_ON_DEVICE, ForwardPlan
+from ..plan import LONGEST_DRAFT, PAGE_SIZE, STILL_ON_DEVICE, AdapterRun, ForwardPlan, ImageSpan
 from .kv_cache_manager import KVCacheManager
 from .pages import pages_for
 from .sequence_group import NO_DRAFT, Sequence, SequenceGroup, Stem
@@ -40,7 +40,8 @@ class BatchBuilder(Generic[G]):
         self.step: Step[G] = Step()
         self._cache_manager, self._caches = cache_manager, cache_manager.cache_groups
         self._is_paged = all(each.is_paged for each in self._caches)
-        self._budget, self._kept_back = budget, kept_back
+        self._budget = self._whole_budget = budget
+        self._kept_back = kept_back
         self._longest_draft = max(min(longest_draft, LONGEST_DRAFT), 0) if self._is_paged else 0
         self._last_stem: Stem | None = None
 
@@ -48,6 +49,15 @@ class BatchBuilder(Generic[G]):
         return self._budget if group.call.is_small else max(self._budget - self._kept_back, 0)
 
     def advance(self, group: G, sequences: list[Sequence]) -> None:
+        if group.adapter is None:
+            return self._advance(group, sequences)
+        forward = self.step.forward
+        first = len(forward.token_ids)
+        self._advance(group, sequences)
+        if tokens := range(first, len(forward.token_ids)):
+            forward.adapters.append(AdapterRun(tokens, group.adapter.slot))
+
+    def _advance(self, group: G, sequences: list[Sequence]) -> None:
         stem = group.stem
         if stem is None or not sequences:
             return
@@ -71,15 +81,29 @@ class BatchBuilder(Generic[G]):
         end = min(start + self.budget_for(group), stem.length)
         for each in self._caches:
             end = each.chunk_end(stem, end)
+        if group.images:
+            end = self._around_images(group, start, end)
         if end == start:
             return
-        self._budget -= end - start
+        self._budget = max(self._budget - (end - start), 0)
+        if group.images:
+            first = len(self.step.forward.token_ids)
+            self.step.forward.images.append(ImageSpan(first, range(start, end), group.images))
         self._cache_manager.extend_stem(group, stem, end)
         if scored := range(max(start, group.unscored.start), min(end, group.unscored.stop)):
             first = len(self.step.forward.token_ids) + scored.start - start
             self.step.scored.append((group, scored, first))
             group.unscored = group.unscored[len(scored) :]
         self._add_span(group, stem, group.running[0].row, start, stem.tokens[start:end], None)
+
+    def _around_images(self, group: G, start: int, end: int) -> int:
+        """Moves a chunk's end out of an image that must be computed whole."""
+        for image in group.images:
+            if image.is_bidirectional and image.start < end < image.stop:
+                # A budget that has shrunk may be less than an image. The buffers never are.
+                is_first = image.start <= start and self._budget == self._whole_budget
+                return image.stop if is_first else max(image.start, start)
+        return end
 
     def _catch_up(self, group: G, stem: Stem, sequence: Sequence, behind: int) -> bool:
         longest = (each.longest_catch_up for each in self._caches)

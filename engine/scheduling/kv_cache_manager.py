@@ -95,7 +95,7 @@ class KVCacheManager:
         tokens = group.common_tokens()[:-1]
         found: list[int] = []
         if self._prefix_caching:
-            extend_digests(group.digests, tokens, len(tokens) // PAGE_SIZE, group.salt)
+            extend_digests(group.digests, tokens, len(tokens) // PAGE_SIZE, group.salt, group.marks)
             # A cached position has no hidden state to score.
             unscored = group.unscored.start if group.unscored else len(tokens)
             found = self.pool.find(group.digests[: unscored // PAGE_SIZE])
@@ -170,7 +170,7 @@ class KVCacheManager:
         if self._prefix_caching and sound and whole > stem.first_own_page:
             tokens = group.prompt + sequence.output_ids
             digests = group.digests[: stem.first_own_page]
-            extend_digests(digests, tokens, whole, group.salt)
+            extend_digests(digests, tokens, whole, group.salt, group.marks)
             own = digests[stem.first_own_page :]
             self.pool.publish(sequence.pages[: len(own)], own)
             for each in self.cache_groups:

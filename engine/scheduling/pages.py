@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from ..plan import PAGE_SIZE, integers
 
@@ -19,15 +19,18 @@ def salted(salt: bytes, more: bytes) -> bytes:
     return hashlib.blake2s(more, key=salt).digest()
 
 
-def extend_digests(digests: list[bytes], tokens: list[int], pages: int, salt: bytes) -> None:
+def extend_digests(
+    digests: list[bytes], tokens: list[int], pages: int, salt: bytes, marks: Mapping[int, bytes]
+) -> None:
     """Appends prefix-cache keys to `digests` until each of `pages` pages has one.
 
-    A digest covers its page's tokens, all before them, and the salt.
+    A digest covers its page's tokens, all before them, the salt, and their pages' `marks`.
     """
     content = integers(tokens[len(digests) * PAGE_SIZE : pages * PAGE_SIZE]).tobytes()
     digest = digests[-1] if digests else salt
     for at in range(0, len(content), _PAGE_BYTES):
-        digest = hashlib.sha256(digest + content[at : at + _PAGE_BYTES]).digest()
+        page = content[at : at + _PAGE_BYTES] + marks.get(len(digests), b"")
+        digest = hashlib.sha256(digest + page).digest()
         digests.append(digest)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Generic
 
 from ..plan import PAGE_SIZE
+from .adapter_slots import AdapterSlots
 from .batch_builder import BatchBuilder, G, Step
 from .kv_cache_manager import KVCacheManager
 from .sequence_group import FEW_SEQUENCES, Sequence, SequenceGroup
@@ -23,13 +24,17 @@ class Scheduler(Generic[G]):
     """Continuous batching: admits and preempts sequence groups, and plans each `Step`."""
 
     def __init__(
-        self, cache_manager: KVCacheManager, prefill_tokens: int, draft_tokens: int
+        self,
+        cache_manager: KVCacheManager,
+        prefill_tokens: int,
+        draft_tokens: int,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """A step holds the last token of every running sequence, and `prefill_tokens` others.
         Drafts fill a step up to `draft_tokens`, the size that costs no more than one token."""
         self.cache_manager = cache_manager
         self.prefill_tokens = prefill_tokens
-        self._draft_tokens = draft_tokens
+        self._draft_tokens, self._adapters = draft_tokens, adapters
         self._numbers = itertools.count()
         # Oldest first.
         self.groups: dict[G, None] = {}
@@ -92,12 +97,23 @@ class Scheduler(Generic[G]):
                 builder.advance(group, group.running)
         # A sequence that was just preempted may have a token in flight, which it needs to resume.
         if self.preemptions == preemptions:
-            self._admit([g for g in queued if not (g.is_held or g.call.is_paused)], builder)
+            self._admit(self._able_to_start(queued), builder)
         # Between waves a stem stays only if the next wave starts now, or it could block older jobs.
         for group in queued:
             if not group.running:
                 self._drop_stem(group)
         return builder.step
+
+    def _able_to_start(self, queued: list[G]) -> list[G]:
+        """A group whose adapter is not on the device holds no other back."""
+        able = [group for group in queued if not (group.is_held or group.call.is_paused)]
+        if self._adapters is None:
+            return able
+        self._adapters.begin_step()
+        served = [g for g in able if g.adapter is None or g.stem is not None or g.adapter.ask()]
+        # Paused calls may be what holds the slots.
+        self._lacked_room |= len(served) < len(able)
+        return served
 
     def _make_way(self) -> None:
         """Takes room from paused calls when it is scarce, and from wide ones when it is owed."""
@@ -173,6 +189,8 @@ class Scheduler(Generic[G]):
         if group.stem is not None:
             self._resident.remove(group)
             self.cache_manager.release_stem(group)
+            if group.adapter:
+                group.adapter.release()
 
     def _admit(self, queued: list[G], builder: BatchBuilder[G]) -> None:
         blocked = False
@@ -204,6 +222,8 @@ class Scheduler(Generic[G]):
         admitted = self.cache_manager.admit(group, builder.step.forward.fills, more)
         if group.stem is not None and not placed:
             bisect.insort(self._resident, group, key=_first_page)
+            if group.adapter:
+                group.adapter.hold()
         # A stem advances once a step, with the first of its sequences.
         stem = group.stem
         if stem and (len(admitted) == len(group.running) or stem.computed == stem.length):

@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..plan import PAGE_SIZE, STILL_ON_DEVICE
+from ..plan import PAGE_SIZE, STILL_ON_DEVICE, PlacedImage
+from .adapter_slots import Adapter
 from .pages import salted
 
 # A call within both of these is small: it may pass a large one.
@@ -99,9 +100,20 @@ class Prompt:
     salt: bytes = b""
     # The longest sequence that takes LongRoPE's short factors, or 0.
     short_context: int = 0
+    # In order. The last token is in none.
+    images: tuple[PlacedImage, ...] = ()
+    adapter: Adapter | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def marks(self) -> dict[int, bytes]:
+        """By page, the images that start there. Token ids alone do not tell two images apart."""
+        marks: dict[int, bytes] = {}
+        for image in self.images:
+            page, place = divmod(image.start, PAGE_SIZE)
+            marks[page] = marks.get(page, b"") + bytes([place]) + image.digest
+        return marks
 
 
 class Call:
@@ -122,13 +134,16 @@ class SequenceGroup:
     # Every step reads these for every group, and past 30 attributes Python keeps a slow dict.
     __slots__ = (
         "_short_context",
+        "adapter",
         "cached_tokens",
         "call",
         "digests",
         "draw_limit",
+        "images",
         "is_held",
         "last_position",
         "lockstep",
+        "marks",
         "max_tokens",
         "number",
         "outgrown",
@@ -157,7 +172,8 @@ class SequenceGroup:
         # The host has work to do before its next draws, so it neither starts nor advances.
         self.is_held = False
         self.stem: Stem | None = None
-        self.salt = prompt.salt
+        self.salt, self.marks = prompt.salt, prompt.marks()
+        self.images, self.adapter = prompt.images, prompt.adapter
         self.digests: list[bytes] = []
         self.number = -1
         # What the prefix cache had of its prompt when it first started.
@@ -168,7 +184,7 @@ class SequenceGroup:
         # Under LongRoPE, sequences that reach this many outputs leave, and wait in `outgrown`.
         self.draw_limit = max_tokens
         self.outgrown: list[Sequence] = []
-        self.rope_offset = 0
+        self.rope_offset = prompt.images[-1].rope_offset if prompt.images else 0
         self._short_context = short_context = prompt.short_context
         if len(prompt) <= short_context:
             self.draw_limit = min(max_tokens, short_context - len(prompt) + 1)

@@ -8,7 +8,7 @@ from .sequence_group import Sequence, SequenceGroup, Stem
 
 _GONE = -1
 # What a row may compute in one step, however small the pool.
-_SHORT_SPAN = 512
+SHORT_SPAN = 512
 # A span's first page may be partly before its window, and a draft may follow it.
 _SLACK_PAGES = 2
 
@@ -19,7 +19,7 @@ def _ring_pages(window: int, span: int) -> int:
 
 
 def _least_ring(window: int, prefill_tokens: int) -> int:
-    return _ring_pages(window, min(prefill_tokens, _SHORT_SPAN))
+    return _ring_pages(window, min(prefill_tokens, SHORT_SPAN))
 
 
 def least_pages(window: int, prefill_tokens: int, context: int) -> int:

@@ -20,6 +20,8 @@ from pydantic import (
     field_validator,
 )
 
+from prong.config.lora_modules import LoraModules
+from prong.config.media_limits import MediaLimits
 from prong.config.sources import gather
 from prong.engine.config import DtypeName, EngineConfig
 from prong.engine.errors import RequestError, StartupError
@@ -34,7 +36,19 @@ logger = logging.getLogger(__name__)
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
-_QUANTIZATIONS = ("fp8", "awq", "gptq", "compressed-tensors", "fbgemm-fp8", "marlin", "mxfp4")
+_QUANTIZATIONS = (
+    "fp8",
+    "awq",
+    "gptq",
+    "compressed-tensors",
+    "fbgemm-fp8",
+    "marlin",
+    "mxfp4",
+    "modelopt",
+    "modelopt-fp4",
+    "modelopt-mixed",
+    "nvfp4",
+)
 # The rest are the option's name in capitals.
 _VARIABLES = {
     "model": "MODEL_NAME",
@@ -176,6 +190,14 @@ class EngineOptions(BaseModel):
     enable_prefix_caching: bool | None = None
     enforce_eager: bool | None = None
     speculation: bool | None = None
+    speculative_config: _Object | None = None
+    lora_modules: LoraModules | None = None
+    max_loras: _Positive | None = None
+    language_model_only: bool | None = None
+    limit_mm_per_prompt: MediaLimits | None = None
+    mm_processor_kwargs: _Object | None = None
+    allowed_media_domains: _Words = ()
+    allow_private_media: bool | None = None
     logits_processors: Annotated[
         tuple[str, ...], BeforeValidator(_comma_separated), AfterValidator(_class_paths)
     ] = ()

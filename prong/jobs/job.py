@@ -8,6 +8,7 @@ from pydantic import Field, PlainValidator, TypeAdapter
 
 from prong.engine.errors import RequestError
 from prong.engine.request import SamplingParams
+from prong.engine.scheduling.sequence_group import Prompt
 from prong.jobs.field_types import NOT_BOOL, Count, JsonObject, Text, TokenIds
 from prong.jobs.messages import Message, Messages
 from prong.jobs.sampling_fields import SamplingFields
@@ -22,7 +23,8 @@ class Chat:
     template_kwargs: dict[str, Any]
 
 
-Source = str | list[int] | Chat
+# A `Prompt` is a chat with images, once they are encoded.
+Source = str | list[int] | Chat | Prompt
 
 
 @dataclass(frozen=True)

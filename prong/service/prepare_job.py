@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from prong.engine.errors import ContextTooLongError, RequestError
 from prong.engine.request import Tick, go_on
+from prong.engine.scheduling.sequence_group import Prompt
 from prong.engine.text.truncation import fitted_ids
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
@@ -63,8 +64,8 @@ async def all_ids(engine: Engine, job: Job, text: str, field: str) -> list[int]:
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
 
-def _prompt_ids(engine: Engine, job: Job, prompt: Source, tick: Tick) -> list[int]:
-    if isinstance(prompt, list):
+def _prompt_ids(engine: Engine, job: Job, prompt: Source, tick: Tick) -> list[int] | Prompt:
+    if isinstance(prompt, list | Prompt):
         return prompt
     if isinstance(prompt, str):
         return _encode(engine, job, prompt, "prompt", tick)

@@ -16,7 +16,7 @@ from builder.precompile import wanted_models
 from prong.engine.config import EngineConfig
 from prong.engine.execution.capacity import Capacity
 from prong.engine.fallback.runner import FallbackRunner
-from prong.engine.loading import read_model
+from prong.engine.model_parts import find_parts
 from tests.builder.shapes import SHAPES
 from tests.engine.models.test_description import write_config
 
@@ -33,7 +33,8 @@ def variants(runner):
 def runner_of(fields):
     with tempfile.TemporaryDirectory() as folder:
         config = EngineConfig(str(write_config(Path(folder), **fields)))
-        model, fallback = read_model(config)
+        found = find_parts(config)
+        model, fallback = found.model, found.fallback
     if fallback is None:
         return dry_runner(model, config)
     with torch.device("meta"):

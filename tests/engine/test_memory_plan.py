@@ -13,6 +13,7 @@ from prong.engine.execution.budget import usable_on_gpu
 from prong.engine.execution.cache_layout import allocate_cache, least_pool
 from prong.engine.execution.capacity import Capacity
 from prong.engine.memory_plan import plan_memory
+from prong.engine.model_parts import ModelParts
 from prong.engine.models.config.description import read_description
 from prong.engine.models.network import needs_of
 from prong.plan import card_bytes
@@ -33,7 +34,7 @@ def plan_for(folder, name, gpu, **settings):
     config = EngineConfig("", **{key.lower(): value for key, value in settings.items()})
     model = read_description(write_card_model(folder, CONFIGS[name]), config)
     usable = usable_on_gpu(config, card_bytes(gpu), card_bytes(gpu))
-    return plan_memory(config, model, torch.bfloat16, False, usable), usable
+    return plan_memory(ModelParts(config, model), torch.bfloat16, False, usable), usable
 
 
 def most_at_once(capacity, jobs, tokens):

@@ -142,7 +142,7 @@ def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed, monkeypa
     simulate(model, seed, monkeypatch)
 
 
-def digests_that_forget_the_prefix(digests, tokens, pages, salt):
+def digests_that_forget_the_prefix(digests, tokens, pages, salt, marks):
     digests += [bytes([page]) for page in range(len(digests), pages)]
 
 

@@ -43,9 +43,11 @@ class Rig:
         turn_s=600,
         overlaps=True,
         blocks=None,
+        equip=lambda network, capacity: {},
         **sizes,
     ):
-        """The pool has room for `pages` pages and, if the model needs any, `blocks` blocks."""
+        """The pool has room for `pages` pages and, if the model needs any, `blocks` blocks.
+        `equip` gives the runner's further keywords."""
         config = EngineConfig(str(model), **(settings or {}))
         self.model = read_description(fetch_metadata(config), config)
         if model not in _tokenizers:
@@ -60,7 +62,9 @@ class Rig:
             blocks = asked.pages if least.window else 3 * asked.rows
         self.capacity = capacity = least.holding(asked.pages, blocks)
         graphed = graphs and network.embedding.is_cuda and not EAGER
-        self.runner = DecoderRunner(network, capacity, capture_cuda_graph if graphed else None)
+        self.runner = DecoderRunner(
+            network, capacity, capture_cuda_graph if graphed else None, **equip(network, capacity)
+        )
         # Nothing may depend on what a free page holds.
         cache = self.runner.decoder.cache
         for tensor in (

@@ -19,6 +19,10 @@ from ..weights.allocator import Projection
 from .memory import Buffer, Cache, Scratch
 
 
+class StepAdapters:
+    """The LoRA adapters of a step's tokens."""
+
+
 @dataclass
 class ResidualStream:
     """What a part's `forward` is given. The table holds at most `tokens` tokens."""
@@ -33,6 +37,7 @@ class ResidualStream:
     tokens: int
     # Of attention's tile.
     height: Height
+    adapters: StepAdapters | None = None
 
     def __post_init__(self) -> None:
         buffers = self.scratch.buffers

@@ -9,7 +9,7 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.loading import read_model
+from prong.engine.model_parts import find_parts
 from tests.engine.fallback.tiny_models import SIZES, save_random, start, tiny_config
 
 LONGROPE = {
@@ -23,7 +23,7 @@ LONGROPE = {
 
 def read(folder, model_type, fields, **settings):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type, **fields}))
-    return read_model(EngineConfig(str(folder), **settings))[0]
+    return find_parts(EngineConfig(str(folder), **settings)).model
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, and their place on the device."""

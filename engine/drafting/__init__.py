@@ -1,0 +1,1 @@
+"""Drafts from a smaller model, an EAGLE-3 head or an MTP head."""

@@ -1,0 +1,1 @@
+"""Images to features, by transformers' processors and vision towers."""

@@ -1,0 +1,3 @@
+"""LORA_MODULES, in each form that vLLM takes."""
+
+LoraModules = dict[str, str]

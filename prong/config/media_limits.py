@@ -1,0 +1,3 @@
+"""LIMIT_MM_PER_PROMPT, in each form that vLLM takes."""
+
+MediaLimits = dict[str, int]
