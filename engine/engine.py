@@ -60,11 +60,13 @@ def assemble(
     overlaps: bool = True,
 ) -> tuple[Preparer, Stepper]:
     """An engine's two halves, with no thread."""
-    model, tokenizer, runner, processors, _ = loaded
+    model, tokenizer, runner, processors, _, drafter = loaded
     size, adapters = runner.capacity, runner.adapter_slots
     manager = manage_cache(size, prefix_caching)
-    scheduler = Scheduler[Generation](manager, size.prefill_tokens, draft_tokens, adapters)
-    stepper = Stepper(scheduler, runner, turn_s, overlaps)
+    scheduler = Scheduler[Generation](
+        manager, size.prefill_tokens, draft_tokens, adapters, drafter.profile if drafter else None
+    )
+    stepper = Stepper(scheduler, runner, turn_s, overlaps, drafter)
     return Preparer(model, tokenizer, size, processors, manager.longest_beams, adapters), stepper
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights, weights_on_disk
@@ -26,8 +26,13 @@ from .text.tokenizer import Tokenizer, link_backend, start_transformers
 if TYPE_CHECKING:
     import torch
 
+    from .checkpoint.tensors import Fill
+    from .drafting.stage import DraftStage
+    from .drafting.weights import DraftNetwork
+    from .execution.capacity import Capacity
     from .execution.runner import Runner
     from .fallback.model import FallbackModel
+    from .models.network import Network
     from .sampling.processors import Processors
     from .vision.encoder import Vision
 
@@ -42,6 +47,7 @@ class Loaded(NamedTuple):
     runner: Runner
     processors: Processors
     vision: Vision | None = None
+    drafter: DraftStage | None = None
 
 
 class Loading:
@@ -105,9 +111,9 @@ class Loading:
             dtype = choose_dtype(self._config, self._model, device)
         with gpu_faults_end_the_start(device):
             if self._parts.fallback:
-                runner = self._load_fallback(self._parts.fallback, device, dtype)
+                runner, drafter = self._load_fallback(self._parts.fallback, device, dtype), None
             else:
-                runner = self._load_runner(device, dtype)
+                runner, drafter = self._load_runner(device, dtype)
             if device.type == "cuda":
                 with self.phase("warm-up"):
                     warm_up(runner)
@@ -123,7 +129,7 @@ class Loading:
             ", ".join(f"{phase} {took:.2f}" for phase, took in self._seconds.copy().items()),
             runner.capacity.context, runner.capacity.describe_room(),
         )  # fmt: skip
-        return Loaded(self._model, tokenizer, runner, processors, vision)
+        return Loaded(self._model, tokenizer, runner, processors, vision, drafter)
 
     def _read_tokenizer(self, may_parse: threading.Event) -> Tokenizer:
         config = self._config
@@ -138,47 +144,74 @@ class Loading:
                 template_defaults=config.default_chat_template_kwargs,
             )
 
-    def _load_runner(self, device: torch.device, dtype: torch.dtype) -> Runner:
+    def _load_runner(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Runner, DraftStage | None]:
         from prong.kernels.compile_cache import use_checked_cache
 
         from .adapters.bank import merge_adapter, open_bank
         from .checkpoint.tensors import copy_tensors
         from .device.graphs import capture_cuda_graph
-        from .execution.budget import usable_bytes
+        from .drafting.stage import DraftStage
         from .execution.runner import DecoderRunner
-        from .memory_plan import plan_memory
-        from .models.network import Network
 
-        config, model, on_cpu = self._config, self._model, device.type == "cpu"
-        adapters = self._parts.adapters
-        with self.phase("plan"):
-            # A model that cannot fit is refused before its weights download.
-            plan = partial(plan_memory, self._parts, dtype, on_cpu, usable_bytes(config, device))
-            capacity = plan().capacity
-        if self._tokenizer.done():
-            self._tokenizer.result()  # And so is one whose tokenizer has failed.
-        with self.phase("download"):
-            files = fetch_weights(config)
-        with self.phase("locate"):
-            network = Network(model, dtype, device)
-            copies = network.locate(files)
-            if network.unplanned_bytes:
-                capacity = plan(head_bytes=network.unplanned_bytes).capacity
+        network, drafter, copies, capacity = self._locate(device, dtype)
+        parts, on_cpu = self._parts, device.type == "cpu"
         self._read_ahead.stop()
         reading = self._pool.submit(self.phase("weights")(copy_tensors), copies)
         self._pool.submit(self._meanwhile)
         with self.phase("cache"):
-            capture = None if on_cpu or config.enforce_eager else capture_cuda_graph
-            bank = open_bank(adapters, network, capacity.tokens) if adapters else None
-            runner = DecoderRunner(network, capacity, capture, bank, bool(self._parts.vision))
+            capture = None if on_cpu or parts.config.enforce_eager else capture_cuda_graph
+            bank = open_bank(parts.adapters, network, capacity.tokens) if parts.adapters else None
+            runner, stage = (
+                DecoderRunner(network, capacity, capture, bank, bool(parts.vision)),
+                None,
+            )
+            if drafter and parts.drafter:
+                stage = DraftStage(drafter, runner, parts.drafter.longest_draft)
         if not on_cpu:
             with self.phase("kernels"):
                 use_checked_cache()
                 runner.load_kernels()
+                if stage:
+                    stage.load_kernels()
         reading.result()
-        if adapters:
-            merge_adapter(adapters, network)
-        return runner
+        if parts.adapters:
+            merge_adapter(parts.adapters, network)
+        return runner, stage
+
+    def _locate(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Network, DraftNetwork | None, list[Fill], Capacity]:
+        """Plans the memory, and finds the weights of the parts that it has room for."""
+        from .drafting.weights import locate_drafter
+        from .execution.budget import usable_bytes
+        from .memory_plan import plan_memory
+        from .models.network import Network
+
+        with self.phase("plan"):
+            # A model that cannot fit is refused before its weights download.
+            room = dtype, device.type == "cpu", usable_bytes(self._config, device)
+            plan = plan_memory(self._parts, *room)
+        if self._tokenizer.done():
+            self._tokenizer.result()  # And so is one whose tokenizer has failed.
+        with self.phase("download"):
+            files = fetch_weights(self._config)
+        with self.phase("locate"):
+            network, left_out = Network(self._model, dtype, device), plan.left_out
+            copies, found = network.locate(files), plan.kept.drafter
+            drafter = locate_drafter(found, network, files) if found else None
+            unplanned = network.unplanned_bytes + (drafter.unplanned_bytes if drafter else 0)
+            if unplanned or (found and not drafter):
+                found = replace(found, is_optional=False) if found and drafter else None
+                plan = plan_memory(replace(plan.kept, drafter=found), *room, unplanned)
+                left_out += plan.left_out
+        for part in left_out:
+            log.warning("There is no room for %s", part)
+        self._parts = plan.kept
+        if drafter is None:
+            return network, None, copies, plan.capacity
+        return network, drafter.network, copies + drafter.fills, plan.capacity
 
     def _load_fallback(
         self, fallback: FallbackModel, device: torch.device, dtype: torch.dtype

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .adapters.files import FoundAdapters, base_config, find_adapters
 from .checkpoint.hub import fetch_metadata
 from .config import EngineConfig
+from .drafting.files import FoundDrafter, find_drafter
 from .errors import StartupError, UnknownFamilyError
 from .models.config.description import ModelDescription, read_description
 from .vision.files import FoundVision, find_vision
@@ -26,6 +27,7 @@ class ModelParts:
     fallback: FallbackModel | None = None
     adapters: FoundAdapters | None = None
     vision: FoundVision | None = None
+    drafter: FoundDrafter | None = None
 
 
 def find_parts(asked: EngineConfig) -> ModelParts:
@@ -37,7 +39,8 @@ def find_parts(asked: EngineConfig) -> ModelParts:
     except UnknownFamilyError:
         pass
     else:
-        return ModelParts(config, model, None, adapters, find_vision(folder, config))
+        vision, drafter = find_vision(folder, config), find_drafter(folder, config, model)
+        return ModelParts(config, model, None, adapters, vision, drafter)
     from .fallback.model import inspect_model
 
     found = inspect_model(folder, config)

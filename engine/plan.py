@@ -96,6 +96,9 @@ class ForwardPlan:
     images: list[ImageSpan] = field(default_factory=list)
     # In order. The tokens between them have no adapter.
     adapters: list[AdapterRun] = field(default_factory=list)
+    # For a drafting head: the index of a token, and the tokens that follow it and the next ones.
+    # All other tokens are followed by what is drawn.
+    following: list[tuple[int, list[int]]] = field(default_factory=list)
 
     def add_span(
         self,
@@ -113,6 +116,42 @@ class ForwardPlan:
     def span_columns(self) -> NDArray[np.int32]:
         """Rows, starts, sizes, owners, shared positions and rope offsets."""
         return integers(self.spans).reshape(-1, 6).T
+
+
+class DraftLane(NamedTuple):
+    """One sequence's draft of `length` tokens. They follow its frontier: the last true token among
+    those that the step before draws, from position `base` on, as it checks its `guesses`."""
+
+    row: int
+    base: int
+    guesses: list[int]
+    length: int
+    # The token that predicts the one after `base`: in the window, and in the step before.
+    first_token: int
+    source: int
+
+
+@dataclass(slots=True)
+class DraftPlan:
+    """A drafter's work before a step: once over `catch_up`, then over `window` for each token."""
+
+    catch_up: ForwardPlan = field(default_factory=ForwardPlan)
+    window: ForwardPlan = field(default_factory=ForwardPlan)
+    lanes: list[DraftLane] = field(default_factory=list)
+
+
+class DrafterProfile(NamedTuple):
+    """What the scheduler must know of a drafter."""
+
+    # A head takes in the model's hidden states at every step. A smaller model catches up alone.
+    is_head: bool
+    # A first estimate of one pass, as a share of a step.
+    cost: float
+    longest_draft: int
+    most_lanes: int
+    most_catch_up: int
+    # Each further token costs the model much, as where it reads experts of its own.
+    tokens_are_costly: bool
 
 
 def pack_bias(bias: Mapping[int, float]) -> NDArray[np.int32] | None:

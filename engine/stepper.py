@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from .device.memory import is_out_of_memory, release_spare_memory
+from .drafting.stage import DraftStage, PendingDrafts
 from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from .execution.runner import Runner
 from .output_stream import OutputStream, Waiter, wake
@@ -16,11 +17,11 @@ from .scheduling.scheduler import Scheduler
 from .scheduling.sequence_group import Sequence
 from .search.beams import BeamSearch
 from .search.call import RunningCall
-from .search.drafts import SuffixDrafter
 from .search.generation import Generation
 from .search.host_work import await_elsewhere
 from .search.parallel_sampling import ParallelSampling
 from .search.prepared_request import HostCost, PreparedRequest
+from .search.suffix_guesser import SuffixGuesser
 from .stats import Totals
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class _InFlight:
     draws: PendingDraws | None = None
     # Whether it is read before the next step is planned.
     blocks_planning: bool = False
+    timed_length: int | None = None
 
 
 class Stepper:
@@ -52,9 +54,14 @@ class Stepper:
     """
 
     def __init__(
-        self, scheduler: Scheduler[Generation], runner: Runner, turn_s: float, overlaps: bool
+        self,
+        scheduler: Scheduler[Generation],
+        runner: Runner,
+        turn_s: float,
+        overlaps: bool,
+        drafter: DraftStage | None = None,
     ) -> None:
-        self.scheduler, self.runner = scheduler, runner
+        self.scheduler, self.runner, self._drafter = scheduler, runner, drafter
         self._turn_s, self._overlaps = turn_s, overlaps
         self.totals = Totals()
         self.calls: dict[OutputStream, RunningCall] = {}
@@ -98,6 +105,7 @@ class Stepper:
     def release_runner(self) -> None:
         """Lets the model's memory go. After this, it takes no more steps."""
         vars(self).pop("runner", None)
+        self._drafter = None
 
     def step(self) -> None:
         """Runs one step. The one before is read during this one's forward pass, so that its tokens
@@ -107,17 +115,24 @@ class Stepper:
         if self._in_flight.blocks_planning:
             self._record()
         self._work(list(self._working))
-        step = self.scheduler.plan()
+        step, began = self.scheduler.plan(), monotonic()
         try:
             while self._moves:
                 self.runner.sampler.move_beams(self._moves.pop())
+            drafts = self._draft(step) if step.drafts else None
             self.runner.forward(step.forward)
             self._work(self._record())
+            if drafts:
+                self._take_drafts(step, drafts)
             self._draw(step)
+            if self._drafter:
+                self._drafter.follow(step.forward)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             self._start_over()
+        if not self._overlaps:
+            self._observe(step.timed_length, monotonic() - began)
         if step.forward.token_ids:
             self.totals.steps += 1
             if self.totals.steps % _STEPS_A_MEASURE == 0:
@@ -142,6 +157,8 @@ class Stepper:
         self._in_flight, self._moves = _InFlight(), []
         running = [generation for generation in self.scheduler.groups if generation.running]
         self.runner.abandon_step()
+        if self._drafter:
+            self._drafter.abandon_step()
         self.scheduler.start_over()
         for generation in self.scheduler.groups:
             generation.forget_unread_draws()
@@ -152,8 +169,21 @@ class Stepper:
             problem = "it ran out of memory; lower GPU_MEMORY_UTILIZATION, or send a smaller job"
             self._end(largest.call, InternalError("worker", problem))
 
+    def _draft(self, step: Step[Generation]) -> PendingDrafts | None:
+        assert self._drafter and step.drafts
+        draws = DrawPlan()
+        for generation, sequence in step.lanes:
+            generation.plan_lane(sequence, draws)
+        return self._drafter.draft(step.drafts, draws)
+
+    def _take_drafts(self, step: Step[Generation], drafts: PendingDrafts) -> None:
+        """The step before has been read, so the host too knows where each draft begins."""
+        for index, (generation, sequence) in enumerate(step.lanes):
+            sequence.draft = drafts.tokens(index, len(generation.prompt) + len(sequence.output_ids))
+
     def _draw(self, step: Step[Generation]) -> None:
         plan, flight = DrawPlan(), _InFlight(blocks_planning=self._pays_to_read_first(step))
+        flight.timed_length = step.timed_length
         for generation, positions, first_token in step.scored:
             if not generation.done:
                 flight.scored.append((generation, positions, len(plan.configs)))
@@ -180,23 +210,29 @@ class Stepper:
         self._in_flight = flight
 
     def _pays_to_read_first(self, step: Step[Generation]) -> bool:
-        if not (step.drafting and self._overlaps):
-            return step.drafting > 0
+        if not self._overlaps:
+            return bool(step.drafting or step.lanes)
         running = self.scheduler.cache_manager.running
         return self._host_share * running < _SAVED_BY_READING * step.drafting
 
-    def _read(self, draws: PendingDraws) -> DrawResult:
+    def _read(self, draws: PendingDraws, timed_length: int | None) -> DrawResult:
         began, result, now = monotonic(), draws.result(), monotonic()
+        if self._overlaps:
+            self._observe(timed_length, now - self._read_at)
         self._host_share = (began - self._read_at) / max(now - self._read_at, 1e-9)
         self._read_at = now
         return result
+
+    def _observe(self, length: int | None, seconds: float) -> None:
+        if length is not None and (planner := self.scheduler.draft_planner):
+            planner.policy.observe(length, seconds)
 
     def _record(self) -> Collection[RunningCall]:
         """Reads the step in flight. Returns the calls for which that has left work."""
         flight, self._in_flight = self._in_flight, _InFlight()
         if flight.draws is None:
             return ()
-        result, working = self._read(flight.draws), {}
+        result, working = self._read(flight.draws, flight.timed_length), {}
         for generation, positions, first_draw in flight.scored:
             if generation in (call := generation.call).generations:
                 try:
@@ -321,4 +357,4 @@ class Stepper:
 def _generation_for(call: RunningCall, request: PreparedRequest) -> Generation:
     if request.params.use_beam_search and request.max_tokens:
         return BeamSearch(call, request, call.stream)
-    return ParallelSampling(call, request, call.stream, SuffixDrafter)
+    return ParallelSampling(call, request, call.stream, SuffixGuesser)

@@ -25,6 +25,10 @@ def mask_of(token_ids: Sequence[int] | NDArray[np.integer], vocab_size: int) -> 
     return np.packbits(members, bitorder="little").view(np.int32)
 
 
+def holds(mask: TokenMask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
 def shared(mask: TokenMask) -> TokenMask:
     """An equal mask that another job holds, or else this one. A step uploads each array once."""
     with _sharing:

@@ -16,6 +16,7 @@ from .recurrent_spans import (
     CHECKPOINT,
     CHECKPOINT_AFTER,
     FIRST_TOKEN,
+    GUESSED,
     OF_SPAN,
     OFFSET,
     PIECE_TOKENS,
@@ -103,7 +104,8 @@ def _convolve(
             if after > 0:
                 three = _last_three(inputs, stride, history, channels, after, source >= 0)
                 _keep(histories + channel, tl.load(span + CHECKPOINT), slot_size, channels, three)
-            three = _last_three(inputs, stride, history, channels, count, source >= 0)
+            sure = count - tl.load(span + GUESSED)
+            three = _last_three(inputs, stride, history, channels, sure, source >= 0)
             tl.debug_barrier()
             _keep(histories + channel, tl.load(span + TARGET), slot_size, channels, three)
 

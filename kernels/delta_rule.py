@@ -18,6 +18,7 @@ from .recurrent_spans import (
     CHECKPOINT,
     CHECKPOINT_AFTER,
     FIRST_TOKEN,
+    GUESSED,
     SPAN_WORDS,
     TARGET,
     TOKENS,
@@ -55,12 +56,13 @@ def _delta_rule(
     for index in range(tl.program_id(1), span_count, tl.num_programs(1)):
         span = all_spans + index * SPAN_WORDS
         first, count = tl.load(span + FIRST_TOKEN), tl.load(span + TOKENS)
-        after = tl.load(span + CHECKPOINT_AFTER)
+        after, sure = tl.load(span + CHECKPOINT_AFTER), count - tl.load(span + GUESSED)
         source = source_slot(span, side_table, context)
         state = tl.load(cells + source.to(tl.int64) * slot_size, source >= 0, 0.0)
-        # Leg 0 ends at the checkpoint, if there is one.
-        for leg in range((after == 0).to(tl.int32), 2):
-            start, end = first + leg * after, first + tl.where(leg == 0, after, count)
+        # Leg 0 ends at the checkpoint, if there is one, and leg 2 is the guesses.
+        for leg in range((after == 0).to(tl.int32), 2 + (sure < count).to(tl.int32)):
+            start = first + tl.where(leg == 2, sure, leg * after)
+            end = first + tl.where(leg == 0, after, tl.where(leg == 1, sure, count))
             for token in tl.range(start, end, num_stages=6):
                 at = tl.cast(token, tl.int64) * channels
                 query, key = tl.load(queries + at), tl.load(queries + at + key_heads * HEAD_DIM)
@@ -73,7 +75,7 @@ def _delta_rule(
                 state = tl.fma(change, key, state * decay)
                 tl.store(values + at, out)
             slot = tl.load(span + tl.where(leg == 0, CHECKPOINT, TARGET))
-            tl.store(cells + slot.to(tl.int64) * slot_size, state)
+            tl.store(cells + slot.to(tl.int64) * slot_size, state, leg < 2)
 
 
 def _twin(
@@ -88,13 +90,14 @@ def _twin(
     for span in read_spans(table, side_table):
         start = torch.zeros_like(states[0]) if span.source is None else states[span.source]
         state, done = torch.cat(start.unbind()), span.tokens.start
-        for slot, after in span.stops:
+        for slot, after in [*span.stops, (None, span.tokens.stop - done)]:
             for token in range(done, done := span.tokens.start + after):
                 state *= decays[token]
                 change = torch.baddbmm(values[token], keys[token], state.mT, alpha=-1)
                 state.addcmul_(change.mul_(rates[token]).mT, keys[token])
                 values[token].copy_(queries[token] @ state.mT)
-            states[slot] = state.view(start.shape)
+            if slot is not None:
+                states[slot] = state.view(start.shape)
 
 
 @operation(_twin)

@@ -11,10 +11,10 @@ from .tables import DRAWN_POSITIONS, TOKEN, drawn_token, main_records, offsets, 
 ID, ROW, POSITION, SLOT, SIDE_SLOT = offsets(TOKEN, "id", "row", "position", "slot", "side_slot")
 
 
-@triton.jit(do_not_specialize=["context", "has_side"])
+@triton.jit(do_not_specialize=["vocab", "context", "has_side"])
 def _embed(
     hidden, embedding, table, slot_table, slot_tokens, next_tokens, side_table,
-    width, context, has_side, gain, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    width, vocab, context, has_side, gain, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token = tl.program_id(0)
@@ -29,7 +29,8 @@ def _embed(
         tl.store(slot_table + place, slot)
         tl.store(side_table + place, tl.load(record + SIDE_SLOT), has_side != 0)
         tl.store(slot_tokens + slot, token_id)
-        source = embedding + token_id.to(tl.int64) * width
+        # A drafter's vocabulary may have less padding than its model's.
+        source = embedding + tl.minimum(token_id, vocab - 1).to(tl.int64) * width
         target = hidden + token.to(tl.int64) * width
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
@@ -56,7 +57,7 @@ def _twin(
     if side_table is not None:
         side_table[rows, positions] = torch.tensor(tokens["side_slot"])
     slot_tokens[slots] = ids
-    torch.mul(embedding[ids], gain, out=hidden[: len(ids)])
+    torch.mul(embedding[ids.clamp(max=len(embedding) - 1)], gain, out=hidden[: len(ids)])
 
 
 @operation(_twin)
@@ -74,5 +75,6 @@ def embed(
     launch(
         _embed, (len(hidden),), hidden, embedding, table, slot_table, slot_tokens, next_tokens,
         slot_table if side_table is None else side_table,
-        hidden.shape[1], slot_table.shape[1], int(side_table is not None), gain, BLOCK=4096,
+        hidden.shape[1], len(embedding), slot_table.shape[1], int(side_table is not None), gain,
+        BLOCK=4096,
     )  # fmt: skip

@@ -63,7 +63,8 @@ class Span(NamedTuple):
     tokens: slice
     # None for the empty state.
     source: int | None
-    # A slot to write, and after how many of the span's tokens. The last is the target.
+    # A slot to write, and after how many of the span's tokens. The last is the target,
+    # after which only guesses are left.
     stops: list[tuple[int, int]]
 
 
@@ -72,7 +73,7 @@ def read_spans(table: Tensor, side_table: Tensor) -> Iterator[Span]:
     data, slots = table.numpy(), side_table.numpy()
     at = extra_at(TOKEN, data[0])
     for record in data[at + 2 :][: data[at] * words(SPAN)].view(SPAN).tolist():
-        first, count, row, position, inherits, source, target, after, checkpoint, _ = record
+        first, count, row, position, inherits, source, target, after, checkpoint, guessed = record
         source = int(slots[row, position - 1]) if inherits else source
-        stops = [(checkpoint, after), (target, count)] if after else [(target, count)]
+        stops = [(checkpoint, after)] * (after > 0) + [(target, count - guessed)]
         yield Span(slice(first, first + count), None if source < 0 else source, stops)

@@ -54,4 +54,6 @@ def run_plan(config: EngineConfig, size: str) -> int:
     print("At once: ", "\n          ".join(map(capacity.describe_room, lengths)))
     print(f"A step:   up to {capacity.prefill_tokens:,} prompt tokens, {capacity.rows:,} sequences")
     print("GiB:     ", ", ".join(parts))
+    for part in plan.left_out:
+        print(f"No room for {part}.")
     return 0

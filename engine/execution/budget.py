@@ -1,5 +1,6 @@
 """Chooses the dtype, the context, and the sizes of the buffers and the cache, by formula."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
@@ -83,11 +84,22 @@ def bytes_for(model: ModelDescription, capacity: Capacity, dtype: torch.dtype) -
 
 
 def fit_capacity(
-    config: EngineConfig, model: ModelDescription, dtype: torch.dtype, on_cpu: bool, room: int
+    config: EngineConfig,
+    model: ModelDescription,
+    dtype: torch.dtype,
+    on_cpu: bool,
+    room: int,
+    beside: Callable[[Capacity], int] = lambda _: 0,
 ) -> Capacity:
     """Divides the `room` that the weights leave: a share for the buffers, then the longest
-    context, and then the largest pool. The buffers give way to a context that was asked for."""
-    budget, asked = _Budget(config, model, dtype, room), asked_capacity(config, model, on_cpu)
+    context, and then the largest pool. The buffers give way to a context that was asked for.
+
+    `beside` is the bytes of whatever else grows with the capacity.
+    """
+    budget, asked = (
+        _Budget(config, model, dtype, room, beside),
+        asked_capacity(config, model, on_cpu),
+    )
     most_pages = min((config.kv_cache_tokens or 2**40) // PAGE_SIZE, _MOST_LISTED)
     asked = replace(asked, context=min(asked.context, (most_pages - 1) * PAGE_SIZE))
     leanest = budget.with_buffers(asked, scale=0)
@@ -107,12 +119,18 @@ class _Budget:
     """Tries sizes against the room."""
 
     def __init__(
-        self, config: EngineConfig, model: ModelDescription, dtype: torch.dtype, room: int
+        self,
+        config: EngineConfig,
+        model: ModelDescription,
+        dtype: torch.dtype,
+        room: int,
+        beside: Callable[[Capacity], int],
     ) -> None:
+        self._beside = beside
         self._config, self._model, self._dtype, self._room = config, model, dtype, room
 
     def _size(self, capacity: Capacity) -> int:
-        return bytes_for(self._model, capacity, self._dtype)
+        return bytes_for(self._model, capacity, self._dtype) + self._beside(capacity)
 
     def _least_size(self, capacity: Capacity, context: int) -> int:
         return self._size(least_pool(self._model, self._dtype, replace(capacity, context=context)))

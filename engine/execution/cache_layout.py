@@ -80,6 +80,20 @@ def least_pool(model: ModelDescription, dtype: torch.dtype, capacity: Capacity) 
     return capacity.holding(pages_for(capacity.context) + 1, capacity.least_blocks)
 
 
+def allocate_planes(
+    model: ModelDescription,
+    dtype: torch.dtype,
+    device: torch.device,
+    slots: int,
+    layers: int,
+    heads: HeadShape,
+) -> tuple[Tensor, Tensor | None]:
+    """Keys and values in memory of their own, and their scales if they are in FP8."""
+    empty, shape = partial(torch.empty, device=device), (layers, 2, slots, heads.kv_heads)
+    scales = empty(shape, dtype=torch.float32) if model.fp8_cache else None
+    return empty((*shape, heads.head_dim), dtype=_cache_dtype(model, dtype)), scales
+
+
 def allocate_cache(
     model: ModelDescription, capacity: Capacity, dtype: torch.dtype, device: torch.device
 ) -> Cache:
@@ -88,11 +102,7 @@ def allocate_cache(
     integers, layers = partial(empty, dtype=torch.int32), needs_of(model, dtype).cached_layers
     slots, window_stride = capacity.pages * PAGE_SIZE, PAGE_SIZE
 
-    def apart(count: int, heads: HeadShape) -> tuple[Tensor, Tensor | None]:
-        shape = (count, 2, slots, heads.kv_heads)
-        scales = empty(shape, dtype=torch.float32) if model.fp8_cache else None
-        return empty((*shape, heads.head_dim), dtype=cache_dtype), scales
-
+    apart = partial(allocate_planes, model, dtype, device, slots)
     if not capacity.block_pages:
         full = apart(layers["full"], model.full_heads)
         windowed, states = apart(layers["window"], model.sliding_heads), None

@@ -53,9 +53,11 @@ class DecoderRunner:
         )  # fmt: skip
         self._adapters, self.adapter_slots = adapters, adapters.slots if adapters else None
         self._images = ImageInputs(self.decoder, capacity) if takes_images else None
-        self._table, self._graphs = buffers.table, Graphs(capture)
+        self.buffers, self._table, self.graphs = buffers, buffers.table, Graphs(capture)
+        # They run in every step.
+        self.inserts: list[Insert] = []
         self._uploader = PlanUploader(model, capacity, buffers)
-        self.sampler = Sampler(self.decoder, buffers.sampling, self._graphs)
+        self.sampler = Sampler(self.decoder, buffers.sampling, self.graphs)
 
     def load_kernels(self) -> None:
         """Launches every variant on an empty table, so that no job waits for a compile."""
@@ -82,11 +84,11 @@ class DecoderRunner:
         adapters = (
             self._adapters.upload(plan.adapters) if self._adapters and plan.adapters else None
         )
-        inserts: list[Insert] = []
+        inserts = self.inserts
         if self._images and plan.images and self._images.upload(plan.images):
-            inserts.append(self._images)
-        self._graphs.run(
-            ("forward", tokens, height, adapters, tuple(inserts)),
+            inserts = [self._images, *inserts]
+        self.graphs.run(
+            ("forward", tokens, height, adapters, len(inserts)),
             lambda: self.decoder.forward(self._table, tokens, height, None, adapters, inserts),
         )
 

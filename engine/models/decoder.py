@@ -58,6 +58,14 @@ class Decoder:
         }
         self.angles = {window: tables[shape] for window, shape in shapes.items()}
 
+    def stream(
+        self, table: Tensor, tokens: int, height: Height, adapters: StepAdapters | None = None
+    ) -> ResidualStream:
+        return ResidualStream(
+            self._model, self.cache, self.scratch, self.angles, self._segment, table, tokens,
+            height, adapters,
+        )  # fmt: skip
+
     def forward(
         self,
         table: Tensor,
@@ -69,10 +77,7 @@ class Decoder:
     ) -> None:
         """Leaves the hidden states in scratch memory. The table holds at most `tokens` tokens."""
         network, cache = self.network, self.cache
-        stream = ResidualStream(
-            self._model, cache, self.scratch, self.angles, self._segment, table, tokens, height,
-            adapters,
-        )  # fmt: skip
+        stream = self.stream(table, tokens, height, adapters)
         embed(
             stream.hidden, network.embedding, table, cache.slot_table, cache.slot_tokens,
             cache.next_tokens, cache.side_table, network.embedding_gain,

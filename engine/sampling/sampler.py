@@ -21,7 +21,7 @@ from ..device.transfer import Fence, Mirror, Uploader, clear_table, download, to
 from ..errors import BrokenLogitsError, RequestError
 from ..models.decoder import Scorer
 from ..plan import BeamMove, BeamRows, DrawPlan, DrawResult
-from .draw_table import write_draw_table
+from .draw_table import TopKRequests, write_draw_table
 from .processors import RETURNED_NAN
 from .top_k_plan import TopKPlan, beam_table
 
@@ -100,8 +100,7 @@ class Sampler:
         buffers = self._buffers
         clear_table(buffers.table)
         for draws in buckets(self._run_length):
-            self._score(draws)
-            self._choose(draws)
+            self.draw_from(self._decoder, draws)
         top_entries(buffers.entries, None, buffers.shortlists[:1], buffers.table)
         self.move_beams(BeamMove(BeamRows([0], 0, 0), []))
 
@@ -123,6 +122,16 @@ class Sampler:
         hooked = frozenset(plan.hooks)
         return PendingDraws(Fence(self._device), outcomes, entries, top_k, failures, hooked)
 
+    def upload_plain(self, plan: DrawPlan) -> None:
+        """Uploads one run of draws for `draw_from`. They have no hooks, and list no tokens."""
+        length, run = self._run_length, range(len(plan.configs))
+        self._upload(write_draw_table(plan, run, TopKRequests(self._vocab_size, length), length)[0])
+
+    def draw_from(self, scorer: Scorer, draws: int) -> None:
+        """Runs the uploaded draws, at most so many, on that scorer's logits."""
+        self._score(scorer, draws)
+        self._choose(draws)
+
     def _launch_run(
         self, plan: DrawPlan, run: range, top_k: TopKPlan, failures: dict[int, RequestError]
     ) -> None:
@@ -131,7 +140,7 @@ class Sampler:
         table, scores_rows = write_draw_table(plan, run, own_requests, length)
         self._upload(table)
         draws = bucket(len(run), length)
-        self._graphs.run(("score", draws), lambda: self._score(draws))
+        self._graphs.run(("score", draws), lambda: self._score(self._decoder, draws))
         if hooked := [draw for draw in plan.hooks if draw in run]:
             logits = self._buffers.logits
             scores = {draw: logits[scores_rows[draw - run.start]] for draw in hooked}
@@ -152,10 +161,10 @@ class Sampler:
             except RequestError as error:
                 failures[draw] = error
 
-    def _score(self, draws: int) -> None:
+    def _score(self, scorer: Scorer, draws: int) -> None:
         buffers, cache = self._buffers, self._decoder.cache
         table, chunk_sums = buffers.table, buffers.chunk_sums[:draws]
-        self._decoder.score(buffers.logits[:draws], table)
+        scorer.score(buffers.logits[:draws], table)
         sum_chunks(chunk_sums, buffers.logits, table)
         apply_penalties(
             buffers.counts[:draws], buffers.logits, chunk_sums, table,

@@ -8,7 +8,16 @@ import bisect
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ..plan import LONGEST_DRAFT, PAGE_SIZE, STILL_ON_DEVICE, AdapterRun, ForwardPlan, ImageSpan
+from ..plan import (
+    LONGEST_DRAFT,
+    PAGE_SIZE,
+    STILL_ON_DEVICE,
+    AdapterRun,
+    DraftPlan,
+    ForwardPlan,
+    ImageSpan,
+)
+from .draft_planner import DraftPlanner
 from .kv_cache_manager import KVCacheManager
 from .pages import pages_for
 from .sequence_group import NO_DRAFT, Sequence, SequenceGroup, Stem
@@ -25,25 +34,54 @@ class Step(Generic[G]):
     scored: list[tuple[G, range, int]] = field(default_factory=list)
     # The sequences that draw.
     ready: dict[G, list[Sequence]] = field(default_factory=dict)
-    # How many of them have a draft.
+    # How many of them would gain from being read before the next step is planned.
     drafting: int = 0
+    # What the drafter does first, and whose each lane is.
+    drafts: DraftPlan | None = None
+    lanes: list[tuple[G, Sequence]] = field(default_factory=list)
+    # The length of its lanes, if it has no other tokens whose number varies: its time then tells.
+    timed_length: int | None = None
 
 
 class BatchBuilder(Generic[G]):
     """Fills one `Step` with groups' tokens and drafts, within a budget of tokens."""
 
     def __init__(
-        self, cache_manager: KVCacheManager, budget: int, kept_back: int, longest_draft: int
+        self,
+        cache_manager: KVCacheManager,
+        budget: int,
+        kept_back: int,
+        longest_guess: int,
+        planner: DraftPlanner | None = None,
+        lag: int = 0,
     ) -> None:
         """Each sequence's last token is free, and `budget` is for the others. Only small jobs
-        may use the part of it that is kept back."""
+        may use the part of it that is kept back, and only lagging sequences the first `lag`."""
         self.step: Step[G] = Step()
         self._cache_manager, self._caches = cache_manager, cache_manager.cache_groups
         self._is_paged = all(each.is_paged for each in self._caches)
-        self._budget = self._whole_budget = budget
+        self._for_lag = min(lag, budget)
+        self._budget = self._whole_budget = budget - self._for_lag
         self._kept_back = kept_back
-        self._longest_draft = max(min(longest_draft, LONGEST_DRAFT), 0) if self._is_paged else 0
+        self._longest_guess, self._planner = max(min(longest_guess, LONGEST_DRAFT), 0), planner
+        self._has_head = planner is not None and planner.profile.is_head
+        self.may_draft = bool(self._longest_guess or (planner and planner.length))
+        self._is_plain = not (self.may_draft or lag)
+        self._has_prompts = self._has_guesses = False
         self._last_stem: Stem | None = None
+
+    def finish(self) -> Step[G]:
+        step, planner = self.step, self._planner
+        if planner is None:
+            return step
+        plan, forward = planner.plan, step.forward
+        if plan.lanes or plan.catch_up.token_ids:
+            step.drafts = plan
+        longest = max((lane.length for lane in plan.lanes), default=0)
+        is_uniform = longest == planner.length and not self._has_guesses
+        if is_uniform and forward.token_ids and not (self._has_prompts or plan.catch_up.token_ids):
+            step.timed_length = planner.length
+        return step
 
     def budget_for(self, group: G) -> int:
         return self._budget if group.call.is_small else max(self._budget - self._kept_back, 0)
@@ -73,8 +111,12 @@ class BatchBuilder(Generic[G]):
                 behind = group.last_position + sequence.drawn - sequence.computed
                 if not behind or (self._catch_up(group, stem, sequence, behind) and self._is_paged):
                     caught_up.append(sequence)
-        if caught_up and not (group.lockstep and len(caught_up) < group.size):
-            self._add_last_tokens(group, stem, caught_up)
+        if caught_up and (self._is_plain or group.lockstep):
+            if not group.lockstep or len(caught_up) == group.size:
+                self._add_last_tokens(group, stem, caught_up)
+        else:
+            for sequence in caught_up:
+                self._add_with_draft(group, stem, sequence)
 
     def _extend_stem(self, group: G, stem: Stem) -> None:
         start = stem.computed
@@ -94,7 +136,7 @@ class BatchBuilder(Generic[G]):
             first = len(self.step.forward.token_ids) + scored.start - start
             self.step.scored.append((group, scored, first))
             group.unscored = group.unscored[len(scored) :]
-        self._add_span(group, stem, group.running[0].row, start, stem.tokens[start:end], None)
+        self._add_span(group, stem, group.running[0], start, stem.tokens[start:end], None)
 
     def _around_images(self, group: G, start: int, end: int) -> int:
         """Moves a chunk's end out of an image that must be computed whole."""
@@ -112,79 +154,97 @@ class BatchBuilder(Generic[G]):
             start = sequence.computed
             sequence.computed += count
             tokens = group.tokens(sequence, start, sequence.computed)
-            self._add_span(group, stem, sequence.row, start, tokens, sequence)
+            self._add_span(group, stem, sequence, start, tokens, sequence)
         return count == behind
 
     def _add_span(
-        self, group: G, stem: Stem, row: int, start: int, tokens: list[int], own: Sequence | None
+        self,
+        group: G,
+        stem: Stem,
+        by: Sequence,
+        start: int,
+        tokens: list[int],
+        own: Sequence | None,
+        known: int | None = None,
     ) -> None:
+        """Only `known` of the tokens are followed by ones that the host knows; by default, all."""
         forward, end = self.step.forward, start + len(tokens)
         shared = self._shared_with_last(stem)
-        forward.add_span(row, start, tokens, group.number, shared, group.rope_offset)
+        if known is None:
+            known, self._has_prompts = len(tokens), True
+        if self._has_head and known:
+            following = group.tokens(by, start + 1, start + known + 1)
+            forward.following.append((len(forward.token_ids), following))
+        forward.add_span(by.row, start, tokens, group.number, shared, group.rope_offset)
         pages, skipped = (own.pages, stem.first_own_page) if own else (stem.pages, 0)
         forward.pages += pages[start // PAGE_SIZE - skipped : pages_for(end) - skipped]
         for each in self._caches:
             each.add_span(forward, group, stem, own, range(start, end))
 
     def _add_last_tokens(self, group: G, stem: Stem, sequences: list[Sequence]) -> None:
-        """Nearly every span is one of these, so each is written with no further call."""
+        """Under load nearly every span is one of these, so each is written with no further call."""
         forward, ready = self.step.forward, self.step.ready
         token_ids, shared = forward.token_ids, self._shared_with_last(stem)
         for sequence in sequences:
-            output_ids, start, size = sequence.output_ids, sequence.computed, 1
+            output_ids, start = sequence.output_ids, sequence.computed
             sequence.hidden, sequence.draft = len(token_ids), NO_DRAFT
             if sequence.drawn > len(output_ids):
                 token_ids.append(STILL_ON_DEVICE)
             else:
                 token_ids.append(output_ids[-1] if output_ids else group.prompt[-1])
-            page = start // PAGE_SIZE - stem.first_own_page
-            forward.pages.append(sequence.pages[page])
-            if self._longest_draft and (draft := self._draft(group, stem, sequence)):
-                sequence.draft, size = draft, 1 + len(draft)
-                self.step.drafting += 1
-                token_ids += draft
-                end_page = pages_for(start + size) - stem.first_own_page
-                forward.pages += sequence.pages[page + 1 : end_page]
-            forward.spans += (sequence.row, start, size, group.number, shared, group.rope_offset)
-            if self._caches:
-                for each in self._caches:
-                    each.add_span(forward, group, stem, sequence, range(start, start + size))
+            forward.pages.append(sequence.pages[start // PAGE_SIZE - stem.first_own_page])
+            forward.spans += (sequence.row, start, 1, group.number, shared, group.rope_offset)
             shared = stem.computed
             sequence.computed = start + 1
             sequence.drawn += 1
+            if self._caches:
+                for each in self._caches:
+                    each.add_span(forward, group, stem, sequence, range(start, start + 1))
         ready[group] = ready[group] + sequences if group in ready else sequences
+
+    def _add_with_draft(self, group: G, stem: Stem, sequence: Sequence) -> None:
+        """Adds a sequence's last token, with its lag before it and any draft after it."""
+        if (lag := 0 if self._is_paged else sequence.lag) > self._for_lag:
+            return
+        self._for_lag -= lag
+        base, first = sequence.computed, len(self.step.forward.token_ids)
+        draft = self._draft(group, stem, sequence) if sequence.guesser else NO_DRAFT
+        tokens = group.tokens(sequence, base - lag, base + 1) + draft
+        sequence.hidden, sequence.draft, sequence.lag = first + lag, draft, 0
+        sequence.computed += 1
+        sequence.drawn += 1
+        self._add_span(group, stem, sequence, base - lag, tokens, sequence, known=lag)
+        self.step.ready.setdefault(group, []).append(sequence)
+        if self._planner:
+            self._planner.note_span(sequence, first + lag, range(base, base + 1 + len(draft)))
 
     def _draft(self, group: G, stem: Stem, sequence: Sequence) -> list[int]:
         """What the step on the device draws after each token of its draft, and then new guesses.
 
         However much of that draft is right, the span then holds the sequence's true last token.
         """
-        most = min(self._budget, group.draw_limit - sequence.drawn - 1)
-        if sequence.drafter is None or most < 1:
-            return NO_DRAFT
-        unseen = sequence.drawn - len(sequence.output_ids)
-        assumed = sequence.checked if unseen else NO_DRAFT
-        draft = [STILL_ON_DEVICE] * min(len(assumed), most)
-        if (new := min(self._longest_draft, most - len(assumed))) > 0:
-            draft += sequence.drafter.propose(sequence.output_ids, assumed, unseen, new)
-        if draft:
-            del draft[self._room_for(len(draft), group, stem, sequence) :]
-            self._budget -= len(draft)
-        return draft
-
-    def _room_for(self, count: int, group: G, stem: Stem, sequence: Sequence) -> int:
-        """How many tokens can follow the sequence's last. It takes pages for up to `count`."""
+        assert sequence.guesser is not None
         room = (stem.first_own_page + len(sequence.pages)) * PAGE_SIZE - sequence.computed - 1
-        # A draft takes another page only when no other sequence could miss it, and not where
-        # that would free a window's pages, which this step may still read.
-        while (
-            room < count
-            and not self._caches
-            and self._cache_manager.free_share > 0.1
-            and self._cache_manager.grow(group, stem, sequence)
-        ):
-            room += PAGE_SIZE
-        return room
+        most = min(self._budget, group.draw_limit - sequence.drawn - 1, room)
+        if self._has_head:
+            # It reads a span's next tokens where the device keeps the drawn ones.
+            most = min(most, LONGEST_DRAFT)
+        planner, unseen = self._planner, sequence.drawn - len(sequence.output_ids)
+        assumed = sequence.checked if unseen else NO_DRAFT
+        draft, most = [STILL_ON_DEVICE] * min(len(assumed), most), most - len(assumed)
+        guesses, gains = NO_DRAFT, bool(draft) and sequence.checked_for is sequence.guesser
+        if (count := min(self._longest_guess, most)) > 0:
+            to_beat = planner.policy.speed(planner.length) if planner else 1.0
+            guesses = sequence.guesser.propose(sequence.output_ids, assumed, unseen, count, to_beat)
+        if guesses:
+            sequence.drafted_by, gains, self._has_guesses = sequence.guesser, True, True
+        elif planner and (count := planner.add_lane(group, stem, sequence, assumed, most)):
+            guesses, sequence.drafted_by = [STILL_ON_DEVICE] * count, planner.policy.acceptance
+            gains = planner.profile.tokens_are_costly
+            self.step.lanes.append((group, sequence))
+        self.step.drafting += gains
+        self._budget -= len(draft) + len(guesses)
+        return draft + guesses
 
     def _shared_with_last(self, stem: Stem) -> int:
         last, self._last_stem = self._last_stem, stem

@@ -10,7 +10,7 @@ from .sequence_group import Sequence, SequenceGroup, Stem
 class CacheGroup(ABC):
     """The accounts of the blocks that one kind of layer holds beside the main pages."""
 
-    # Whether a draft can be taken back, and a row go on within the step that brought it up to date.
+    # Whether a row can go on from any position, and within the step that brought it up to date.
     is_paged = True
     # How many of its own tokens a sequence may compute again in one step.
     longest_catch_up = 2**31

@@ -128,7 +128,7 @@ class KVCacheManager:
     def _start(self, group: SequenceGroup, stem: Stem) -> Sequence:
         sequence = group.waiting.popleft()
         length = sequence.computed = stem.length
-        sequence.row = self._free_rows.pop()
+        sequence.row, sequence.lag, sequence.drafter_computed = self._free_rows.pop(), 0, 0
         takes_tail = length % PAGE_SIZE > 0 and not stem.tail_taken
         sequence.contiguous = takes_tail or not length % PAGE_SIZE
         if takes_tail:

@@ -95,7 +95,10 @@ class RecurrentStateCache(CacheGroup):
         if own is not None:
             slots = self.held[own] or self.held[stem][:1]
             source = progress.latest if span.start == stem.length else ROWS_LAST_STATE
-            plan.state_slots.append(StateSlots(source, slots[span.stop % len(slots)]))
+            guessed = max(span.stop - own.computed, 0)
+            plan.state_slots.append(
+                StateSlots(source, slots[span.stop % len(slots)], 0, 0, guessed)
+            )
             return
         after = slot = 0
         if progress.marks and progress.marks[0] <= span.stop:

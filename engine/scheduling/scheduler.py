@@ -10,14 +10,16 @@ import itertools
 from functools import partial
 from typing import Generic
 
-from ..plan import PAGE_SIZE
+from ..plan import LONGEST_DRAFT, PAGE_SIZE, DrafterProfile
 from .adapter_slots import AdapterSlots
 from .batch_builder import BatchBuilder, G, Step
+from .draft_planner import DraftPlanner
 from .kv_cache_manager import KVCacheManager
 from .sequence_group import FEW_SEQUENCES, Sequence, SequenceGroup
 
 # The share of rows and pages that a large call leaves for others.
 _SPARE_SHARE = 0.2
+_FREE_FOR_DRAFTS = 0.1
 
 
 class Scheduler(Generic[G]):
@@ -29,12 +31,14 @@ class Scheduler(Generic[G]):
         prefill_tokens: int,
         draft_tokens: int,
         adapters: AdapterSlots | None = None,
+        drafter: DrafterProfile | None = None,
     ) -> None:
         """A step holds the last token of every running sequence, and `prefill_tokens` others.
-        Drafts fill a step up to `draft_tokens`, the size that costs no more than one token."""
+        The host's guesses fill a step up to `draft_tokens`, which cost no more than one token."""
         self.cache_manager = cache_manager
         self.prefill_tokens = prefill_tokens
         self._draft_tokens, self._adapters = draft_tokens, adapters
+        self.draft_planner = DraftPlanner(drafter) if drafter else None
         self._numbers = itertools.count()
         # Oldest first.
         self.groups: dict[G, None] = {}
@@ -78,6 +82,8 @@ class Scheduler(Generic[G]):
         while self._resident:
             self._preempt(self._resident[-1])
         self.cache_manager.empty_prefix_cache()
+        if self.draft_planner:
+            self.draft_planner.forget()
 
     def plan(self) -> Step[G]:
         cache_manager, preemptions = self.cache_manager, self.preemptions
@@ -86,12 +92,18 @@ class Scheduler(Generic[G]):
         for group in list(self._growing):
             self._follow_growth(group)
         queued, small_prompt_waits = self._reserve_pages()
+        if self.draft_planner:
+            self.draft_planner.begin_step(cache_manager.running)
         builder: BatchBuilder[G] = BatchBuilder(
             cache_manager,
             self.prefill_tokens,
             kept_back=self.prefill_tokens // 4 if small_prompt_waits else 0,
-            longest_draft=self._draft_tokens // max(cache_manager.running, 1) - 1,
+            longest_guess=self._draft_tokens // max(cache_manager.running, 1) - 1,
+            planner=self.draft_planner,
+            lag=self._lag(),
         )
+        if builder.may_draft:
+            self._reserve_draft_pages()
         for group in self._resident:
             if not (group.is_held or group.call.is_paused):
                 builder.advance(group, group.running)
@@ -102,7 +114,7 @@ class Scheduler(Generic[G]):
         for group in queued:
             if not group.running:
                 self._drop_stem(group)
-        return builder.step
+        return builder.finish()
 
     def _able_to_start(self, queued: list[G]) -> list[G]:
         """A group whose adapter is not on the device holds no other back."""
@@ -165,6 +177,24 @@ class Scheduler(Generic[G]):
                 ):
                     self._preempt(self._wide() or self._youngest())
         return queued, small_prompt_waits
+
+    def _reserve_draft_pages(self) -> None:
+        """Takes pages for drafts, as long as no other sequence could miss them."""
+        for group in self._resident:
+            stem = group.stem
+            assert stem is not None
+            last_position = group.last_position - stem.first_own_page * PAGE_SIZE
+            for sequence in group.running:
+                reach = last_position + min(sequence.drawn + LONGEST_DRAFT, group.draw_limit - 1)
+                is_short = sequence.guesser and reach >= len(sequence.pages) * PAGE_SIZE
+                if is_short and self.cache_manager.free_share > _FREE_FOR_DRAFTS:
+                    self.cache_manager.grow(group, stem, sequence)
+
+    def _lag(self) -> int:
+        """The tokens that recurrent states must take in again."""
+        if all(each.is_paged for each in self.cache_manager.cache_groups):
+            return 0
+        return sum([sequence.lag for group in self._resident for sequence in group.running])
 
     def _wide(self) -> G | None:
         """The youngest group that can be preempted, and leave its call its first few sequences."""

@@ -15,16 +15,21 @@ _SHORT_PROMPT = 1024
 NO_DRAFT: list[int] = []
 
 
-class Drafter(Protocol):
-    """Guesses one sequence's next tokens. A wrong guess costs time and changes nothing else."""
-
-    def propose(
-        self, output_ids: list[int], assumed: list[int], unseen: int, most: int
-    ) -> list[int]:
-        """At most `most` tokens to follow `output_ids`, then its last draft if that is still
-        `assumed`, and then `unseen` (0 or 1) unknown ones."""
+class Learner(Protocol):
+    """Is told how its drafts fared."""
 
     def learn(self, proposed: int, accepted: int) -> None: ...
+
+
+class Guesser(Learner, Protocol):
+    """Guesses one sequence's next tokens on the host. A wrong guess only costs time."""
+
+    def propose(
+        self, output_ids: list[int], assumed: list[int], unseen: int, most: int, to_beat: float
+    ) -> list[int]:
+        """At most `most` tokens to follow `output_ids`, then its last draft if that is still
+        `assumed`, and then `unseen` (0 or 1) unknown ones. None unless they should yield more than
+        `to_beat` tokens a step."""
 
 
 @dataclass(slots=True, eq=False)
@@ -36,7 +41,8 @@ class Sequence:
     # Outputs planned so far. The host runs ahead of the device, so it may pass `output_ids`.
     drawn: int = 0
     finished: bool = False
-    drafter: Drafter | None = None
+    # Only a sequence with one can have drafts of any kind.
+    guesser: Guesser | None = None
 
     # The rest means something only while it runs.
     row: int = -1
@@ -51,6 +57,13 @@ class Sequence:
     draft: list[int] = field(default_factory=lambda: NO_DRAFT)
     # The draft that its draws on the device are checking.
     checked: list[int] = field(default_factory=lambda: NO_DRAFT)
+    # Where each of those two came from.
+    drafted_by: Learner | None = None
+    checked_for: Learner | None = None
+    # Computed positions that were guesses then, and so are not yet in its recurrent state.
+    lag: int = 0
+    # `computed`, for a smaller model that drafts.
+    drafter_computed: int = 0
 
     def accept(self, count: int) -> None:
         """Follows `output_ids`, which has gained `count` tokens of the checked draft, and one more.
@@ -65,6 +78,7 @@ class Sequence:
             count -= not reaches
         self.drawn += count
         self.computed += count
+        self.lag += count
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +95,7 @@ class Stem:
     first_own_page: int
     # Whether a sequence has taken the room that the stem leaves in its last page.
     tail_taken: bool = False
+    drafter_computed: int = 0
     # The last stem that it was compared with, and how many leading positions they share.
     neighbour: tuple[list[int], int] | None = None
     # Of `tokens` and `pages`, kept here since every step reads them. -1 if it has no page.

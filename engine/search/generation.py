@@ -94,6 +94,9 @@ class Generation(SequenceGroup, ABC):
         delta.cached_tokens = self.cached_tokens or 0
         self.deltas.append(delta)
 
+    def plan_lane(self, sequence: Any, plan: DrawPlan) -> None:
+        """Adds the draw of a drafter's passes, for a sequence that has a guesser."""
+
     def take_move(self) -> BeamMove | None:
         """What the device must do to its rows, after a `record` that selected on the host."""
         return None

@@ -7,7 +7,7 @@ from typing import cast
 
 from ..errors import RequestError
 from ..plan import FREE, DrawPlan, DrawResult, Hook
-from ..scheduling.sequence_group import Call, Drafter, Sequence
+from ..scheduling.sequence_group import Call, Guesser, Sequence
 from ..stats import Totals
 from ..token_mask import TokenMask
 from .generation import NOTHING_SURVIVES, Generation
@@ -37,7 +37,7 @@ class ParallelSampling(Generation):
     """One prompt's sampled or greedy choices, each an independent sequence on the shared stem."""
 
     __slots__ = (
-        "_choices", "_config", "_copies", "_is_free", "_make_drafter", "_masks_ahead", "_ranked",
+        "_choices", "_config", "_copies", "_is_free", "_make_guesser", "_masks_ahead", "_ranked",
         "_unfinished",
     )  # fmt: skip
 
@@ -46,7 +46,7 @@ class ParallelSampling(Generation):
         call: Call,
         request: PreparedRequest,
         stream: bool,
-        make_drafter: Callable[[list[int]], Drafter] | None,
+        make_guesser: Callable[[list[int]], Guesser] | None,
     ) -> None:
         params = request.params
         self._ranked = params.best_of is not None or params.use_beam_search
@@ -66,16 +66,17 @@ class ParallelSampling(Generation):
         # Those that have begun, but for a stream's that have ended.
         self._choices: dict[int, _Choice] = {}
         self._masks_ahead = request.host_cost is not HostCost.SLIGHT
-        # A grammar and the operator's processors have state that a rejected draft would spoil.
-        self._make_drafter = None if request.constraint or request.make_hook else make_drafter
+        # A rejected draft would spoil a processor's state, and a long mask cannot be cut short.
+        can_draft = not request.make_hook and request.host_cost is not HostCost.UNBOUNDED
+        self._make_guesser = make_guesser if can_draft else None
 
     def _begin(self, choice: _Choice) -> None:
         request = self.request
         choice.output = SequenceOutput.start(request, choice.output_ids)
         choice.key = noise_key(request.seed, choice.index)
         choice.hook = request.make_hook() if request.make_hook else None
-        if self._make_drafter is not None:
-            choice.drafter = self._make_drafter(self.prompt)
+        if self._make_guesser is not None:
+            choice.guesser = self._make_guesser(self.prompt)
         choice.has_begun, self._choices[choice.index] = True, choice
 
     def unsent(self) -> list[tuple[SequenceOutput, int]]:
@@ -109,9 +110,20 @@ class ParallelSampling(Generation):
             hidden, length = choice.hidden, self.last_position + known + 1
             plan.add_draw(self._config, hidden, choice.row, length, FREE, choice.key)
             choice.checked = choice.draft
-            for at in range(1, len(choice.draft) + 1) if choice.draft else ():
-                plan.add_draw(self._config, hidden + at, choice.row, length + at, FREE, choice.key)
+            if choice.draft:
+                choice.checked_for = choice.drafted_by
+                for at in range(1, len(choice.draft) + 1):
+                    plan.add_draw(
+                        self._config, hidden + at, choice.row, length + at, FREE, choice.key
+                    )
         return drawing
+
+    def plan_lane(self, choice: _Choice, plan: DrawPlan) -> None:
+        token_filter = self.request.filter
+        if (mask := token_filter.fixed_mask(choice.drawn)) is not None:
+            plan.masks[len(plan.configs)] = mask
+        # The same noise, so the drafter draws what the model will wherever their logits are close.
+        plan.add_draw(self._config, 0, choice.row, 0, FREE, choice.key)
 
     def _restrict(self, choice: _Choice, plan: DrawPlan) -> None:
         """Adds the masks and the hook of the draws that the choice is about to add."""
@@ -121,9 +133,10 @@ class ParallelSampling(Generation):
             plan.masks[first] = mask
         if choice.hook is not None:
             plan.hooks[first] = (choice.hook, self.prompt + output_ids)
-        for ahead in range(1, len(choice.draft) + 1) if choice.draft else ():
-            if (mask := token_filter.allowed(output_ids + choice.draft[:ahead], None)) is not None:
-                plan.masks[first + ahead] = mask
+        if choice.draft:
+            masks = token_filter.along(output_ids, choice.draft, mask, choice.output.constraint)
+            choice.draft = choice.draft[: len(masks)]
+            plan.masks |= {at: each for at, each in enumerate(masks, first + 1) if each is not None}
 
     def record(
         self, ready: list[_Choice], first_draw: int, result: DrawResult, totals: Totals
@@ -144,9 +157,9 @@ class ParallelSampling(Generation):
                 if draw == next_draw or output.finish_reason or token != draft[accepted]:
                     break
                 accepted += 1
-            if draft and choice.drafter is not None:
+            if draft and choice.checked_for is not None:
                 choice.accept(accepted)
-                choice.drafter.learn(len(draft), accepted)
+                choice.checked_for.learn(len(draft), accepted)
                 totals.drafted_tokens += len(draft)
                 totals.accepted_tokens += accepted
             totals.generated_tokens += accepted + 1
@@ -160,7 +173,7 @@ class ParallelSampling(Generation):
     def _finish(self, choice: _Choice) -> None:
         self.ended.append(choice)
         self._unfinished -= 1
-        choice.mask = choice.hook = choice.drafter = choice.output.constraint = None
+        choice.mask = choice.hook = choice.guesser = choice.output.constraint = None
         if self.stream:
             self._announce_news(self._choices.pop(choice.index))
 

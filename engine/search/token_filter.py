@@ -3,13 +3,19 @@
 import copy
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
 from ..constraints.constraint import Constraint
+from ..constraints.cpu_clock import thread_time
+from ..errors import RequestError
 from ..request import SamplingParams
-from ..token_mask import TokenMask, mask_of, shared
+from ..token_mask import TokenMask, holds, mask_of, shared
 from .bans import BadWords, ngram_ends
+
+# A draft is cut where its masks have taken this long.
+_DRAFT_MASKS_S = 0.001
 
 
 @functools.lru_cache(16)
@@ -70,12 +76,15 @@ class TokenFilter:
             return self._mask(frozenset(allowed) - banned)
         return shared(~mask_of(list(banned), self.vocab_size)) if banned else None
 
+    def fixed_mask(self, outputs: int) -> TokenMask | None:
+        """The part of a draw's mask that depends only on how many tokens came before."""
+        return self._early if outputs < self._min_tokens else self._late
+
     def allowed(
         self, output_ids: list[int], constraint: Constraint | None, may_end: bool = True
     ) -> TokenMask | None:
         """The next draw's mask; None allows all. Without `may_end`, end ids are ruled out."""
-        early = len(output_ids) < self._min_tokens
-        mask = self._early if early else self._late
+        mask = self.fixed_mask(len(output_ids))
         masks = [] if mask is None else [mask]
         if not may_end:
             masks.append(self._not_finishing)
@@ -89,6 +98,28 @@ class TokenFilter:
                 grammar = grammar | self._ends
             masks.append(grammar)
         return functools.reduce(np.bitwise_and, masks) if masks else None
+
+    def along(
+        self,
+        output_ids: list[int],
+        draft: list[int],
+        mask: TokenMask | None,
+        constraint: Constraint | None,
+    ) -> list[TokenMask | None]:
+        """The masks after `mask`: one after each token of a draft, while that can be right."""
+        masks: list[TokenMask | None] = []
+        constraint, deadline = constraint and constraint.fork(), thread_time() + _DRAFT_MASKS_S
+        # A grammar may fail where the answer will never go.
+        with suppress(RequestError):
+            for count, token in enumerate(draft, 1):
+                if token in self.finishing_ids or not (mask is None or holds(mask, token)):
+                    break
+                if constraint is not None:
+                    constraint.advance(token)
+                masks.append(mask := self.allowed(output_ids + draft[:count], constraint))
+                if thread_time() > deadline:
+                    break
+        return masks
 
     def _banned_after(self, output_ids: list[int]) -> list[int]:
         banned = self._bad_words.ends_after(output_ids) if self._bad_words.has_longer else []

@@ -40,7 +40,7 @@ class Trials:
     def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
         """Keeps the weights of `loaded` and not its cache, whose room the trials use."""
         self._config = config
-        self._model, self._tokenizer, runner, self._processors, _ = loaded
+        self._model, self._tokenizer, runner, self._processors, *_ = loaded
         if not isinstance(runner, DecoderRunner):
             raise StartupError("this model runs in transformers' code, outside the promise")
         self._network, capacity = runner.decoder.network, runner.capacity

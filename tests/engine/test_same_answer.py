@@ -217,10 +217,7 @@ def test_with_speculation(setup):
     rig = setup.rig(draft_tokens=32)
     setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
     totals = rig.stepper.totals
-    if rig.model.recurrent:
-        assert not totals.drafted_tokens, "a recurrent state cannot take a draft back"
-    else:
-        assert 0 < totals.accepted_tokens < totals.drafted_tokens
+    assert 0 < totals.accepted_tokens < totals.drafted_tokens
 
 
 def test_logits_are_as_close_to_float32_as_transformers_own(setup):

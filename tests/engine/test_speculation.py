@@ -8,8 +8,8 @@ import torch
 
 from prong.engine import stepper
 from prong.engine.sampling.sampler import PendingDraws
-from prong.engine.search import drafts
-from prong.engine.search.drafts import SuffixDrafter
+from prong.engine.search import suffix_guesser
+from prong.engine.search.suffix_guesser import SuffixGuesser
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 
@@ -24,7 +24,7 @@ def know_the_answers(monkeypatch, answers, wrong):
         def __init__(self, prompt):
             self.answer = answers[tuple(prompt)]
 
-        def propose(self, output_ids, assumed, unseen, most):
+        def propose(self, output_ids, assumed, unseen, most, to_beat):
             coming = self.answer[len(output_ids) + len(assumed) + unseen :]
             count = rng.randint(0, most) if wrong else most
             return [token ^ (rng.random() < wrong) for token in coming[:count]]
@@ -32,11 +32,11 @@ def know_the_answers(monkeypatch, answers, wrong):
         def learn(self, proposed, accepted):
             assert 0 <= accepted <= proposed
 
-    monkeypatch.setattr(stepper, "SuffixDrafter", Seer)
+    monkeypatch.setattr(stepper, "SuffixGuesser", Seer)
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("family", ["llama", "gemma4_unified"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_unified", "qwen3_5"])
 def test_any_drafts_in_a_small_cache_change_no_answer(tmp_path, monkeypatch, family, seed):
     rng, model = random.Random(seed), write_tiny_model(tmp_path, **FAMILIES[family])
     options = [{"frequency_penalty": 0.5}, {"no_repeat_ngram_size": 2}, {"stop": ("e",)}, {}]
@@ -49,13 +49,13 @@ def test_any_drafts_in_a_small_cache_change_no_answer(tmp_path, monkeypatch, fam
     answers = {tuple(p): choice.token_ids for p, [choice] in zip(prompts, expected, strict=True)}
     know_the_answers(monkeypatch, answers, wrong=0.1)
     sizes = {"pages": (14, 20, 64)[seed], "prefill_tokens": (256, 12, 256)[seed], "context": 200}
-    if plain.capacity.window:
+    if plain.capacity.block_pages:
         sizes["blocks"] = (9, 20, 64)[seed]
     rig = Rig(model, dtype=torch.float64, draft_tokens=64, **sizes)
-    for found, answer in zip(rig.run_together(jobs), expected, strict=True):
+    answered = rig.run_together(jobs) if seed else rig.run_squeezed(jobs, after=4)
+    for found, answer in zip(answered, expected, strict=True):
         assert_same_choices(found, answer)
     assert 40 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
-    assert seed or rig.scheduler.preemptions
     # What they left in the prefix cache is sound too.
     turns = [
         ([*prompt, *answer, 5], JOB | {"max_tokens": 1, "seed": 0})
@@ -102,19 +102,19 @@ def test_the_device_waits_for_a_drafts_reading_only_where_that_pays(
 def test_a_draft_follows_the_latest_longest_match(seed):
     rng = random.Random(seed)
     text = rng.choices([0, 1, 0xD800, 70_000], [8, 8, 1, 1], k=120)
-    drafter = SuffixDrafter(text[:20])
+    drafter = SuffixGuesser(text[:20])
     for known, assumed, unseen in itertools.product(range(20, 110, 7), (3, 0), (0, 1)):
         seen, expected = text[: known + assumed], []
         for length, end in itertools.product((1, 2, 4, 8, 16), range(len(seen))):
             if length <= end and seen[end - length : end] == seen[-length:]:
                 expected = (seen[end:] * 20)[unseen : unseen + min(length, 9)]
-        assert drafter.propose(text[20:known], seen[known:], unseen, 9) == expected
+        assert drafter.propose(text[20:known], seen[known:], unseen, 9, 1) == expected
 
 
 def test_a_long_history_with_no_match_is_seldom_searched(monkeypatch):
-    drafter, searches = SuffixDrafter(list(range(100_000))), []
-    as_text = drafts._as_text
-    monkeypatch.setattr(drafts, "_as_text", lambda ids: searches.append(1) or as_text(ids))
+    drafter, searches = SuffixGuesser(list(range(100_000))), []
+    as_text = suffix_guesser._as_text
+    monkeypatch.setattr(suffix_guesser, "_as_text", lambda ids: searches.append(1) or as_text(ids))
     output = list(range(100_000, 100_070))
-    assert not any(drafter.propose(output[:count], [], 1, 15) for count in range(70))
+    assert not any(drafter.propose(output[:count], [], 1, 15, 1) for count in range(70))
     assert len(searches) <= 12

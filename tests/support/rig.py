@@ -9,6 +9,9 @@ from prong.engine.checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_w
 from prong.engine.checkpoint.tensors import copy_tensors
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
+from prong.engine.drafting.files import find_drafter
+from prong.engine.drafting.stage import DraftStage
+from prong.engine.drafting.weights import locate_drafter
 from prong.engine.engine import assemble
 from prong.engine.errors import RequestError
 from prong.engine.execution.cache_layout import least_pool
@@ -20,6 +23,7 @@ from prong.engine.models.network import Network
 from prong.engine.output_stream import OutputStream
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
+from prong.engine.scheduling.draft_policy import DraftPolicy
 from prong.engine.search.call import RunningCall
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.accounts import check_accounts
@@ -43,11 +47,12 @@ class Rig:
         turn_s=600,
         overlaps=True,
         blocks=None,
+        draft_length=None,
         equip=lambda network, capacity: {},
         **sizes,
     ):
         """The pool has room for `pages` pages and, if the model needs any, `blocks` blocks.
-        `equip` gives the runner's further keywords."""
+        `equip` gives the runner's further keywords. `draft_length` replaces a drafter's policy."""
         config = EngineConfig(str(model), **(settings or {}))
         self.model = read_description(fetch_metadata(config), config)
         if model not in _tokenizers:
@@ -73,12 +78,17 @@ class Rig:
             *(cache.recurrent or ()),
         ):
             tensor.fill_(torch.nan)
-        loaded = Loaded(self.model, self.tokenizer, self.runner, Processors(processors))
+        self.drafter = load_drafter(config, self.model, self.runner)
+        loaded = Loaded(
+            self.model, self.tokenizer, self.runner, Processors(processors), None, self.drafter
+        )
         self.preparer, self.stepper = assemble(
             loaded, prefix_caching, draft_tokens, turn_s, overlaps
         )
         self.scheduler = self.stepper.scheduler
         self.cache_manager = self.scheduler.cache_manager
+        if self.drafter and draft_length:
+            self.scheduler.draft_planner.policy = SetLengths(draft_length)
 
     @property
     def logits(self):
@@ -124,8 +134,46 @@ class Rig:
         self.drain()
         return [outcome(reply) for reply in replies]
 
+    def run_squeezed(self, jobs, after=12):
+        """As `run_together`, but the free pages are taken away until something is preempted."""
+        replies, pool = (
+            [self.submit(prompt, **params) for prompt, params in jobs],
+            self.cache_manager.pool,
+        )
+        for _ in range(after):
+            self.step()
+        taken = []
+        while not self.scheduler.preemptions:
+            assert self.stepper.calls, "nothing was preempted"
+            taken += [pool.take() for _ in range(pool.free)]
+            self.stepper.step()
+        pool.release(taken)
+        self.drain()
+        return [outcome(reply) for reply in replies]
+
     def check_pages(self):
         check_accounts(self.scheduler)
+
+
+class SetLengths(DraftPolicy):
+    """Drafts that many tokens, or as many as a function says, whatever they cost."""
+
+    def __init__(self, length):
+        super().__init__(0, 7)
+        self.choose = lambda running: length() if callable(length) else length
+        self.affords_catch_up = lambda *_: True
+
+
+def load_drafter(config, model, runner):
+    found = find_drafter(fetch_metadata(config), config, model)
+    located = found and locate_drafter(found, runner.decoder.network, fetch_weights(config))
+    if not located:
+        return None
+    copy_tensors(located.fills)
+    stage = DraftStage(located.network, runner, found.longest_draft)
+    for tensor in (stage.cache.keys_and_values, stage.cache.window_keys_and_values):
+        tensor.fill_(torch.nan)
+    return stage
 
 
 def choices(reply):

@@ -19,7 +19,7 @@ KINDS = ("full", "window")
 
 
 class Guesser:
-    def propose(self, output_ids, assumed, unseen, most):
+    def propose(self, output_ids, assumed, unseen, most, to_beat):
         return [1] * most
 
 
@@ -38,7 +38,7 @@ class Ledger:
         return len({page for pages in self.side.held.values() for page in pages if page >= 0})
 
     def add(self, prompt, max_tokens, size=1, beams=False):
-        sequences = [Sequence(index, drafter=None if beams else Guesser()) for index in range(size)]
+        sequences = [Sequence(index, guesser=None if beams else Guesser()) for index in range(size)]
         call = Call(size, len(prompt))
         self.scheduler.add(
             group := SequenceGroup(call, Prompt(prompt), max_tokens, sequences, beams)

@@ -2,6 +2,8 @@
 
 from array import array
 
+from ..scheduling.draft_policy import Acceptance
+
 # A longer match earns a longer draft.
 _MATCH_LENGTHS = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE = 64
@@ -9,8 +11,8 @@ _LONGEST_PAUSE = 64
 _SEARCHED_A_STEP = 16384
 
 
-class SuffixDrafter:
-    """One sequence's n-gram drafter, over its prompt and output. It pauses while drafts fail."""
+class SuffixGuesser:
+    """One sequence's n-gram drafts, over its prompt and output. It pauses while drafts fail."""
 
     def __init__(self, prompt: list[int]) -> None:
         self._prompt = prompt
@@ -18,10 +20,10 @@ class SuffixDrafter:
         self._history = ""
         # Steps to sit out now, and after the next draft of which nothing is accepted.
         self._pause, self._next_pause = 0, 1
-        self._boost = 0
+        self._boost, self._acceptance = 0, Acceptance(memory=32)
 
     def propose(
-        self, output_ids: list[int], assumed: list[int], unseen: int, most: int
+        self, output_ids: list[int], assumed: list[int], unseen: int, most: int, to_beat: float
     ) -> list[int]:
         if self._pause:
             self._pause -= 1
@@ -39,12 +41,16 @@ class SuffixDrafter:
         if not matched:
             self._pause = len(history) // _SEARCHED_A_STEP
             return []
-        count = unseen + min(most, matched + self._boost)
+        length = min(most, matched + self._boost)
+        if self._acceptance.tokens_a_step(length, matched / (matched + 2)) <= to_beat:
+            return []
+        count = unseen + length
         following = [*map(ord, history[end : end + count])]
         # A match that runs into the end of the history is a loop, which goes on.
         return (following * -(-count // len(following)))[unseen:count]
 
     def learn(self, proposed: int, accepted: int) -> None:
+        self._acceptance.learn(proposed, accepted)
         self._boost = accepted if accepted == proposed else 0
         if accepted:
             self._next_pause = max(1, self._next_pause // 2)

@@ -1,0 +1,135 @@
+"""Chooses how many tokens a drafter guesses, by measured acceptance and measured time."""
+
+from dataclasses import dataclass, field
+
+# The share of all time that trying other lengths may lose.
+_TRIAL_SHARE = 0.01
+# The first step of a trial is still changing over, and the next two may capture graphs.
+_TRIAL_STEPS = 4
+# Before any measurement: so many more tokens double a step's time.
+_DOUBLING_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """How often a guess is right when those before it were. About the last `memory` count."""
+
+    memory: int
+    right: float = 0.0
+    checked: float = 0.0
+
+    def learn(self, proposed: int, accepted: int) -> None:
+        checked = min(accepted + 1, proposed)
+        kept = (1 - 1 / self.memory) ** checked
+        self.right, self.checked = self.right * kept + accepted, self.checked * kept + checked
+
+    def tokens_a_step(self, length: int, prior: float) -> float:
+        """What a draft of that length should yield. `prior` counts for four guesses."""
+        rate = (self.right + 4 * prior) / (self.checked + 4)
+        return sum(rate**count for count in range(length + 1))
+
+
+@dataclass(slots=True)
+class _Load:
+    """What is known of steps with about so many sequences."""
+
+    # A step's time for each length of draft, relative to one another.
+    costs: list[float]
+    # The last few times of each length since the last trial.
+    times: dict[int, list[float]] = field(default_factory=dict)
+    trials: int = 0
+
+
+class DraftPolicy:
+    """Takes the length that gives the most tokens a second, which may be 0.
+
+    Times drift with the context, so lengths are compared only back to back: now and then, a few
+    steps try another. Those trials also keep the acceptance current while nothing is drafted.
+    """
+
+    def __init__(self, cost: float, longest: int) -> None:
+        self._cost, self._lengths = cost, range(longest + 1)
+        self.acceptance = Acceptance(memory=128)
+        self._loads: dict[int, _Load] = {}
+        self._load = self._load_of(1)
+        # Steps' worth of time that trials may yet lose. The first comes early.
+        self._credit = 1.0
+        self._best = self._tried = self._trial_steps = 0
+        # The length before the trial, and its times.
+        self._compared = 0
+        self._trial_times: list[float] = []
+
+    def choose(self, running: int) -> int:
+        """The length for a step of so many sequences."""
+        if (load := self._load_of(running)) is not self._load:
+            self._load, self._trial_steps, self._trial_times = load, 0, []
+            load.times.clear()
+        if self._trial_steps:
+            self._trial_steps -= 1
+            return self._tried
+        self._best = max(self._lengths, key=self.speed)
+        self._credit = min(self._credit + _TRIAL_SHARE, 4.0 * _TRIAL_STEPS)
+        if len(load.times.get(self._best, ())) == _TRIAL_STEPS:
+            self._consider_trial()
+        return self._best
+
+    def speed(self, length: int) -> float:
+        """Tokens a second, relative to no draft."""
+        costs = self._load.costs
+        return self.acceptance.tokens_a_step(length, 0.7) * costs[0] / costs[length]
+
+    def affords_catch_up(self, tokens: int, now: int, remaining: int) -> bool:
+        """Whether the drafter should compute so many tokens, `now` of them in this step, for a
+        sequence that has so many steps to go."""
+        if self._best:
+            saved = remaining * (1 - 1 / self.speed(self._best))
+            return self._cost * tokens / _DOUBLING_TOKENS < saved
+        self._credit -= self._cost * (1 + now / _DOUBLING_TOKENS)
+        return True
+
+    def observe(self, length: int, seconds: float) -> None:
+        """Takes the time of a step that computed no prompt, and whose sequences drafted alike."""
+        times = self._load.times
+        times[length] = [*times.get(length, ())[1 - _TRIAL_STEPS :], seconds]
+        if length == self._tried and self._trial_times and len(times[length]) == _TRIAL_STEPS:
+            self._correct(min(times[length][1:]) / min(self._trial_times))
+
+    def _load_of(self, running: int) -> _Load:
+        if (size := running.bit_length()) not in self._loads:
+            each = self._cost + running / (_DOUBLING_TOKENS + running)
+            self._loads[size] = _Load([1 + length * each for length in self._lengths])
+        return self._loads[size]
+
+    def _consider_trial(self) -> None:
+        load, best = self._load, self._best
+        # No draft comes first, since a drafter must never be left on at a loss.
+        others = [
+            each for each in (0, best + 1, best - 1) if each in self._lengths and each != best
+        ]
+        tried = others[load.trials % len(others)]
+        lost = load.costs[tried] / load.costs[best] * (1 - self.speed(tried) / self.speed(best))
+        # Once for each load, a drafter that seems to pay is tried whatever that costs.
+        if self._credit >= (price := _TRIAL_STEPS * max(lost, 0.1)) or (best and not load.trials):
+            self._credit -= price
+            self._tried, self._trial_steps, self._trial_times = (
+                tried,
+                _TRIAL_STEPS,
+                load.times[best],
+            )
+            self._compared, load.times = best, {}
+            load.trials += 1
+
+    def _correct(self, ratio: float) -> None:
+        """Follows a trial, whose steps took `ratio` times as long as those before it."""
+        costs, tried, before = self._load.costs, self._tried, self._compared
+        if self._load.trials > 1:
+            ratio = (ratio * costs[tried] / costs[before]) ** 0.5
+        self._trial_times = []
+        # Costs are taken to be a first token's, and then the same for each further one.
+        (short, long), gap = sorted((tried, before)), ratio if tried > before else 1 / ratio
+        if short:
+            each = max(gap - 1, 0.01) * costs[short]
+            costs[1:] = [max(costs[short] + each * (at - short), 1) for at in self._lengths[1:]]
+        else:
+            scale = max(gap - 1, 0.01) / max(costs[long] - 1, 0.01)
+            costs[1:] = [1 + (cost - 1) * scale for cost in costs[1:]]
