@@ -41,7 +41,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     speculation: bool = True
-    # vLLM's object: `method`, `model`, `revision` and `num_speculative_tokens`.
+    # vLLM's object: `method`, `model`, `revision` and `num_speculative_tokens`; and `adaptive`.
     speculative_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # Each LoRA adapter's folder or Hub id, by the name that a job gives as its `model`.
     lora_modules: Mapping[str, str] = field(default_factory=dict, hash=False)

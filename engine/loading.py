@@ -168,7 +168,7 @@ class Loading:
                 None,
             )
             if drafter and parts.drafter:
-                stage = DraftStage(drafter, runner, parts.drafter.longest_draft)
+                stage = DraftStage(drafter, runner, parts.drafter.length)
         if not on_cpu:
             with self.phase("kernels"):
                 use_checked_cache()

@@ -148,6 +148,8 @@ class DrafterProfile(NamedTuple):
     # A first estimate of one pass, as a share of a step.
     cost: float
     longest_draft: int
+    # Otherwise drafts are always that long.
+    is_adaptive: bool
     most_lanes: int
     most_catch_up: int
     # Each further token costs the model much, as where it reads experts of its own.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..checkpoint.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 from ..checkpoint.json_fields import JsonFields, read_fields
@@ -23,6 +23,13 @@ _MTP_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _ON_THE_HOST = ("ngram", "ngram_gpu", "suffix")
 
 
+class DraftLength(NamedTuple):
+    """How long drafts may be, and whether they are shortened where that is faster."""
+
+    longest: int
+    is_adaptive: bool
+
+
 @dataclass(frozen=True)
 class FoundDrafter:
     """A drafter that matches its model. `config` names the checkpoint that has its weights."""
@@ -31,7 +38,7 @@ class FoundDrafter:
     config: EngineConfig
     # Of its own layers.
     description: ModelDescription
-    longest_draft: int
+    length: DraftLength
     eagle: EagleConfig | None = None
     # Nobody asked for it, so it is left out if it cannot be had, or costs context.
     is_optional: bool = False
@@ -60,10 +67,11 @@ def find_drafter(
     asked = JsonFields(Path(SETTING), config.speculative_config)
     method, name, revision = (_text(asked, each) for each in ("method", "model", "revision"))
     longest = min(asked.count("num_speculative_tokens", LONGEST_DRAFT, least=0), LONGEST_DRAFT)
+    length = DraftLength(longest, asked.flag("adaptive", True))
     if not (config.speculation and longest) or (method or name) in _ON_THE_HOST:
         return None
     if (method or "").endswith("mtp") or not (method or name):
-        return _find_mtp(folder, config, model, longest, is_optional=method is None)
+        return _find_mtp(folder, config, model, length, is_optional=method is None)
     if method not in (None, "eagle3", "draft_model"):
         return _without(f"Prong has no {method} drafter")
     if name is None:
@@ -76,7 +84,7 @@ def find_drafter(
         stated = read_fields(fetch_metadata(own) / "config.json")
         if is_eagle3(stated) or method == "eagle3":
             layer, eagle = parse_eagle(stated, model)
-            return FoundDrafter("eagle3", own, parse_description(layer, own), longest, eagle)
+            return FoundDrafter("eagle3", own, parse_description(layer, own), length, eagle)
         try:
             description = read_description(stated.path.parent, own)
         except UnknownFamilyError:
@@ -84,7 +92,7 @@ def find_drafter(
         _check_vocabulary(config, own, model, description)
     if description.recurrent:
         return _without(f"{name} has recurrent layers, which a drafter cannot have")
-    return FoundDrafter("model", own, description, longest)
+    return FoundDrafter("model", own, description, length)
 
 
 def _text(fields: JsonFields, name: str) -> str | None:
@@ -100,7 +108,11 @@ def _without(reason: str) -> FoundDrafter | None:
 
 
 def _find_mtp(
-    folder: Path, config: EngineConfig, model: ModelDescription, longest: int, is_optional: bool
+    folder: Path,
+    config: EngineConfig,
+    model: ModelDescription,
+    length: DraftLength,
+    is_optional: bool,
 ) -> FoundDrafter | None:
     whole = read_fields(folder / "config.json")
     text = whole.updated(whole.section("text_config"))
@@ -114,7 +126,7 @@ def _find_mtp(
         )
     experts = model.experts and replace(model.experts, layers=frozenset({0}))
     layer = replace(model, layers=1, windows=(0,), recurrent=None, experts=experts)
-    return FoundDrafter("mtp", config, layer, longest, is_optional=is_optional)
+    return FoundDrafter("mtp", config, layer, length, is_optional=is_optional)
 
 
 def _check_vocabulary(

@@ -32,6 +32,7 @@ from ..plan import (
     ForwardPlan,
 )
 from .buffers import DraftSizes, allocate_draft_buffers
+from .files import DraftLength
 from .heads import Head, MtpHead
 from .weights import DraftNetwork
 
@@ -58,7 +59,7 @@ class PendingDrafts:
 class DraftStage:
     """Runs a smaller model or a head beside a runner, on its rows, its slots and its sampler."""
 
-    def __init__(self, network: DraftNetwork, runner: DecoderRunner, longest_draft: int) -> None:
+    def __init__(self, network: DraftNetwork, runner: DecoderRunner, length: DraftLength) -> None:
         capacity, model = runner.capacity, runner.decoder.network
         self.network, self._runner, self._own = network, runner, network.builder.model
         self._head = head = network if isinstance(network, Head) else None
@@ -85,7 +86,8 @@ class DraftStage:
         self.profile = DrafterProfile(
             is_head=head is not None,
             cost=self._pass_bytes(network) / self._pass_bytes(model),
-            longest_draft=longest_draft,
+            longest_draft=length.longest,
+            is_adaptive=length.is_adaptive,
             most_lanes=sizes.lanes,
             most_catch_up=sizes.catch_up,
             tokens_are_costly=model.builder.model.experts is not None,

@@ -11,7 +11,7 @@ from ..plan import (
     DraftPlan,
     ForwardPlan,
 )
-from .draft_policy import DraftPolicy
+from .draft_policy import DraftPolicy, FixedLength
 from .pages import pages_for
 from .sequence_group import Sequence, SequenceGroup, Stem
 
@@ -38,7 +38,8 @@ class DraftPlanner:
 
     def __init__(self, profile: DrafterProfile) -> None:
         self.profile = profile
-        self.policy = DraftPolicy(profile.cost, profile.longest_draft)
+        policy = DraftPolicy if profile.is_adaptive else FixedLength
+        self.policy = policy(profile.cost, profile.longest_draft)
         self.plan, self.length = DraftPlan(), 0
         self._spans: dict[Sequence, _Span] = {}
         self._last_spans: dict[Sequence, _Span] = {}

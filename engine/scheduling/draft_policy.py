@@ -133,3 +133,13 @@ class DraftPolicy:
         else:
             scale = max(gap - 1, 0.01) / max(costs[long] - 1, 0.01)
             costs[1:] = [1 + (cost - 1) * scale for cost in costs[1:]]
+
+
+class FixedLength(DraftPolicy):
+    """Always drafts the longest, whatever that costs."""
+
+    def choose(self, running: int) -> int:
+        return self._lengths[-1]
+
+    def affords_catch_up(self, tokens: int, now: int, remaining: int) -> bool:
+        return True

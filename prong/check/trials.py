@@ -10,6 +10,8 @@ import torch
 
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
+from prong.engine.drafting.files import DraftLength
+from prong.engine.drafting.stage import DraftStage
 from prong.engine.engine import Engine, assemble
 from prong.engine.errors import StartupError
 from prong.engine.execution.runner import DecoderRunner
@@ -28,6 +30,7 @@ _Job = tuple[list[int], SamplingParams]
 # Enough to need another page, and then another.
 _OUTPUT = 36
 _REPETITIVE = 24
+_DRAFTS = DraftLength(3, is_adaptive=False)
 _SAMPLED = SamplingParams(
     max_tokens=_OUTPUT, temperature=0.9, top_k=0, top_p=1, seed=5, logprobs=3, ignore_eos=True
 )
@@ -44,6 +47,7 @@ class Trials:
         if not isinstance(runner, DecoderRunner):
             raise StartupError("this model runs in transformers' code, outside the promise")
         self._network, capacity = runner.decoder.network, runner.capacity
+        self._drafter = loaded.drafter.network if loaded.drafter else None
         self.on_cpu = runner.device.type == "cpu"
         self.device_name = "the CPU" if self.on_cpu else torch.cuda.get_device_name()
         self._graphed = not (self.on_cpu or config.enforce_eager)
@@ -100,6 +104,10 @@ class Trials:
         answers, stats = self._answers([solo[2]], speculation=True)
         yield "speculation", [(answers[0], alone[2])] if stats.drafted_tokens else "no draft came"
 
+        if self._drafter:
+            answers, stats = self._answers([probes], drafting=True)
+            yield "the drafter", beside_alone(answers) if stats.drafted_tokens else "no draft came"
+
         wider = replace(probes[1][1], n=5 if self.on_cpu else 70)
         [answer], _ = self._answers([[(prompt, wider)]])
         yield "a larger n", [(answer[: len(alone[1])], alone[1])]
@@ -111,12 +119,13 @@ class Trials:
         graphed: bool = True,
         caching: bool = False,
         speculation: bool = False,
+        drafting: bool = False,
         **sizes: Any,
     ) -> tuple[list[Answer], EngineStats]:
         """A round's jobs run together, once the round before has ended."""
         config = replace(self._config, enable_prefix_caching=caching, speculation=speculation)
         answers: list[Answer] = []
-        with Engine(config, self._loaded(graphed, **sizes)) as engine:
+        with Engine(config, self._loaded(graphed, drafting, **sizes)) as engine:
             for jobs in rounds:
                 requests = [engine.prepare([prompt], params) for prompt, params in jobs]
                 streams = [engine.submit(request, False) for request in requests]
@@ -141,12 +150,13 @@ class Trials:
         preparer.close()
         return [answer for stream in streams for answer in stream], stepper.scheduler.preemptions
 
-    def _loaded(self, graphed: bool, **sizes: Any) -> Loaded:
+    def _loaded(self, graphed: bool, drafting: bool = False, **sizes: Any) -> Loaded:
         gc.collect()  # The last engine's cache makes way for this one's.
         capture = capture_cuda_graph if graphed and self._graphed else None
         sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
         runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
-        return Loaded(self._model, self._tokenizer, runner, self._processors)
+        stage = DraftStage(self._drafter, runner, _DRAFTS) if drafting and self._drafter else None
+        return Loaded(self._model, self._tokenizer, runner, self._processors, drafter=stage)
 
     def _other(self) -> _Job:
         """Half of them share a part of the probes' prompt, and so its attention."""

@@ -1,7 +1,9 @@
 """A job's answer does not depend on how it is scheduled: on a GPU bit for bit, through the Triton
 kernels and CUDA graphs, and on the CPU to 1e-4."""
 
+import itertools
 import random
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ import torch
 
 from prong.kernels import attention_items
 from tests.support.checkpoints import quantise_model
+from tests.support.drafters import drafter_settings
 from tests.support.gpu import ON_CARD, VIRTUAL, large, launches, slow
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
@@ -218,6 +221,39 @@ def test_with_speculation(setup):
     setup.check(rig.run(prompt, **params) for prompt, params in setup.jobs)
     totals = rig.stepper.totals
     assert 0 < totals.accepted_tokens < totals.drafted_tokens
+
+
+def with_drafter(family, kind, is_quick=False):
+    case = next(case for case in QUICK_GPU_CASES + SLOW_GPU_CASES if case[0] == family)
+    marks = [pytest.mark.gpu, *[pytest.mark.slow] * (not is_quick)]
+    return pytest.param(case, kind, marks=marks, id=f"{family}-{kind}")
+
+
+DRAFTED = [
+    with_drafter("qwen2", "eagle3", is_quick=True),
+    with_drafter("qwen3_5_text", "mtp", is_quick=True),
+    *(with_drafter(family, "model") for family in ("qwen2", "mistral", "qwen3_5_text")),
+    *(with_drafter(family, "eagle3") for family in ("mistral", "qwen3_5_text", "qwen3_moe")),
+]
+
+
+@pytest.mark.parametrize(("setup", "kind"), DRAFTED, indirect=["setup"])
+def test_with_a_drafter_and_preemption(setup, kind, tmp_path):
+    model, lengths = (
+        shutil.copytree(setup.folder, tmp_path / "model"),
+        itertools.cycle([3, 3, 0, 5]),
+    )
+    settings = drafter_settings(kind, model, tmp_path / "drafter")
+    rig = setup.rig.func(
+        model, **setup.rig.keywords | {"settings": settings}, draft_length=lambda: next(lengths)
+    )
+    with launches() as at_start:
+        rig.runner.load_kernels()
+        rig.drafter.load_kernels()
+    with launches() as later:
+        setup.check(rig.run_squeezed(setup.jobs, after=5))
+    assert later <= at_start
+    assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
 
 
 def test_logits_are_as_close_to_float32_as_transformers_own(setup):

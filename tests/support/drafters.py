@@ -1,12 +1,19 @@
-"""Tiny drafters for a tiny model, and heads' arithmetic in plain torch."""
+"""Tiny drafters for a tiny model, and a record of what they draft."""
 
 import json
+import random
 import shutil
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 
-KINDS = ("model", "eagle3", "mtp")
+from prong.engine.drafting.stage import PendingDrafts
+from tests.support.models import write_tiny_model
+from tests.support.rig import Rig
+
+_JOB = {"max_tokens": 22, "ignore_eos": True, "seed": 3, "temperature": 3.0}
+_JOB |= {"allowed_token_ids": (7, 8)}
 
 
 def _random(shapes, seed, norms_at=1.0):
@@ -122,9 +129,38 @@ def drafter_settings(kind, model, folder, **eagle):
             }
         }
     if "linear_attention" in (_text_config(model).get("layer_types") or ()):
-        from tests.support.models import write_tiny_model
-
         write_tiny_model(folder, vocab_size=_text_config(model)["vocab_size"] + 16)
     else:
         write_noisy_copy(model, folder)
     return {"speculative_config": {"model": str(folder)}}
+
+
+def record_drafts(model, settings, **options):
+    """For each draft: the true tokens before it, its own, and the logits of each of those.
+
+    The first prompt is cut into chunks, and the second finds part of it in the prefix cache.
+    """
+    rng, logits, drafts, recorded = random.Random(0), [], [], []
+    rig = Rig(
+        model, settings=settings, prefill_tokens=19, graphs=False,
+        draft_length=lambda: rng.choice([0, 2, 3, 3, 4]), **options,
+    )  # fmt: skip
+
+    def score(out, table, score=rig.drafter.score):
+        score(out, table)
+        logits.append(out[0].cpu().clone())
+
+    def tokens(pending, lane, position, tokens=PendingDrafts.tokens):
+        draft = tokens(pending, lane, position)
+        drafts.append((position, draft, torch.stack(logits[-len(draft) :])))
+        return draft
+
+    rig.drafter.score, first = score, rng.choices(range(3, 512), k=45)
+    with patch.object(PendingDrafts, "tokens", tokens):
+        for prompt in (first, [*first[:37], 4, 5]):
+            [choice] = rig.run(prompt, **_JOB)
+            recorded += [((prompt + choice.token_ids)[:at], *rest) for at, *rest in drafts]
+            drafts.clear()
+    assert len(recorded) > 8
+    assert rig.cache_manager.cached_tokens and rig.stepper.totals.accepted_tokens > 5
+    return recorded

@@ -23,7 +23,7 @@ from prong.engine.models.network import Network
 from prong.engine.output_stream import OutputStream
 from prong.engine.request import SamplingParams
 from prong.engine.sampling.processors import Processors
-from prong.engine.scheduling.draft_policy import DraftPolicy
+from prong.engine.scheduling.draft_policy import FixedLength
 from prong.engine.search.call import RunningCall
 from prong.engine.text.tokenizer import Tokenizer
 from tests.support.accounts import check_accounts
@@ -155,13 +155,12 @@ class Rig:
         check_accounts(self.scheduler)
 
 
-class SetLengths(DraftPolicy):
-    """Drafts that many tokens, or as many as a function says, whatever they cost."""
+class SetLengths(FixedLength):
+    """Drafts as many tokens in each step as a function says."""
 
     def __init__(self, length):
         super().__init__(0, 7)
-        self.choose = lambda running: length() if callable(length) else length
-        self.affords_catch_up = lambda *_: True
+        self.choose = lambda running: length()
 
 
 def load_drafter(config, model, runner):
@@ -170,7 +169,7 @@ def load_drafter(config, model, runner):
     if not located:
         return None
     copy_tensors(located.fills)
-    stage = DraftStage(located.network, runner, found.longest_draft)
+    stage = DraftStage(located.network, runner, found.length)
     for tensor in (stage.cache.keys_and_values, stage.cache.window_keys_and_values):
         tensor.fill_(torch.nan)
     return stage
