@@ -184,9 +184,10 @@ class DraftStage:
             logits if self._own_ids is None else buffers.logits[:lanes],
             self.network.head_matrix,
         )
-        linear(out, normed[:lanes], matrix, None, draw_table, gain=own.logit_multiplier)
+        # It counts by the lanes' table, since a matmul reads that before the last kernel has ended.
+        linear(out, normed[:lanes], matrix, None, buffers.lanes, gain=own.logit_multiplier)
         if own.logit_cap:
-            soft_cap(out, draw_table, own.logit_cap)
+            soft_cap(out, buffers.lanes, own.logit_cap)
         if self._own_ids is not None:
             spread_logits(logits, out, self._own_ids, draw_table)
 

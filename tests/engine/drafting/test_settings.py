@@ -27,7 +27,7 @@ def hybrid(tmp_path_factory):
     return add_mtp_head(write_tiny_model(tmp_path_factory.mktemp("hybrid"), **FAMILIES["qwen3_5"]))
 
 
-def drafter_of(model, **asked):
+def drafter_of(model, /, **asked):
     return find_parts(EngineConfig(str(model), speculative_config=asked)).drafter
 
 
