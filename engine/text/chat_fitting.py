@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..errors import RequestError
+from .chat_images import ImageStyle, image_numbers, labelled, words_and_signs
 from .chat_repairs import REPAIRS, Message, Messages, Repair, text_of, with_arguments
 from .tool_fitting import NO_PARAMETERS, fitted_tools
 
@@ -18,6 +19,8 @@ from .tool_fitting import NO_PARAMETERS, fitted_tools
 _MARK = "739{:07}937"
 _MARKS = re.compile(r"739\d{7}937")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Stands among the roles that are left out. No caller's text has a lone surrogate.
+_AN_IMAGE = "\udc00"
 _TOOL_NAME = "probe7391"
 _TOOL = {
     "type": "function",
@@ -42,15 +45,21 @@ class ChatFitter:
         self._render, self._is_operators = render, is_operators
         self._kept_tools = lru_cache(maxsize=64)(self._fit_tools)
 
-    def fit(self, messages: Messages, variables: Variables) -> tuple[Messages, Variables]:
-        """What to give the template."""
+    def fit(
+        self, messages: Messages, variables: Variables, style: ImageStyle | None
+    ) -> tuple[Messages, Variables]:
+        """What to give the template, once any images are written in their `style`."""
         render, tools = self._render, variables.get("tools")
         if tools and isinstance(tools, list) and self._shows_tools:
             text = json.dumps(tools)
             fit_tools = self._kept_tools if len(text) <= _MAX_KEPT_CHARS else self._fit_tools
             variables = variables | {"tools": fit_tools(text)}
             render = self._render_with_a_tool
-        messages, lost_roles = _fitted_messages(messages, lambda chat: render(chat, variables))
+        messages, lost_roles = _fitted_messages(
+            messages, lambda chat: render(chat, variables), style
+        )
+        if _AN_IMAGE in lost_roles:
+            raise _refusal("an image; send it in the user's last message")
         if not lost_roles <= set(_ROLES):
             raise _refusal(f"a message whose role it does not know; use {', '.join(_ROLES)}")
         if lost_roles and not self._is_operators:
@@ -75,15 +84,20 @@ def _refusal(what: str) -> RequestError:
 
 
 def _fitted_messages(
-    messages: Messages, render: Callable[[Messages], str | None]
+    messages: Messages, render: Callable[[Messages], str | None], style: ImageStyle | None
 ) -> tuple[Messages, set[str]]:
     """`messages`, with the mildest repairs that show them all. If none do, the roles left out."""
     roles: dict[str, str] = {}
     marked = [_marked(message, roles) for message in messages]
 
     def left_out(chat: Messages) -> set[str] | None:
-        prompt = render(chat)
-        return None if prompt is None else roles.keys() - _MARKS.findall(prompt)
+        prompt = render(style.written(labelled(chat)) if style else chat)
+        if prompt is None:
+            return None
+        lost = {roles[mark] for mark in roles.keys() - _MARKS.findall(prompt)}
+        if style and not style.shows_all(prompt, len(image_numbers(messages))):
+            lost.add(_AN_IMAGE)
+        return lost
 
     lost = lost_as_sent = left_out(marked)
     needed: list[Repair] = []
@@ -94,7 +108,7 @@ def _fitted_messages(
             chat, lost = repaired, left_out(repaired)
     if lost != set():
         # If the template refuses them as sent, it is left to say why.
-        return messages, {roles[mark] for mark in lost_as_sent or ()}
+        return messages, lost_as_sent or set()
     # The last one helped. Those before it may only have been on the way.
     for at in reversed(range(len(needed) - 1)):
         fewer = needed[:at] + needed[at + 1 :]
@@ -116,7 +130,8 @@ def _marked(message: Message, roles: dict[str, str]) -> Message:
         return marks if isinstance(arguments, dict) else json.dumps(marks)
 
     marked = with_arguments(message, mark_arguments)
-    return marked | {"content": mark()} if text_of(message) else marked
+    words, signs = words_and_signs(text_of(message))
+    return marked | {"content": mark() + signs} if words else marked
 
 
 def _repaired(messages: Messages, repairs: Iterable[Repair]) -> Messages:

@@ -1,13 +1,15 @@
 """Ways to reword a chat for a template that would refuse it, or leave part of it out.
 
-Each keeps every text. None looks at what a text says, so a chat with other words in the same
-places needs the same repairs.
+Each keeps every text and image. None looks at what a text says, so a chat with other words in the
+same places needs the same repairs.
 """
 
 import json
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
+
+from .chat_images import has_images, words_and_signs
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -62,6 +64,20 @@ def _says(role: str, *texts: str) -> Message:
 
 def _arguments_as_objects(messages: Messages) -> Messages:
     return [with_arguments(each, lambda given: arguments_object(given) or {}) for each in messages]
+
+
+def images_from_user(messages: Messages) -> Messages:
+    """The images of other roles follow in a user's message, once any calls have their results."""
+    repaired, moved = [], ""
+    for message in messages:
+        if moved and message["role"] != "tool":
+            repaired.append(_says("user", moved))
+            moved = ""
+        if message["role"] != "user" and has_images(message):
+            words, signs = words_and_signs(message["content"])
+            message, moved = message | {"content": words}, moved + signs
+        repaired.append(message)
+    return [*repaired, _says("user", moved)] if moved else repaired
 
 
 def _one_system_message(messages: Messages) -> Messages:
@@ -164,8 +180,11 @@ def _results_from_user(messages: Messages) -> Messages:
 
 
 def _texts_as_parts(messages: Messages) -> Messages:
-    """Some vision models' templates read nothing else."""
-    return [each | {"content": [{"type": "text", "text": text_of(each)}]} for each in messages]
+    """Some vision models' templates read nothing else. A text with images becomes parts anyway."""
+    return [
+        each if has_images(each) else each | {"content": [{"type": "text", "text": text_of(each)}]}
+        for each in messages
+    ]
 
 
 # Mildest first, which is also the order in which they apply.
@@ -173,6 +192,7 @@ REPAIRS: tuple[Repair, ...] = (
     _arguments_as_objects,
     _one_system_message,
     _stray_results_from_user,
+    images_from_user,
     _no_empty_answers,
     _text_before_calls,
     _alternating_turns,

@@ -22,7 +22,7 @@ import tokenizers
 
 from ..errors import InternalError, RequestError, StartupError
 from . import long_text
-from .chat import ChatTemplate
+from .chat import ChatTemplate, RenderedChat
 from .chat_fitting import QUESTION
 from .chat_repairs import Messages
 from .plain_tokenizer import read_plain_tokenizer
@@ -146,8 +146,12 @@ class Tokenizer:
 
     def render_chat(self, messages: Messages, /, **template_kwargs: Any) -> str:
         """A chat's prompt, from the template. It can block for seconds."""
+        return self.render_with_images(messages, template_kwargs).text
+
+    def render_with_images(self, messages: Messages, variables: dict[str, Any]) -> RenderedChat:
+        """As `render_chat`, for messages whose texts may hold the signs of images."""
         try:
-            return self._render(messages, self._template_defaults | template_kwargs)
+            return self._render(messages, self._template_defaults | variables)
         except RecursionError:
             raise RequestError("messages", "are nested too deeply; flatten them") from None
 
@@ -218,6 +222,7 @@ class _Source(NamedTuple):
 class _ChatSource(NamedTuple):
     """All that a template needs of a tokenizer, and the operator's template."""
 
+    folder: Path
     own_template: str | None
     special_tokens: tuple[tuple[str, str], ...]
     chat_template: str | None
@@ -237,7 +242,8 @@ class _Pretrained:
 
     def __init__(self, source: _Source | _ChatSource) -> None:
         self._loaded = source.load()
-        self.chat = ChatTemplate(self._loaded, source.chat_template)
+        processors_template = partial(_unread_template, source.folder)
+        self.chat = ChatTemplate(self._loaded, source.chat_template, processors_template)
 
     def parts(self) -> _Parts:
         loaded, backend = self._loaded, self._loaded.backend_tokenizer
@@ -245,7 +251,7 @@ class _Pretrained:
         return _Parts(backend, backend.encode_special_tokens, *ids, self.chat.source)
 
 
-_Render = Callable[[Messages, dict[str, Any]], str]
+_Render = Callable[[Messages, dict[str, Any]], RenderedChat]
 
 
 def _open_here(source: _Source) -> tuple[_Parts, _Render]:
@@ -260,7 +266,7 @@ def _open_beside(process: SideProcess, source: _Source) -> tuple[_Parts, _Render
     backend, special_tokens, template = plain
     if source.chat_template is None and template is None:
         template = _unread_template(source.folder)
-    chat = _ChatSource(template, tuple(special_tokens.items()), source.chat_template)
+    chat = _ChatSource(source.folder, template, tuple(special_tokens.items()), source.chat_template)
     if source.chat_template is not None:
         # One that does not compile fails the start.
         template = process.call(_kept_parts, chat).chat_template
@@ -269,7 +275,7 @@ def _open_beside(process: SideProcess, source: _Source) -> tuple[_Parts, _Render
         with suppress(ProcessDiedError):
             process.call(_kept_parts, chat)
 
-    def render(messages: Messages, variables: dict[str, Any]) -> str:
+    def render(messages: Messages, variables: dict[str, Any]) -> RenderedChat:
         # However slow the first start is, it is no fault of the template's.
         starting.join()
         return _render_beside(process, chat, messages, variables)
@@ -303,7 +309,7 @@ def _kept_parts(source: _Source | _ChatSource) -> _Parts:
 
 def _kept_render(
     source: _Source | _ChatSource, messages: Messages, variables: dict[str, Any]
-) -> str:
+) -> RenderedChat:
     with _loading:
         chat = _kept(source).chat
     return chat.render(messages, variables)
@@ -314,7 +320,7 @@ def _render_beside(
     source: _Source | _ChatSource,
     messages: Messages,
     variables: dict[str, Any],
-) -> str:
+) -> RenderedChat:
     # Another chat may be what ended the process.
     for _ in range(_RENDER_TRIES):
         try:

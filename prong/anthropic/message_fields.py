@@ -127,13 +127,13 @@ def _add_message(conversation: Conversation, message: Item, place: str) -> None:
 def _tool(tool: Item, place: str) -> Item:
     if tool.get("type") not in (None, "custom"):
         raise unsupported(place, tool["type"], _OWN_TOOLS)
-    return function_tool(tool, "input_schema", place)
+    return function_tool(tool, "input_schema", place, "cache_control")
 
 
 def _tool_choice(choice: Item) -> Any:
     kind = text_at(choice, "type", "tool_choice")
     if kind == "tool":
-        return function_tool(choice, "input_schema", "tool_choice")
+        return function_tool(choice, "input_schema", "tool_choice", "disable_parallel_tool_use")
     if kind not in _CHOICES:
         raise unsupported("tool_choice", kind, "use auto, any, tool or none")
     return _CHOICES[kind]

@@ -12,7 +12,7 @@ from prong.chat_formats.lark import schema_text
 from prong.chat_formats.syntax import CallSyntax, ReasoningSyntax
 from prong.chat_formats.tools import Tools
 from prong.engine.errors import RequestError
-from prong.engine.text.chat_repairs import Message, arguments_object
+from prong.engine.text.chat_repairs import Message, arguments_object, images_from_user
 
 _SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{SHORT_ID_CHARS}}}")
 
@@ -49,7 +49,7 @@ def template_messages(
     if syntax is marks.PHI and tools and "tool_calls" not in template:
         _put_tools_in_system_message(shaped, tools)
     if syntax is marks.GEMMA and "tool_responses" in template and "tool_call_id" not in template:
-        return _with_results_inside(shaped)
+        return _with_results_inside(images_from_user(shaped))
     return list(_one_call_each(shaped)) if syntax in (marks.LLAMA, marks.HARMONY) else shaped
 
 

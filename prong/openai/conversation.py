@@ -5,21 +5,50 @@ from typing import Any
 
 from prong.engine.errors import FieldError, RequestError
 from prong.engine.text.chat_repairs import Message
+from prong.jobs.messages import SentImage
 from prong.jobs.unknown_fields import ignore_unknown
 
 Item = dict[str, Any]
 
 _SHOWN_TYPE_CHARS = 48
+_SCHEMA_KEYS = ("parameters", "input_schema")
+_SEND_THE_IMAGE = "no file is stored, so send the image's URL or its base64"
 
 
 def _text_part(part: Item, place: str) -> Item:
     return {"type": "text", "text": text_at(part, "text", place)}
 
 
+def _image_part(image: SentImage) -> Item:
+    return {"type": "image_url", "image_url": image}
+
+
+def _input_image(part: Item, place: str) -> Item:
+    if part.get("file_id") is not None:
+        raise FieldError(f"{place}.file_id", f"is not supported; {_SEND_THE_IMAGE}")
+    url = part.get("image_url")
+    return _image_part(SentImage.at_url(url.get("url") if isinstance(url, dict) else url, place))
+
+
+def _image_block(block: Item, place: str) -> Item:
+    source, at = block.get("source"), f"{place}.source"
+    if not isinstance(source, dict):
+        raise RequestError(at, "should be an object")
+    match text_at(source, "type", at):
+        case "base64":
+            return _image_part(SentImage(place, text_at(source, "data", at), base64_at=0))
+        case "url":
+            return _image_part(SentImage.at_url(source.get("url"), place))
+        case kind:
+            raise unsupported(at, kind, _SEND_THE_IMAGE)
+
+
 # Each API's parts of content, as a chat's. prong/jobs/messages.py reads those for every interface.
 _PARTS: dict[str, Callable[[Item, str], Item]] = {
     **dict.fromkeys(("text", "input_text", "output_text"), _text_part),
     "refusal": lambda part, place: {"type": "text", "text": text_at(part, "refusal", place)},
+    "input_image": _input_image,
+    "image": _image_block,
 }
 
 
@@ -62,7 +91,7 @@ def chat_content(content: Any, place: str) -> list[Item]:
 def chat_part(part: Item, place: str) -> Item:
     kind = text_at(part, "type", place)
     if kind not in _PARTS:
-        raise unsupported(place, kind, "send only text")
+        raise unsupported(place, kind, "send only text and images")
     return _PARTS[kind](part, place)
 
 
@@ -95,8 +124,12 @@ def role_of(message: Item, place: str, *roles: str) -> str:
     return message["role"]
 
 
-def function_tool(tool: Item, schema_key: str, place: str) -> Item:
-    """A tool that is described at its top level, in a chat's form."""
+def function_tool(tool: Item, schema_key: str, place: str, *unread: str) -> Item:
+    """A tool that is described at its top level, in a chat's form. It may have `unread` keys."""
+    for key in _SCHEMA_KEYS:
+        if key in tool and schema_key not in tool:
+            raise FieldError(f"{place}.{key}", f"is called {schema_key} on this route")
+    tool = known_members(tool, place, "type", "name", "description", "strict", schema_key, *unread)
     function = {
         "name": text_at(tool, "name", place),
         "description": tool.get("description"),

@@ -12,9 +12,8 @@ from prong.jobs.job import parse_lenient_job
 from prong.openai.chat_fields import ChatFields
 from prong.openai.envelope import ServedModel
 from prong.openai.fields import CallFields
-from prong.service.chat_turn import shaped_chat
 from prong.service.off_loop import parsed
-from prong.service.prepare_job import all_ids, chat_text
+from prong.service.prepare_job import all_chat_ids, all_ids
 
 
 class TokenizeFields(ChatFields):
@@ -59,5 +58,5 @@ async def detokenize(model: ServedModel, fields: DetokenizeFields, _: object) ->
 async def chat_tokens(model: ServedModel, fields: ChatFields, native: dict[str, Any]) -> list[int]:
     """A chat's whole prompt, whether or not the context could hold it."""
     job = await parsed(parse_lenient_job, native | fields.job_fields())
-    text = await chat_text(model.engine, partial(shaped_chat, model.chat_format, job, fields.tools))
-    return await all_ids(model.engine, job, text, "messages")
+    shape = partial(model.chat_format.template_messages, tools=fields.tools)
+    return await all_chat_ids(model.engine, job, shape)

@@ -11,10 +11,10 @@ from prong.chat_formats import ChatFormat, Event, ReplyReader, StopCutter, allow
 from prong.chat_formats.tools import ToolChoice, Tools
 from prong.engine.request import ContentStops
 from prong.engine.text.matching import MatchState
-from prong.jobs.job import Chat, Job
+from prong.jobs.job import Job
 from prong.service.choices import Choice
 from prong.service.off_loop import off_loop
-from prong.service.prepare_job import chat_ids, prepare_async
+from prong.service.prepare_job import chat_prompt, prepare_async
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -55,21 +55,15 @@ class ChatTurn:
         return events
 
 
-def shaped_chat(chat_format: ChatFormat, job: Job, tools: Tools | None) -> Chat:
-    """The job's chat, as the model's template reads it."""
-    [chat] = job.prompts
-    assert isinstance(chat, Chat)
-    return replace(chat, messages=chat_format.template_messages(chat.messages, tools))
-
-
 async def prepare_turn(
     engine: Engine, chat_format: ChatFormat, job: Job, tools: Tools | None, choice: ToolChoice,
     parallel: bool,
 ) -> ChatTurn:  # fmt: skip
     """Renders a chat and prepares its requests. `tools` and `choice` are in OpenAI's form."""
     params = job.params
-    prompt = await chat_ids(engine, job, partial(shaped_chat, chat_format, job, tools))
-    tail = engine.tokenizer.decode(prompt[-_TAIL_TOKENS:])
+    prompt = await chat_prompt(engine, job, partial(chat_format.template_messages, tools=tools))
+    ids = prompt if isinstance(prompt, list) else prompt.token_ids
+    tail = engine.tokenizer.decode(ids[-_TAIL_TOKENS:])
     allowed, choice = allowed_tools(tools, choice)
     callable_tools = None if choice == "none" else allowed
     new_reader = partial(chat_format.reader, tail, callable_tools, choice not in ("none", "auto"))

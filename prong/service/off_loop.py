@@ -38,8 +38,15 @@ class _Timer:
 
 async def off_loop(work: Callable[[Tick], _Result]) -> _Result:
     """Runs `work` on a thread. Its `Tick` may restart it, and cancelling the task ends it."""
+    return await on_threads(work, (_SHORT, _SHORT_S), (_LONG, limits.MAX_PREPARATION_S))
+
+
+async def on_threads(
+    work: Callable[[Tick], _Result], *tries: tuple[ThreadPoolExecutor, float]
+) -> _Result:
+    """Runs `work` on each pool in turn, until it ends within that pool's seconds."""
     loop = asyncio.get_running_loop()
-    for threads, seconds in ((_SHORT, _SHORT_S), (_LONG, limits.MAX_PREPARATION_S)):
+    for threads, seconds in tries:
         timer = _Timer(seconds)
         try:
             return await loop.run_in_executor(threads, work, timer.tick)

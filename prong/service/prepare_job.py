@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from prong.engine.errors import ContextTooLongError, RequestError
-from prong.engine.request import Tick, go_on
+from prong.engine.errors import ContextTooLongError, FieldError, RequestError
+from prong.engine.request import Picture, Tick, go_on
 from prong.engine.scheduling.sequence_group import Prompt
 from prong.engine.text.truncation import fitted_ids
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
+from prong.jobs.messages import Message, SentImage, split_images
+from prong.service.blocking import _loop, wait_for
 from prong.service.off_loop import off_loop
 
 if TYPE_CHECKING:
@@ -28,6 +30,10 @@ _QUICK_IDS = 8192
 # Apart from the threads that prepare jobs and write replies: a template may take seconds.
 _RENDERING = ThreadPoolExecutor(32, "prong-chat")
 
+# Rewords a chat's messages for the model's template.
+Shape = Callable[[list[Message]], list[Message]]
+_Result = TypeVar("_Result")
+
 
 def prepare(engine: Engine, job: Job, tick: Tick = go_on) -> list[PreparedRequest]:
     """A request for each of the job's prompts. Can block. Raises RequestError."""
@@ -36,32 +42,43 @@ def prepare(engine: Engine, job: Job, tick: Tick = go_on) -> list[PreparedReques
 
 
 async def prepare_async(engine: Engine, job: Job) -> list[PreparedRequest]:
-    if isinstance(chat := job.prompts[0], Chat):
-        job = replace(job, prompts=[await chat_ids(engine, job, lambda: chat)])
+    if isinstance(job.prompts[0], Chat):
+        job = replace(job, prompts=[await chat_prompt(engine, job)])
     return prepare(engine, job) if _is_quick(job) else await off_loop(partial(prepare, engine, job))
 
 
-async def chat_ids(engine: Engine, job: Job, make_chat: Callable[[], Chat]) -> list[int]:
-    """A chat's token ids. `make_chat` runs on the thread that renders."""
-    text = await chat_text(engine, make_chat)
+async def chat_prompt(engine: Engine, job: Job, shape: Shape = list) -> list[int] | Prompt:
+    """The prompt of the job's chat. `shape` runs on the thread that renders."""
+    text, images = await _render_async(engine, job, shape)
+    if images:
+        return await _image_prompt(engine, job, text, images)
     encode = partial(_encode, engine, job, text, "messages")
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
 
 
-async def chat_text(engine: Engine, make_chat: Callable[[], Chat]) -> str:
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_RENDERING, lambda: _render(engine, make_chat()))
+async def all_chat_ids(engine: Engine, job: Job, shape: Shape) -> list[int]:
+    """The ids of the job's chat, whether or not the context could hold them."""
+    text, images = await _render_async(engine, job, shape)
+    if not images:
+        return await all_ids(engine, job, text, "messages")
+    _check_countable(text, "messages")
+    assert engine.vision
+    return await _with_pictures(engine, images, partial(engine.vision.token_ids, text))
 
 
 async def all_ids(engine: Engine, job: Job, text: str, field: str) -> list[int]:
     """A text's ids, whether or not the context could hold them."""
-    if len(text) > (most := limits.MAX_TRUNCATED_PROMPT_CHARS):
-        raise RequestError(field, f"has {len(text)} characters, and at most {most} are tokenised")
+    _check_countable(text, field)
 
     def encode(tick: Tick) -> list[int]:
         return [*chain.from_iterable(_runs(engine, job, text, field, tick))]
 
     return encode(go_on) if len(text) <= _QUICK_CHARS else await off_loop(encode)
+
+
+def _check_countable(text: str, field: str) -> None:
+    if len(text) > (most := limits.MAX_TRUNCATED_PROMPT_CHARS):
+        raise RequestError(field, f"has {len(text)} characters, and at most {most} are tokenised")
 
 
 def _prompt_ids(engine: Engine, job: Job, prompt: Source, tick: Tick) -> list[int] | Prompt:
@@ -70,11 +87,57 @@ def _prompt_ids(engine: Engine, job: Job, prompt: Source, tick: Tick) -> list[in
     if isinstance(prompt, str):
         return _encode(engine, job, prompt, "prompt", tick)
     # A template may leave parts of a chat out, or repeat them, so only its rendering tells.
-    return _encode(engine, job, _render(engine, prompt), "messages", tick)
+    text, images = _render(engine, job, list)
+    if images:
+        return wait_for(_image_prompt(engine, job, text, images))
+    return _encode(engine, job, text, "messages", tick)
 
 
-def _render(engine: Engine, chat: Chat) -> str:
-    return engine.tokenizer.render_chat(chat.messages, **chat.template_kwargs)
+async def _render_async(engine: Engine, job: Job, shape: Shape) -> tuple[str, list[SentImage]]:
+    return await asyncio.get_running_loop().run_in_executor(_RENDERING, _render, engine, job, shape)
+
+
+def _render(engine: Engine, job: Job, shape: Shape) -> tuple[str, list[SentImage]]:
+    """The text of the job's chat, and its images in the order of their placeholders."""
+    [chat] = job.prompts
+    assert isinstance(chat, Chat)
+    messages, images = split_images(chat.messages)
+    if not images:
+        return engine.tokenizer.render_chat(shape(messages), **chat.template_kwargs), []
+    _check_images(engine, job, images)
+    text, order = engine.tokenizer.render_with_images(shape(messages), chat.template_kwargs)
+    return text, [images[number] for number in order]
+
+
+def _check_images(engine: Engine, job: Job, images: list[SentImage]) -> None:
+    config = engine.config
+    if engine.vision is None:
+        cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else "it reads only text"
+        raise FieldError(images[0].field, f"this model takes no images, since {cause}")
+    most = config.limit_mm_per_prompt.get("image", limits.DEFAULT_MAX_IMAGES)
+    if len(images) > most:
+        problem = f"the chat has {len(images)} images, and LIMIT_MM_PER_PROMPT allows {most}"
+        raise FieldError(images[most].field, problem)
+    if job.add_special_tokens:
+        raise FieldError("add_special_tokens", "should be false for a chat that has images")
+
+
+async def _image_prompt(engine: Engine, job: Job, text: str, images: list[SentImage]) -> Prompt:
+    _check_chars(engine, job, "messages", len(text))
+    assert engine.vision
+    return await _with_pictures(engine, images, partial(engine.vision.prompt, text))
+
+
+async def _with_pictures(
+    engine: Engine, images: list[SentImage], use: Callable[[Sequence[Picture], Tick], _Result]
+) -> _Result:
+    async def run() -> _Result:
+        # Imported here, so that neither the start nor the worker's loop waits for Pillow.
+        from prong.service.image_prompts import with_pictures
+
+        return await with_pictures(images, engine.config, use)
+
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), _loop()))
 
 
 def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:

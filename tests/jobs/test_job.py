@@ -176,7 +176,7 @@ def test_chats():
         ({"messages": []}, "messages: should not be empty"),
         ({"messages": [{"content": "a"}]}, r"messages\[0\]: needs a role"),
         ({"messages": [USER, {"role": "user"}]}, r"messages\[1\]: needs content"),
-        ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, ".*only text is supported"),
+        ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, ".*needs the image's URL"),
         ({"messages": [USER | {"content": "\udfff"}]}, "messages: .*lone surrogate"),
         ({"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs: needs messages"),
         ({"n": 0}, "n: should be greater than or equal to 1"),

@@ -225,7 +225,11 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0]", "only text"),
+        (
+            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            "messages[0].content[0]",
+            "no images",
+        ),
         ({"messages": []}, "messages", "should not be empty"),
         ({"top_p": 2}, "top_p", "less than or equal to 1"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),

@@ -178,12 +178,14 @@ def test_a_refusal_has_anthropics_form(messages, stream):
 
     result = {"type": "tool_result", "tool_use_id": "c", "content": [PICTURE]}
     for fields, words in [
-        (asking(PICTURE), "messages[0].content[0]: the type image is not supported"),
-        (asking(result), "messages[0].content[0].content[0]: the type image"),
+        (asking(PICTURE), "messages[0].content[0]: this model takes no images"),
+        (asking(result), "messages[0].content[0].content[0]: this model takes no images"),
         (asking({"type": "tool_use"}), "cannot be in a message of the user"),
         (asking({"type": "text", "text": "a " * 3000}), "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "web_search_20250305"),
         ({"output_config": {"fromat": {}}}, "output_config.fromat: unknown field; the nearest"),
+        ({"tools": [{"name": "a", "inputSchema": {}}]}, "tools[0].inputSchema: unknown field; the"),
+        ({"tools": [{"name": "a", "parameters": {}}]}, "tools[0].parameters: is called input_sch"),
         ({"container": "c"}, "container: is not supported"),
         ({"stop_sequences": [5]}, "stop_sequences: should be a string"),
     ]:

@@ -24,7 +24,7 @@ from tests.openai.said import (
 MODEL, ASK = "Org/Tiny", "Name a colour."
 TOOLS = [{"type": "function", "name": name, "parameters": CITY} for name in "ab"]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-PICTURE = {"type": "input_image", "image_url": "data:,"}
+PICTURE = {"type": "input_image", "image_url": "data:image/png;base64,"}
 # These differ from call to call, or are the client's own.
 UNSTABLE = {"id", "call_id", "created_at", "cached_tokens", "parsed", "parsed_arguments"}
 
@@ -163,13 +163,14 @@ def test_a_refusal_names_its_field(client, stream):
         ({"input": [{"id": "msg_1"}]}, "input[0]", "item_reference"),
         ({"background": True}, "background", "not supported"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
-        ({"input": [{"role": "user", "content": [PICTURE]}]}, "input[0].content[0]", "input_image"),
+        ({"input": [{"role": "user", "content": [PICTURE]}]}, "input[0].content[0]", "no images"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input[0].call_id", "string"),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort", "'low'"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "required"),
         ({"text": {"fromat": {"type": "json_object"}}}, "text.fromat", "known one is format"),
         ({"reasoning": {"efort": "low"}}, "reasoning.efort", "known one is effort"),
+        ({"tools": [{"type": "function", "name": "a", "strcit": 1}]}, "tools[0].strcit", "strict"),
         ({"extra_body": {"n": 2}}, "n", "not supported"),
         ({"extra_body": {"instruction": "a"}}, "instruction", "instructions"),
         ({"input": []}, "input", "required"),

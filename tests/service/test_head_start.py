@@ -14,7 +14,7 @@ from tests.support.worker import ROOT, environment, python
 
 NOT_NEEDED = {"transformers", "huggingface_hub", "jinja2", "sympy", "torch._dynamo", "llguidance"}
 NOT_NEEDED |= {"jsonschema_rs", "jsonschema_specifications", "referencing"}
-NOT_NEEDED |= {"torch._refs", "torch.export"}
+NOT_NEEDED |= {"torch._refs", "torch.export", "PIL", "prong.images"}
 WATCHED_RUN = """
 import json, sys
 from prong.worker.local import run_local
