@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import aiohttp
 from yarl import URL
 
-from prong import __version__
 from prong.engine.config import EngineConfig
 from prong.engine.errors import FieldError
 from prong.images.addresses import is_public
@@ -17,7 +16,7 @@ from prong.jobs import limits
 from prong.jobs.messages import SentImage
 
 _HEADERS = {
-    "User-Agent": f"Prong/{__version__}",
+    "User-Agent": "Prong",
     # Some servers choose the format by this.
     "Accept": "image/jpeg, image/png, image/webp, image/gif, */*;q=0.1",
     "Accept-Encoding": "identity",
