@@ -21,9 +21,10 @@ from .tables import ITEM, SECOND_AT, SECOND_COUNT, TOKEN, offsets, token_record,
 
 _MOST_PROGRAMS = 4096
 _HEADS_A_MERGE = 4
+_NO_WINDOW = tl.constexpr(2**30)
 
-ROW, POSITION, FIRST_PARTIAL, PARTIALS = offsets(
-    TOKEN, "row", "position", "first_partial", "partials"
+ROW, POSITION, FIRST_PARTIAL, PARTIALS, AHEAD, FULL_AHEAD = offsets(
+    TOKEN, "row", "position", "first_partial", "partials", "ahead", "full_ahead"
 )
 FIRST_TOKEN, TOKENS, KEY_START, FORK, KEY_END, PARTIAL = offsets(
     ITEM, "first_token", "tokens", "key_start", "fork", "key_end", "partial"
@@ -133,19 +134,20 @@ def _absorb_tile(
 @triton.jit
 def _absorb_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
-    positions, oldest, start, end, window, scale, cap,
+    newest, reach, oldest, start, end, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Adds one row's keys from `start` to `end` to a softmax state, a tile at a time."""
+    """Adds one row's keys from `start` to `end` to a softmax state, a tile at a time. A query sees
+    `reach` keys, up to its `newest`."""
     for first in range(start, end, KEYS):
         at = first + tl.arange(0, KEYS)
         # Slots past the end or before the window may hold anything, NaN included: none is read.
         present = (at >= oldest) & (at < end) if MASKED else tl.full((KEYS,), True, tl.int1)
         entries = _entries(slots + first, present, kv_heads, kv_head)
-        behind = positions[:, None] - at[None, :]
+        behind = newest[:, None] - at[None, :]
         peak, weight, total = _absorb_tile(
             peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
-            _is_within(behind, window) if MASKED else None, scale, cap, HEAD_DIM,
+            _is_within(behind, reach[:, None]) if MASKED else None, scale, cap, HEAD_DIM,
         )  # fmt: skip
     return peak, weight, total
 
@@ -157,7 +159,8 @@ def _absorb_own_keys(
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Adds each token's own keys from `start` to `end` to its queries' states. The tokens take
-    turns in one loop, so that the next one's tile is fetched ahead."""
+    turns in one loop, so that the next one's tile is fetched ahead. None of them sees a later key
+    here: it would be in an item with its span's next token, and such an item does not fork."""
     first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
     turn, first = 0, start
     for _ in range(tl.cdiv(end - start, KEYS) * count):
@@ -214,8 +217,10 @@ def _attend(
         token, head, live = _queries_of(item, kv_head, group, ROWS)
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
+        ahead = tl.load(records + tl.where(window < _NO_WINDOW, AHEAD, FULL_AHEAD))
+        newest, reach = positions + ahead, window + ahead
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
-        earliest, latest = tl.min(positions), tl.max(positions)
+        earliest, latest = tl.min(positions), tl.max(positions + tl.load(records + AHEAD))
         # Rows that are further on may have given up the slots that the earliest token still sees.
         row = tl.max(tl.where(positions == earliest, tl.load(records + ROW), 0))
         slots = slot_table + row.to(tl.int64) * context
@@ -239,8 +244,8 @@ def _attend(
             for masked in tl.static_range(2):
                 own_peak, own_weight, own_total = _absorb_keys(
                     own_peak, own_weight, own_total, queries, keys, values, key_scales,
-                    value_scales, slots, kv_heads, kv_head, positions, oldest,
-                    clear if masked else low, high if masked else clear, window, scale, cap,
+                    value_scales, slots, kv_heads, kv_head, newest, reach, oldest,
+                    clear if masked else low, high if masked else clear, scale, cap,
                     HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
@@ -281,14 +286,15 @@ def _merge(
     live = token < tl.load(table)
     partials, position = tl.load(record + PARTIALS, live, 1), tl.load(record + POSITION, live)
     end = tl.load(record + FIRST_PARTIAL, live) + partials
+    newest = position + tl.load(record + AHEAD, live)
     await_inputs(EARLY)
     if partials > 1:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
         columns = tl.arange(0, BLOCK)[None, :]
         inside = (head < heads)[:, None] & (columns < HEAD_DIM)
-        # The last partial is the token's own segment. Those before its window are empty, or were
+        # The last partial is the newest key's segment. Those before the window are empty, or were
         # never written.
-        seen = position // segment - tl.maximum(position - window + 1, 0) // segment + 1
+        seen = newest // segment - tl.maximum(position - window + 1, 0) // segment + 1
         peak, weight, total = _empty_state(HEADS, BLOCK)
         for partial in tl.range(end - tl.minimum(seen, partials), end, num_stages=4):
             state = partial * heads + head
@@ -328,7 +334,7 @@ def attend(
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     tile = attention_tile(head_dim, out.itemsize, height)
-    window, scale = window or 2**30, scale or head_dim**-0.5
+    window, scale = window or _NO_WINDOW.value, scale or head_dim**-0.5
     programs = min(max(2 * tokens, 32) * kv_heads, _MOST_PROGRAMS)
     launch(
         _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,

@@ -35,7 +35,8 @@ class ItemPlanner:
         self._steps = (self._steps + 1) % _ALL
         positions = tokens["position"]
         grain = math.gcd(segment, KEY_TILE) if np.count_nonzero(span_shared) else segment
-        parts = [span_sizes, span_shared, positions - self._steps, positions // grain]
+        newest = positions + tokens["ahead"]
+        parts = [span_sizes, span_shared, positions - self._steps, newest // grain]
         if window:
             parts += [(positions - window) // grain, (positions - window + 1) // grain]
         if (key := [part.tobytes() for part in parts]) == self._key:
@@ -63,7 +64,8 @@ def plan_items(
     a token has no item for the segments before it.
     """
     split = (span_sizes <= LONGEST_SPLIT_SPAN).repeat(span_sizes)
-    segments = np.where(split, tokens["position"] // segment + 1, 1)
+    newest = tokens["position"] + tokens["ahead"]
+    segments = np.where(split, newest // segment + 1, 1)
     lead = _leading_segments(segments, most_partials)
     partials = np.maximum(segments - lead, 0) + 1
     stored = np.where(partials > 1, partials, 0)
@@ -86,7 +88,7 @@ def plan_items(
     token, partial = token[order], partial[order]
     key_end = (lead + partial) * segment
     key_start = np.where(partial > 0, key_end - segment, 0)
-    position = tokens["position"][token]
+    position = newest[token]
 
     # Where a pair's keys part from those of the pair before it.
     parting = np.minimum(shared[token], key_end)

@@ -30,9 +30,10 @@ def _block(tokens: Any, where: slice, slot_table: Tensor, window: int) -> _Block
     positions = tokens["position"][where, None]
     start = max(0, positions.min() - window + 1) if window else 0
     rows, row_of_token = np.unique(tokens["row"][where], return_inverse=True)
-    behind = positions - np.arange(start, positions.max() + 1)
-    visible = (behind >= 0) & (behind < (window or 2**30))
-    slots = slot_table.numpy()[rows, start : positions.max() + 1]
+    newest = positions + tokens["ahead" if window else "full_ahead"][where, None]
+    keys = np.arange(start, newest.max() + 1)
+    visible = (keys <= newest) & (keys > positions - (window or 2**30))
+    slots = slot_table.numpy()[rows, start : newest.max() + 1]
     if len(rows) > 1:
         token, key = np.nonzero(visible)
         slots, column = np.unique(slots[row_of_token[token], key], return_inverse=True)

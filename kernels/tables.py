@@ -45,6 +45,8 @@ TOKEN = _layout(
     "first_partial",
     "partials",  # 1: attention writes the output itself
     "owner",  # equal for the tokens of one job
+    "ahead",  # sliding-window layers see so many later positions, which are in the same span
+    "full_ahead",  # the same for the other layers: as many, or 0
 )
 # Consecutive tokens that attend as one tile: to keys that they share, and from `fork` on each to
 # its own. An item that forks lies within one segment.
@@ -63,6 +65,8 @@ SPAN = _layout(
     "guessed",  # so many last tokens may be wrong, and stay out of the target
 )
 PIECE = _layout("span", "offset")
+# The token that a row of image features belongs to.
+FEATURE = _layout("token")
 DRAW = _layout(
     "hidden",  # the token whose hidden state is scored
     "row",

@@ -7,8 +7,8 @@ _TEXT = "text_config"
 # transformers 4's name for the rope's section, and 5's.
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 _ROPE_FIELDS = (*_ROPE_SECTIONS, "rope_theta")
-# 4 keeps these beside the section and 5 inside it, so a new section must not lose them.
-_UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor")
+# These have nothing to do with scaling, so a new section must not lose them.
+_UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 def overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -145,6 +145,13 @@ def same_contents(first: StoredTensor, second: StoredTensor) -> bool:
         return all(one.read(length) == other.read(length) for length in lengths)
 
 
+def read_tensor(stored: StoredTensor) -> Tensor:
+    """The tensor as it is stored, in host memory."""
+    buffer = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+    _read_into(buffer, stored.path, stored.start)
+    return buffer.view(_DTYPES[stored.dtype]).view(stored.shape)
+
+
 def copy_tensors(fills: Sequence[Fill]) -> None:
     """Fills each contiguous target, converting to its dtype. All is on the device on return."""
     chunks: list[_Chunk | Repack] = []

@@ -4,13 +4,16 @@ from .json_fields import JsonFields
 
 # What stands before the text model's names there, as transformers 5 and 4 wrote it.
 _NEWER, _OLDER = "model.language_model.", "language_model."
+_IDEFICS = "model.text_model."
 # These speak for the whole checkpoint.
 _OUTER_FIELDS = ("quantization_config", "compression_config", "eos_token_id")
 
 
 def text_fields(whole: JsonFields, model_type: str) -> JsonFields:
     """The text model's config. `model_type` is its type, if its section does not say."""
-    text = JsonFields(whole.path, whole.section("text_config"))
+    # Qwen2.5-VL's has no section: its fields are at the top.
+    section = whole.section("text_config") or {**whole.values, "model_type": model_type}
+    text = JsonFields(whole.path, section)
     dtypes = (each.values.get(name) for each in (text, whole) for name in ("dtype", "torch_dtype"))
     values = {"model_type": model_type, **text.values, "architectures": None}
     values |= {name: whole.values[name] for name in _OUTER_FIELDS if whole.has(name)}
@@ -23,11 +26,13 @@ def text_fields(whole: JsonFields, model_type: str) -> JsonFields:
 
 def plain_name(name: str) -> str:
     """A tensor's name in a checkpoint of the text model alone."""
-    if name.startswith(_NEWER):
-        return "model." + name.removeprefix(_NEWER)
+    for prefix in (_NEWER, _IDEFICS):
+        if name.startswith(prefix):
+            return "model." + name.removeprefix(prefix)
     return name.removeprefix(_OLDER)
 
 
 def spellings(module: str) -> tuple[str, ...]:
     """All that a config may call a module with that plain name."""
-    return module, module.replace("model.", _NEWER, 1), _OLDER + module
+    inner = (module.replace("model.", prefix, 1) for prefix in (_NEWER, _IDEFICS))
+    return module, *inner, _OLDER + module

@@ -12,6 +12,7 @@ from ..models.config.description import ModelDescription
 from ..plan import PAGE_SIZE, ForwardPlan, RowFill
 from .buffers import Buffers
 from .capacity import Capacity
+from .image_tokens import ImageMarker
 from .step_table import StepTables, tile_sizes
 
 
@@ -23,6 +24,7 @@ class PlanUploader:
         self._upload = Uploader(buffers.table)
         self._capacity, self._hidden = capacity, buffers.scratch.buffers["hidden"]
         self._tiles = {height: tile_sizes(model, height) for height in get_args(Height)}
+        self._images = ImageMarker(model.images, capacity.context)
 
     @property
     def heights(self) -> list[Height]:
@@ -32,8 +34,8 @@ class PlanUploader:
     def _tables(self) -> StepTables:
         """Made late, since asking Triton for the card must wait until its cache is set up."""
         tiles = {height: self._tiles[height] for height in self.heights}
-        capacity = self._capacity
-        return StepTables(tiles, capacity.segment, capacity.partials, self._cache.window_stride)
+        capacity, stride = self._capacity, self._cache.window_stride
+        return StepTables(tiles, capacity.segment, capacity.partials, stride, self._images)
 
     def upload(self, plan: ForwardPlan) -> Height:
         """Returns the height of the tile that the step's attention must take."""

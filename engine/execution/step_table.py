@@ -13,6 +13,7 @@ from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack,
 from ..errors import StartupError
 from ..models.config.description import ModelDescription
 from ..plan import PAGE_SIZE, ROWS_LAST_STATE, ForwardPlan, integers
+from .image_tokens import ImageMarker
 
 _NO_ITEMS = np.empty(0, ITEM)
 # With fewer tokens of prompts, tall tiles would be too few to fill a card.
@@ -42,6 +43,7 @@ class StepTables:
     """Writes the int32 table that describes each forward pass, and chooses its attention's tile.
 
     `tiles` has `tile_sizes` for each height that may be chosen. `window_stride` is the cache's.
+    Without `images`, every token is written as text.
     """
 
     def __init__(
@@ -50,8 +52,9 @@ class StepTables:
         segment: int,
         partials: int,
         window_stride: int = PAGE_SIZE,
+        images: ImageMarker | None = None,
     ) -> None:
-        self._window_stride = window_stride
+        self._window_stride, self._images = window_stride, images
         self._short, self._segment = tiles.get("short"), segment
         self._planners: dict[Height, dict[int, ItemPlanner]] = {
             height: {
@@ -71,13 +74,15 @@ class StepTables:
         def slots(pages: list[int], stride: int = PAGE_SIZE) -> Records:
             return integers(pages)[page_index] * stride + in_page
 
-        tokens = np.empty(len(positions), TOKEN)
+        tokens = np.zeros(len(positions), TOKEN)
         tokens["id"] = integers(plan.token_ids)
         tokens["row"] = rows[span]
         tokens["owner"] = owners[span]
         tokens["position"] = positions
         tokens["rope_offset"] = rope_offsets[span]
         tokens["slot"] = own_slots = slots(plan.pages)
+        if plan.images and self._images:
+            self._images.mark(tokens, plan.images)
         items, height = self._plan_attention(tokens, sizes, shared)
         if plan.state_slots:
             sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])

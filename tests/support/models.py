@@ -237,7 +237,7 @@ def write_tiny_model(
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(family, **settings), dtype=torch.float32
         )
-    _randomise(model, seed)
+    randomise(model, seed)
     model.save_pretrained(folder)
     return folder
 
@@ -272,7 +272,7 @@ def _settle_eos(folder, eos_ids):
 
 
 @torch.no_grad()
-def _randomise(model, seed):
+def randomise(model, seed):
     """Layers keep their input's scale and outweigh the embedding, so that the context matters."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -302,6 +302,7 @@ def _randomise(model, seed):
             buffer.uniform_(0.5, 1.5, generator=generator)
     if model.config.tie_word_embeddings:
         # Otherwise each token would predict itself.
-        model.model.norm.weight[::2] *= -1
-        if model.config.model_type in ("gemma2", "gemma3_text"):
-            model.model.norm.weight[::2] -= 2
+        norm = getattr(model.model, "language_model", model.model).norm
+        norm.weight[::2] *= -1
+        if model.config.model_type in ("gemma2", "gemma3_text", "gemma3"):
+            norm.weight[::2] -= 2

@@ -14,6 +14,7 @@ from .attention import HeadShape, parse_head_shape, parse_windows, shared_cache_
 from .experts import ExpertConfig, parse_experts
 from .families import CONTAINERS, FAMILIES
 from .family import Family, Traits
+from .images import ImageReading, parse_image_reading
 from .quantisation import Quantisation, read_quantisation
 from .recurrent import RecurrentConfig, parse_recurrent
 from .rope import scaled_context
@@ -71,6 +72,7 @@ class ModelDescription:
     max_new_tokens: int | None
     quantisation: Quantisation
     fp8_cache: bool
+    images: ImageReading
 
     @property
     def window(self) -> int:
@@ -102,7 +104,7 @@ def read_description(folder: Path, settings: EngineConfig | None = None) -> Mode
 
 def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescription:
     """Describes a config.json. Raises UnknownFamilyError for a model that no family takes."""
-    model_type = str(stated.values.get("model_type"))
+    model_type, whole = str(stated.values.get("model_type")), stated
     if text := CONTAINERS.get(model_type):
         _check_architecture(stated, text.containers[model_type], *text.architectures)
         stated = text_fields(stated, text.model_type)
@@ -166,6 +168,7 @@ def parse_description(stated: JsonFields, settings: EngineConfig) -> ModelDescri
         max_new_tokens=defaults.count("max_new_tokens") if defaults.has("max_new_tokens") else None,
         quantisation=read_quantisation(config, settings.quantization),
         fp8_cache=settings.kv_cache_dtype == "fp8",
+        images=parse_image_reading(whole, config, traits, full_heads.rotary_dim // 2),
     )
 
 
@@ -175,7 +178,7 @@ def _unsupported(config: JsonFields) -> str:
     supported += [family.containers[name] for name, family in CONTAINERS.items()]
     return (
         f"{architectures} (model_type {config.values.get('model_type')}) "
-        f"is not supported: use a model that is one of {', '.join(supported)}"
+        f"is not supported: use a model that is one of {', '.join(dict.fromkeys(supported))}"
     )
 
 

@@ -85,6 +85,16 @@ class Traits:
     # Queries grow with the logarithm of their position.
     growing_queries: bool = False
 
+    # M-RoPE: how many pairs of columns turn by an image token's time, row and column, if the
+    # config does not say.
+    mrope_section: tuple[int, ...] = ()
+    # The three take turns, and do not each have a run of pairs.
+    interleaved_mrope: bool = False
+    # The first layers each add more features to an image's tokens.
+    deepstack: bool = False
+    # An image's tokens attend to one another both ways, in every layer.
+    bidirectional_images: bool = False
+
     # Some layers have a Gated DeltaNet in place of attention.
     hybrid: bool = False
     # Its projections' rows go key head by key head, and not kind by kind.

@@ -40,15 +40,17 @@ class Rope:
         return self.original_context if self.long_factors else 0
 
 
-def _section(config: JsonFields) -> Mapping[str, Any]:
+def rope_section(config: JsonFields) -> Mapping[str, Any]:
     return config.section("rope_scaling") or config.section("rope_parameters")
 
 
 def _kind(config: JsonFields, traits: Traits) -> str:
-    section = _section(config)
+    section = rope_section(config)
     kind = section.get("rope_type", section.get("type", "default"))
     if kind in traits.longrope_names:
         return "longrope"
+    if kind == "mrope" and traits.mrope_section:
+        return "default"
     if kind not in ROPE_KINDS:
         raise StartupError(
             f"rope type {kind!r} is not supported: use a model with one of {', '.join(ROPE_KINDS)}"
@@ -70,7 +72,7 @@ def for_layer_type(config: JsonFields, layer_type: str, slides: bool) -> JsonFie
 
 def rotary_dim(config: JsonFields, traits: Traits, head_dim: int) -> int:
     """How many of a head's columns turn."""
-    fields = config.updated(_section(config))
+    fields = config.updated(rope_section(config))
     share = fields.number("partial_rotary_factor", 1)
     if share != 1 and not traits.partial_rotary and _kind(config, traits) != "proportional":
         raise StartupError("partial_rotary_factor is not supported: use a model without it")
@@ -83,7 +85,7 @@ def rotary_dim(config: JsonFields, traits: Traits, head_dim: int) -> int:
 def parse_rope(config: JsonFields, traits: Traits, columns: int) -> Rope:
     """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`.
     `columns` is how many of a head's turn."""
-    section = _section(config)
+    section = rope_section(config)
     if any(isinstance(value, dict) for value in section.values()):
         raise StartupError("rope settings that differ by layer type are not supported")
     fields = config.updated(section)

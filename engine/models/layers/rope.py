@@ -1,6 +1,7 @@
 """The rotary embedding's table of cosines and sines."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,6 +21,16 @@ def rope_table(shape: HeadShape, length: int) -> Tensor:
     # Angles are rounded to float32, as in training; float64 would differ at far positions.
     positions = partial(torch.arange, dtype=torch.float32, device="cpu")
     angles = torch.cat([positions(rows).outer(_frequencies(shape, each)) for rows, each in parts])
+    return _as_rows(angles, rope)
+
+
+def mrope_rows(shape: HeadShape, positions: Tensor, axes: Sequence[int]) -> Tensor:
+    """Rows like the table's, for tokens whose `positions` are [tokens, 3]: a time, a row and a
+    column. `axes` says by which of the three each pair of dimensions turns."""
+    return _as_rows(positions[:, list(axes)].float() * _frequencies(shape, ()), shape.rope)
+
+
+def _as_rows(angles: Tensor, rope: Rope) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
 
 

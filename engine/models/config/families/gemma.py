@@ -44,7 +44,11 @@ _GEMMA4 = _EVERY_GEMMA4 | {
     "vocab_size_per_layer_input": 262_144,
     "moe_intermediate_size": None,
 }
-_UNIFIED = _EVERY_GEMMA4 | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+_UNIFIED = _EVERY_GEMMA4 | {
+    "sliding_window": 1024,
+    "max_position_embeddings": 262_144,
+    "use_bidirectional_attention": "vision",
+}
 _GEMMA4_FIXED = {"sliding_window_pattern": 6, "query_pre_attn_scalar": 1, "rope_scaling": None}
 
 TRAITS = Traits(
@@ -54,12 +58,13 @@ TRAITS = Traits(
     overflows_float16=True,
 )
 _LATER = replace(TRAITS, qk_norm=True, rope_by_layer_type=True)
+_GEMMA3_TRAITS = replace(_LATER, norm_offset=1.0, bidirectional_images=True)
 _GEMMA4_TRAITS = replace(_LATER, global_layers=True, value_norm=True, layer_scalars=True)
 _EXPERTS = ExpertTraits("router.proj", MlpNames("experts"), stacked="experts", beside_mlp=True)
 
 FAMILIES = [
     Family(
-        "gemma3_text", ("Gemma3ForCausalLM",), _GEMMA3, replace(_LATER, norm_offset=1.0),
+        "gemma3_text", ("Gemma3ForCausalLM",), _GEMMA3, _GEMMA3_TRAITS,
         containers={"gemma3": "Gemma3ForConditionalGeneration"},
     ),
     Family(

@@ -10,5 +10,9 @@ DEFAULTS = {
     "attention_bias": False,
     "mlp_bias": False,
 }
+_WITH_VISION = {
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "smolvlm": "SmolVLMForConditionalGeneration",
+}
 
-FAMILIES = [Family("llama", ("LlamaForCausalLM",), DEFAULTS)]
+FAMILIES = [Family("llama", ("LlamaForCausalLM",), DEFAULTS, containers=_WITH_VISION)]

@@ -41,18 +41,20 @@ _NEXT = _MOE | {
     "mlp_only_layers": None,
 }
 _HYBRID = Traits(hybrid=True, qk_norm=True, output_gate=True, partial_rotary=True, norm_offset=1.0)
-_SPARSE = replace(_HYBRID, experts=ExpertTraits(shared_expert=True))
+_SEEING = replace(_HYBRID, mrope_section=(11, 11, 10), interleaved_mrope=True)
+_EXPERTS = ExpertTraits(shared_expert=True)
 
 FAMILIES = [
     Family(
-        "qwen3_5_text", ("Qwen3_5ForCausalLM",), _DENSE, _HYBRID,
+        "qwen3_5_text", ("Qwen3_5ForCausalLM",), _DENSE, _SEEING,
         containers={"qwen3_5": "Qwen3_5ForConditionalGeneration"},
     ),
     Family(
-        "qwen3_5_moe_text", ("Qwen3_5MoeForCausalLM",), _MOE, _SPARSE,
+        "qwen3_5_moe_text", ("Qwen3_5MoeForCausalLM",), _MOE, replace(_SEEING, experts=_EXPERTS),
         containers={"qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
     ),
     Family(
-        "qwen3_next", ("Qwen3NextForCausalLM",), _NEXT, replace(_SPARSE, grouped_projections=True)
+        "qwen3_next", ("Qwen3NextForCausalLM",), _NEXT,
+        replace(_HYBRID, experts=_EXPERTS, grouped_projections=True),
     ),
 ]  # fmt: skip
