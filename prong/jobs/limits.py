@@ -32,7 +32,7 @@ MAX_BODY_CONTAINERS = 500_000
 MAX_PREPARATION_S = 60
 
 # In a chat, unless LIMIT_MM_PER_PROMPT says otherwise.
-DEFAULT_MAX_IMAGES = 16
+MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 30_000_000
 MAX_CHAT_IMAGE_BYTES = 100_000_000
 # A phone's "64 megapixels" are a little over that number.
@@ -40,6 +40,8 @@ MAX_IMAGE_PIXELS = 65_000_000
 MAX_URL_CHARS = 8192
 MAX_FETCH_S = 20
 MAX_REDIRECTS = 5
+# Decoding and encoding a chat's images, with any wait for the tower or for room.
+MAX_ENCODING_S = 180
 # Over all chats: the files from URLs that are held or on their way, and the chats with pixels.
 MAX_FETCHED_BYTES = 2_000_000_000
 MAX_DECODING_CHATS = 4

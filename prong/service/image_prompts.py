@@ -46,4 +46,4 @@ async def with_pictures(
                 pictures.append(checked_picture(file, image.field))
             return use(pictures, tick)
 
-        return await on_threads(work, (_DECODING, limits.MAX_PREPARATION_S))
+        return await on_threads(work, (_DECODING, limits.MAX_ENCODING_S))

@@ -54,7 +54,7 @@ async def on_threads(
             continue
         finally:
             timer.left = -1
-    problem = f"takes over {limits.MAX_PREPARATION_S} s to prepare; send it in smaller parts"
+    problem = f"takes over {seconds} s to prepare; send it in smaller parts"
     raise RequestError("input", problem)
 
 

@@ -114,7 +114,7 @@ def _check_images(engine: Engine, job: Job, images: list[SentImage]) -> None:
     if engine.vision is None:
         cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else "it reads only text"
         raise FieldError(images[0].field, f"this model takes no images, since {cause}")
-    most = config.limit_mm_per_prompt.get("image", limits.DEFAULT_MAX_IMAGES)
+    most = config.limit_mm_per_prompt.get("image", limits.MAX_IMAGES)
     if len(images) > most:
         problem = f"the chat has {len(images)} images, and LIMIT_MM_PER_PROMPT allows {most}"
         raise FieldError(images[most].field, problem)

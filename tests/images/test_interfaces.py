@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 import threading
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from prong.engine.scheduling.sequence_group import Prompt
 from prong.handler import make_handler
 from prong.jobs import limits
 from tests.images.files import Stall, data_url, image_part, in_base64, noise, saved, text_part
+from tests.test_docs import page
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}:"
@@ -158,6 +160,21 @@ def test_messages_with_an_image_in_a_tools_result(clients, urls, vision):
     called = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
     tokens = vision.tokens_after(2, f"user:<image>;assistant:{called};tool:<image>;assistant:")
     assert usage.input_tokens + usage.cache_read_input_tokens == counted.input_tokens == tokens
+
+
+def test_each_part_that_the_manual_shows(clients, vision):
+    file = saved(FIRST)
+    text = page("images.md").replace("BASE64", f'"{in_base64(file)}"')
+    parts = re.findall(r"\| `(\{.*\})` \|", text.replace("URL}", f'"{data_url(file)}"}}'))
+    routes = {
+        "image_url": lambda chat: clients[0].chat.completions.create(messages=chat, **fields),
+        "input_image": lambda chat: clients[0].responses.create(input=chat, max_output_tokens=1),
+        "image": lambda chat: clients[1].messages.create(messages=chat, **fields),
+    }
+    fields = {"model": "any", "max_tokens": 1}
+    for part in map(json.loads, parts):
+        routes[part["type"]](asking(part))
+    assert vision.seen == [("user:<image>;assistant:", [np.asarray(FIRST).tolist()])] * 5
 
 
 def test_a_chat_with_tools_and_images(llm, chat, vision):
