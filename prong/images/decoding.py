@@ -35,6 +35,11 @@ _OTHER_FILES = {
     "SVG": rb"\W*<.*svg",
 }
 _HEAD_BYTES = 512
+# Nothing can interrupt Pillow, whose time grows with a file's chunks and with a JPEG's scans.
+# Sound files stay far below these, even with a video at their end.
+_MOST_READS = 500_000
+_MOST_SCANS = 1000
+_SLICE_BYTES = 1 << 20
 # By EXIF's orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -47,6 +52,18 @@ _TURNS = {
 }
 
 
+class _Reader(BytesIO):
+    """A file that may be read only so many times."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise ValueError("too many chunks")
+        return super().read(size)
+
+
 def checked_picture(file: bytes, field: str) -> Picture:
     """Raises FieldError for a file of another format, or with too many pixels."""
     with _opened(file, field) as image:
@@ -57,6 +74,8 @@ def checked_picture(file: bytes, field: str) -> Picture:
 
 def _decode(file: bytes, field: str) -> Image.Image:
     with _opened(file, field) as image:
+        if image.format in ("JPEG", "MPO") and _scans_in(file) > _MOST_SCANS:
+            raise ValueError("too many scans")
         image.load()
         turn, flat = _turn_of(image), _in_rgb(image)
         image.close()
@@ -74,7 +93,7 @@ def _opened(file: bytes, field: str) -> Iterator[Image.Image]:
         other = _kind_of(file, _OTHER_FILES) or "not an image of a known format"
         raise FieldError(field, f"the file is {other}; send one of {', '.join(_FORMATS)}")
     try:
-        yield Image.open(BytesIO(file), formats=[kind])
+        yield Image.open(_Reader(file), formats=[kind])
     except Image.DecompressionBombError:
         problem = f"the image has over {limits.MAX_IMAGE_PIXELS:,} pixels; scale it down"
         raise FieldError(field, problem) from None
@@ -87,6 +106,12 @@ def _opened(file: bytes, field: str) -> Iterator[Image.Image]:
 def _kind_of(file: bytes, starts: dict[str, bytes]) -> str | None:
     head = file[:_HEAD_BYTES]
     return next((kind for kind, start in starts.items() if re.match(start, head, re.DOTALL)), None)
+
+
+def _scans_in(jpeg: bytes) -> int:
+    """At least as many as it has. Counting holds the GIL, so it goes a slice at a time."""
+    starts = range(0, len(jpeg), _SLICE_BYTES)
+    return sum(jpeg.count(b"\xff\xda", start, start + _SLICE_BYTES + 1) for start in starts)
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:

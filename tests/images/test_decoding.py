@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from prong.engine.errors import FieldError
-from prong.images import base64_files
+from prong.images import base64_files, decoding
 from prong.images.base64_files import read_base64
 from prong.images.byte_limits import ByteCount
 from prong.images.decoding import checked_picture
@@ -142,6 +142,16 @@ def test_a_damaged_file_gives_pixels_or_a_clear_error(kind, monkeypatch):
             assert min(decoded(bytes(damaged)).size) > 0
         except FieldError as error:
             assert error.field == "part"
+
+
+def test_a_jpeg_of_endless_pieces_counts_as_damaged(monkeypatch):
+    monkeypatch.setattr(decoding, "_MOST_READS", 1000)
+    file = saved(plain(), "JPEG", progressive=True)
+    last_scan, comment = file[file.rindex(b"\xff\xda") : -2], b"\xff\xfe\0\2"
+    for at, piece in (-2, last_scan), (2, comment):
+        assert decoded(file[:at] + piece * 10 + file[at:]).size == plain().size
+        with pytest.raises(FieldError, match="damaged"):
+            decoded(file[:at] + piece * 1000 + file[at:])
 
 
 def test_base64_is_read_however_it_is_written(monkeypatch):
