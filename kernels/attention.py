@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import fp8
-from .attention_tiles import Height, attention_tile
+from .attention_tiles import FORKING, Height, attention_tile
 from .attention_twin import attend_in_torch
 from .launch import await_inputs, launch, operation
 from .soft_cap import capped
@@ -134,7 +134,7 @@ def _absorb_tile(
 @triton.jit
 def _absorb_keys(
     peak, weight, total, queries, keys, values, key_scales, value_scales, slots, kv_heads, kv_head,
-    newest, reach, oldest, start, end, scale, cap,
+    newest, oldest, start, end, reach, scale, cap,
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds one row's keys from `start` to `end` to a softmax state, a tile at a time. A query sees
@@ -147,7 +147,7 @@ def _absorb_keys(
         behind = newest[:, None] - at[None, :]
         peak, weight, total = _absorb_tile(
             peak, weight, total, queries, keys, values, key_scales, value_scales, entries, present,
-            _is_within(behind, reach[:, None]) if MASKED else None, scale, cap, HEAD_DIM,
+            _is_within(behind, reach) if MASKED else None, scale, cap, HEAD_DIM,
         )  # fmt: skip
     return peak, weight, total
 
@@ -159,8 +159,7 @@ def _absorb_own_keys(
     HEAD_DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Adds each token's own keys from `start` to `end` to its queries' states. The tokens take
-    turns in one loop, so that the next one's tile is fetched ahead. None of them sees a later key
-    here: it would be in an item with its span's next token, and such an item does not fork."""
+    turns in one loop, so that the next one's tile is fetched ahead."""
     first_token, count = tl.load(item + FIRST_TOKEN), tl.load(item + TOKENS)
     turn, first = 0, start
     for _ in range(tl.cdiv(end - start, KEYS) * count):
@@ -203,7 +202,7 @@ def _attend(
     out, qkv, keys, values, key_scales, value_scales, sinks, slot_table, table,
     partial_sums, partial_stats, context, heads, kv_heads, window, window_items, segment, scale,
     cap, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    FORKS: tl.constexpr, EARLY: tl.constexpr,
+    FORKS: tl.constexpr, SEES_AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     group = heads // kv_heads
     columns = tl.arange(0, BLOCK)[None, :]
@@ -217,10 +216,14 @@ def _attend(
         token, head, live = _queries_of(item, kv_head, group, ROWS)
         records = token_record(table, token)
         positions = tl.load(records + POSITION)
-        ahead = tl.load(records + tl.where(window < _NO_WINDOW, AHEAD, FULL_AHEAD))
-        newest, reach = positions + ahead, window + ahead
         query_at = (token.to(tl.int64) * (heads + 2 * kv_heads) + head)[:, None] * HEAD_DIM
-        earliest, latest = tl.min(positions), tl.max(positions + tl.load(records + AHEAD))
+        earliest, latest = tl.min(positions), tl.max(positions)
+        newest, reach = positions, window
+        if SEES_AHEAD:
+            # Every layer has the partials of those that see furthest.
+            latest = tl.max(positions + tl.load(records + AHEAD))
+            ahead = tl.load(records + tl.where(window < _NO_WINDOW, AHEAD, FULL_AHEAD))
+            newest, reach = positions + ahead, (window + ahead)[:, None]
         # Rows that are further on may have given up the slots that the earliest token still sees.
         row = tl.max(tl.where(positions == earliest, tl.load(records + ROW), 0))
         slots = slot_table + row.to(tl.int64) * context
@@ -244,8 +247,8 @@ def _attend(
             for masked in tl.static_range(2):
                 own_peak, own_weight, own_total = _absorb_keys(
                     own_peak, own_weight, own_total, queries, keys, values, key_scales,
-                    value_scales, slots, kv_heads, kv_head, newest, reach, oldest,
-                    clear if masked else low, high if masked else clear, scale, cap,
+                    value_scales, slots, kv_heads, kv_head, newest, oldest,
+                    clear if masked else low, high if masked else clear, reach, scale, cap,
                     HEAD_DIM, KEYS, masked,
                 )  # fmt: skip
             peak, weight, total = _fold(peak, weight, total, own_peak, own_weight, own_total)
@@ -330,7 +333,8 @@ def attend(
     full attention; `segment` is a multiple of 64, and the one that the table's items were planned
     with. `scale` multiplies the scores, in place of 1 / sqrt(head_dim). `window_items`: take the
     items of `window_section`. With a `cap`, scaled scores become cap * tanh(score / cap).
-    No item may have more queries than a tile of that `height`, nor fork if that is tall."""
+    No item may have more queries than a tile of that `height`, nor fork unless that is short or
+    usual. Only the two-way tile takes tokens that see ahead."""
     tokens, heads, head_dim = out.shape
     kv_heads, block = keys.shape[1], max(16, triton.next_power_of_2(head_dim))
     tile = attention_tile(head_dim, out.itemsize, height)
@@ -340,7 +344,8 @@ def attend(
         _attend, (programs,), out, qkv, *fp8.cache_arguments(keys, values, cache_scales), sinks,
         slot_table, table, *partials, slot_table.shape[1], heads, kv_heads, window,
         int(window_items), segment, LOG2_E.value * scale, LOG2_E.value * cap or None,
-        HEAD_DIM=head_dim, BLOCK=block, ROWS=tile.rows, KEYS=tile.keys, FORKS=height != "tall",
+        HEAD_DIM=head_dim, BLOCK=block, ROWS=tile.rows, KEYS=tile.keys,
+        FORKS=height in FORKING, SEES_AHEAD=height == "two-way",
         num_warps=tile.warps, num_stages=tile.stages,
         # Left to itself, ptxas spills from a short tile to fit one more program.
         maxnreg=255 if height == "short" else None,

@@ -6,8 +6,10 @@ from torch import Tensor
 
 from .cards import card, tuning
 
-# Of a tile of queries: for decoding; for forks, drafts and short prompts; for long prompts.
-Height = Literal["short", "usual", "tall"]
+# Of a tile of queries: for decoding; for forks, drafts and short prompts; for long prompts; and for
+# tokens that see later ones, whose mask would not fit in registers beside forks.
+Height = Literal["short", "usual", "tall", "two-way"]
+FORKING = ("short", "usual")
 # With wider heads, the sums of a tall tile would not fit in registers.
 _WIDEST_TALL_HEAD = 128
 
@@ -29,7 +31,7 @@ def tile_rows(head_dim: int, height: Height = "usual") -> int:
 
 
 def heights_for(queries: Tensor, keys: Tensor) -> list[Height]:
-    """Those that attention may use, with tensors of these dtypes on their device."""
+    """Those that causal attention may use, with tensors of these dtypes on their device."""
     if queries.is_cpu or queries.itemsize == 4:
         return ["usual"]
     # On Hopper only the short tile takes the warp-wide instruction, which orders bytes otherwise.

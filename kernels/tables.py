@@ -45,7 +45,7 @@ TOKEN = _layout(
     "first_partial",
     "partials",  # 1: attention writes the output itself
     "owner",  # equal for the tokens of one job
-    "ahead",  # sliding-window layers see so many later positions, which are in the same span
+    "ahead",  # sliding-window layers see so many later positions, all in its span
     "full_ahead",  # the same for the other layers: as many, or 0
 )
 # Consecutive tokens that attend as one tile: to keys that they share, and from `fork` on each to

@@ -28,7 +28,8 @@ class PlanUploader:
 
     @property
     def heights(self) -> list[Height]:
-        return heights_for(self._hidden, self._cache.keys_and_values)
+        heights = heights_for(self._hidden, self._cache.keys_and_values)
+        return [*heights, "two-way"] if self._images.reading.is_bidirectional else heights
 
     @cached_property
     def _tables(self) -> StepTables:

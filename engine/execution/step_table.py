@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from prong.kernels.attention_items import ItemPlanner, window_section
-from prong.kernels.attention_tiles import Height, tile_rows
+from prong.kernels.attention_tiles import FORKING, Height, tile_rows
 from prong.kernels.recurrent_spans import most_span_words, span_section
 from prong.kernels.tables import HEADER_WORDS, ITEM, SPAN, TOKEN, Records, pack, words
 
@@ -81,9 +81,11 @@ class StepTables:
         tokens["position"] = positions
         tokens["rope_offset"] = rope_offsets[span]
         tokens["slot"] = own_slots = slots(plan.pages)
+        sees_ahead = False
         if plan.images and self._images:
             self._images.mark(tokens, plan.images)
-        items, height = self._plan_attention(tokens, sizes, shared)
+            sees_ahead = bool(tokens["ahead"].any())
+        items, height = self._plan_attention(tokens, sizes, shared, sees_ahead)
         if plan.state_slots:
             sources, targets, *checkpoints = np.array([*zip(*plan.state_slots, strict=True)])
             tokens["side_slot"] = targets[span]
@@ -97,14 +99,14 @@ class StepTables:
         return pack(tokens, items.get(0, _NO_ITEMS), extra, next(self._stamps)), height
 
     def _plan_attention(
-        self, tokens: Records, sizes: Records, shared: Records
+        self, tokens: Records, sizes: Records, shared: Records, sees_ahead: bool
     ) -> tuple[dict[int, Records], Height]:
         is_tall = len(tokens) - len(sizes) >= _TALL_FROM and "tall" in self._planners
-        height: Height = "tall" if is_tall else "usual"
-        if is_tall:
+        height: Height = "two-way" if sees_ahead else "tall" if is_tall else "usual"
+        if height not in FORKING:
             # With only whole segments in common, no item forks.
             shared = shared // self._segment * self._segment
-        planners, short = self._planners[height], self._short
+        planners, short = self._planners[height], not sees_ahead and self._short
         items = {window: each.plan(tokens, sizes, shared) for window, each in planners.items()}
         if short and all(each["tokens"].max() <= short[window] for window, each in items.items()):
             height = "short"

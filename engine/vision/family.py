@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 class Blocks(NamedTuple):
     """The transformer blocks of a tower."""
 
-    count: int
+    depth: int
     width: int
     mlp_width: int
     is_gated: bool = False
@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     def parameters(self) -> int:
         """With room for every bias and norm that a family may have."""
         matrices = self.width * (4 * self.width + (2 + self.is_gated) * self.mlp_width)
-        return self.count * (matrices + 10 * self.width + 2 * self.mlp_width)
+        return self.depth * (matrices + 10 * self.width + 2 * self.mlp_width)
 
     def working_values(self, patches: int) -> int:
         """The most that is alive at once, in a fused attention with float32 rope or in the MLP."""

@@ -41,7 +41,7 @@ def empty_tower(family: VisionFamily, config: JsonFields) -> Any:
     config_class = transformers.CONFIG_MAPPING[values["model_type"]]
     with torch.device("meta"):
         # Any other dtype would be every thread's default meanwhile.
-        model = transformers.AutoModel.from_config(  # type: ignore[no-untyped-call]
+        model = transformers.AutoModel.from_config(
             config_class.from_dict(deepcopy(values)), dtype=torch.float32,
             attn_implementation="sdpa", experts_implementation="eager",
         )  # fmt: skip

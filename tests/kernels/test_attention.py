@@ -18,11 +18,14 @@ SEGMENT, CONTEXT, TILE_ROWS = 64, 320, 64
 _stamps = itertools.count()
 
 
-def plan(spans, group, most_partials, window=0, rows=TILE_ROWS, segment=SEGMENT):
-    """A span is (row, first position, size, positions shared with the span before)."""
+def plan(spans, group, most_partials, window=0, rows=TILE_ROWS, segment=SEGMENT, image=range(0)):
+    """A span is (row, first position, size, positions shared with the span before). Row 1 sees the
+    positions of `image` both ways."""
     tokens = np.zeros(sum(span[2] for span in spans), TOKEN)
     tokens["row"] = [row for row, _, size, _ in spans for _ in range(size)]
     tokens["position"] = [p for _, start, size, _ in spans for p in range(start, start + size)]
+    in_image = (tokens["row"] == 1) & np.isin(tokens["position"], image)
+    tokens["ahead"] = tokens["full_ahead"] = in_image * (image.stop - 1 - tokens["position"])
     _, _, sizes, shared = np.array(spans).T
     return tokens, plan_items(tokens, sizes, shared, rows // group, segment, most_partials, window)
 
@@ -41,13 +44,17 @@ class Scene:
         )
         self.scale, self.cap = 0.8 / head_dim**0.5, cap
         self.sinks = torch.linspace(5, -3, heads).to(device, dtype) if sinks else None
+        self.image, self.causal_full_layers = range(0), False
 
     def run(
         self, spans, window=0, most_partials=256, own_items=True, segment=SEGMENT, height="usual"
     ):
         """Outside its window, a row's table points at NaN, as if it had given those pages up."""
         own_items, rows = own_items and window > 0, tile_rows(self.qkv.shape[2], height)
-        tokens, items = plan(spans, self.group, most_partials, window * own_items, rows, segment)
+        tokens, items = plan(
+            spans, self.group, most_partials, window * own_items, rows, segment, self.image
+        )
+        tokens["full_ahead"] *= not self.causal_full_layers
         device, cache = self.cache.device, torch.full_like(self.cache, torch.nan)
         slots = torch.full_like(self.slots, self.slots[3, -1])
         for row, start, size, _ in spans:
@@ -73,9 +80,11 @@ class Scene:
         outputs = []
         for row, start, size, _ in spans:
             for position in range(start, start + size):
-                seen = self.slots[row, : position + 1][-window:]
+                both_ways = row == 1 and (window or not self.causal_full_layers)
+                end = self.image.stop if both_ways and position in self.image else position + 1
+                seen = self.slots[row, max(position - window + 1, 0) if window else 0 : end]
                 keys, values = self.cache[:, seen].double().repeat_interleave(self.group, 2)
-                query = self.qkv[seen[-1], : self.heads].double()
+                query = self.qkv[self.slots[row, position], : self.heads].double()
                 scores = torch.einsum("hd,khd->hk", query, keys) * self.scale
                 if self.cap:
                     scores = self.cap * (scores / self.cap).tanh()
@@ -189,6 +198,39 @@ def test_a_tokens_bits_do_not_depend_on_how_its_work_is_cut(
     ]:
         assert torch.equal(scene.run(spans, window, most_partials)[index], prefilled)
     assert torch.equal(scene.run([(1, 200, 1, 0)], window, own_items=False)[0], prefilled)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window", "causal_full_layers"),
+    [
+        (torch.bfloat16, 64, 30, True),
+        (torch.bfloat16, 64, 0, False),
+        slow(torch.bfloat16, 64, 0, True),
+        slow(torch.bfloat16, 256, 100, False),
+        slow(torch.float32, 64, 0, False),
+        slow(torch.float32, 64, 30, False),
+    ],
+)
+def test_an_image_is_seen_both_ways_however_it_is_cut(
+    device, dtype, head_dim, window, causal_full_layers
+):
+    scene = Scene(device, dtype, 2, 1, head_dim)
+    # It crosses a segment's end.
+    scene.image, scene.causal_full_layers = range(160, 205), causal_full_layers
+    whole = scene.run(spans := [(1, 145, 70, 0)], window, height="two-way")
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(whole.double(), scene.exact(spans, window), atol=tolerance, rtol=0)
+    exactness = {"atol": tolerance * (device.type == "cpu"), "rtol": 0}
+    torch.testing.assert_close(scene.run([(1, 205, 10, 0)], window), whole[60:], **exactness)
+    # Split along its keys; after a cached part of it; and between neighbours.
+    for spans, most_partials in [
+        ([(1, 155, 55, 0)], 256),
+        ([(1, 176, 29, 0)], 60),
+        ([(0, 200, 1, 0), (1, 190, 16, 128), (2, 141, 1, 128)], 256),
+    ]:
+        (_, start, size, _), first = spans[len(spans) // 2], len(spans) // 2
+        found = scene.run(spans, window, most_partials, height="two-way")[first : first + size]
+        torch.testing.assert_close(found, whole[start - 145 :][:size], **exactness)
 
 
 # In segments of 256, rows 0 to 2 share two tiles of their first one.

@@ -176,10 +176,11 @@ _TEMPLATE = (
 )
 
 
-def write_vision_model(folder, family, *, published_names=True, seed=0, **text_fields):
+def write_vision_model(folder, family, *, published_names=True, seed=0, tower=(), **text_fields):
     """Saves a random float32 model of `VISION_FAMILIES` with all its files; returns the folder.
 
-    Without `published_names`, its tensors are named as in transformers' memory.
+    Without `published_names`, its tensors are named as in transformers' memory. `tower` changes
+    its `vision_config`.
     """
     from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -191,7 +192,7 @@ def write_vision_model(folder, family, *, published_names=True, seed=0, **text_f
     text |= copy.deepcopy(FAMILIES[tiny.text]) | tiny.text_fields | text_fields
     del text["family"]
     config = AutoConfig.for_model(
-        tiny.model_type, text_config=text, vision_config=tiny.vision,
+        tiny.model_type, text_config=text, vision_config=tiny.vision | dict(tower),
         tie_word_embeddings=text["tie_word_embeddings"], **tiny.fields, **ids,
     )  # fmt: skip
     with torch.random.fork_rng(devices=[]):

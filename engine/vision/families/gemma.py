@@ -29,8 +29,8 @@ class Gemma3(VisionFamily):
         width, patch = vision.count("hidden_size"), vision.count("patch_size")
         patches = (vision.count("image_size") // patch) ** 2
         # SigLIP's pooling head is as large as a block.
-        count = vision.count("num_hidden_layers") + vision.flag("vision_use_head", True)
-        blocks = Blocks(count, width, vision.count("intermediate_size"))
+        depth = vision.count("num_hidden_layers") + vision.flag("vision_use_head", True)
+        blocks = Blocks(depth, width, vision.count("intermediate_size"))
         self.parameters = blocks.parameters + width * (
             3 * patch**2 + patches + 4 + stated.text_width
         )

@@ -1,5 +1,7 @@
 """transformers' own way from a chat with images to logits, and a Rig that has a `Vision`."""
 
+import importlib
+import sys
 from unittest import mock
 
 import torch
@@ -60,26 +62,42 @@ def tiny_inputs(folder, family, text, images):
         "gemma4_unified": ("Gemma4", {"feature_extractor": None, "video_processor": None}),
         "mistral3": ("Pixtral", {"patch_size": 4, "spatial_merge_size": 2}),
     }.get(kind, ("Qwen3VL", {}))
+    home = transformers
+    if kind == "mistral3":
+        home = _without_torchvision("pixtral.processing_pixtral")
     with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-        processor = getattr(transformers, f"{name}Processor")(
+        processor = getattr(home, f"{name}Processor")(
             image_processor=image_processor, tokenizer=tokenizer, **fields
         )
     inputs = processor(text=[text], images=[images], return_tensors="pt")
     return _merge_patches(inputs) if kind == "gemma4_unified" else inputs
 
 
+def _without_torchvision(name):
+    """One of transformers' modules, for a part of it that never uses torchvision."""
+    stand_ins = {
+        f"torchvision{part}": mock.Mock() for part in ("", ".transforms", ".transforms.v2")
+    }
+    sys.modules.update(stand_ins)
+    try:
+        return importlib.import_module(f"transformers.models.{name}")
+    finally:
+        for each in stand_ins:
+            del sys.modules[each]
+
+
 def _merge_patches(inputs):
-    """As the unified processor does: each 3 x 3 of Gemma 4's patches becomes one."""
-    patches, places = inputs["pixel_values"], inputs["image_position_ids"]
-    squares = torch.zeros(len(patches), 70, 12, 12, 3)
-    merged = torch.full((len(patches), 70, 2), -1)
-    for image, own in enumerate(places):
-        columns = (own[:, 0].max().item() + 1) // 3
-        for patch, (x, y) in zip(patches[image], own[own[:, 0] >= 0].tolist(), strict=False):
-            token, top, left = y // 3 * columns + x // 3, y % 3 * 4, x % 3 * 4
-            squares[image, token, top : top + 4, left : left + 4] = patch.view(4, 4, 3)
-            merged[image, token] = torch.tensor([x // 3, y // 3])
-    return {**inputs, "pixel_values": squares.flatten(2), "image_position_ids": merged}
+    """Takes Gemma 4's patches through the unified processor's last step."""
+    module = _without_torchvision("gemma4_unified.image_processing_gemma4_unified")
+    merged = []
+    for patches, places in zip(inputs["pixel_values"], inputs["image_position_ids"], strict=True):
+        real = places[:, 0] >= 0
+        both = module.patches_merge(patches[real], places[real], real.sum().item() // 9)
+        merged.append(module.pad_along_first_dim(*both, 70))
+    patches, places = map(torch.stack, zip(*merged, strict=True))
+    # With its other caches, this model leaves out its own `create_masks_for_vision_model`.
+    cache = {"cache_implementation": "static"}
+    return {**inputs, "pixel_values": patches, "image_position_ids": places, **cache}
 
 
 def assert_generates_as(model, inputs, rig, prompt, tokens=6, tolerance=3e-4):
@@ -94,3 +112,4 @@ def assert_generates_as(model, inputs, rig, prompt, tokens=6, tolerance=3e-4):
         ids, logprobs = zip(*found.top, strict=True)
         expected = logits[0].log_softmax(0)[list(ids)]
         torch.testing.assert_close(torch.tensor(logprobs), expected, atol=tolerance, rtol=0)
+    return choice

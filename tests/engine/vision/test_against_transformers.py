@@ -32,7 +32,7 @@ def spy_on_chunks(rig):
 def test_two_images_in_chunks(vision_model, family):
     folder, text = vision_model(family), chat_text(family)
     images = [noise_image(0), noise_image(1, 30, 61)]
-    budget = {"gemma3": 40, "gemma4_moe": 72, "gemma4_unified": 72}.get(family, 23)
+    budget = {"gemma3": 40, "gemma4_moe": 68, "gemma4_unified": 68}.get(family, 23)
     rig = SeeingRig(folder, prefill_tokens=budget)
     prompt, chunks = rig.prompt(text, *images), spy_on_chunks(rig)
     assert_generates_as(load_model(folder), tiny_inputs(folder, family, text, images), rig, prompt)
@@ -54,5 +54,5 @@ def test_smolvlm_with_its_real_weights():
     )
     text = "<|im_start|>User:<image>What colour is the circle?<end_of_utterance>\nAssistant:"
     inputs, prompt = processor(image, text, return_tensors="pt"), rig.prompt(text, image)
-    assert_generates_as(load_model(folder), inputs, rig, prompt, tokens=3, tolerance=2e-3)
-    assert "red" in rig.run(prompt, temperature=0, max_tokens=6)[0].text.lower()
+    choice = assert_generates_as(load_model(folder), inputs, rig, prompt, tolerance=1e-3)
+    assert "red" in choice.text.lower()
