@@ -42,9 +42,10 @@ class Blocks(NamedTuple):
         matrices = self.width * (4 * self.width + (2 + self.is_gated) * self.mlp_width)
         return self.depth * (matrices + 10 * self.width + 2 * self.mlp_width)
 
-    def working_values(self, patches: int) -> int:
-        """The most that is alive at once, in a fused attention with float32 rope or in the MLP."""
-        return patches * max(20 * self.width, 8 * self.width + (2 + self.is_gated) * self.mlp_width)
+    def working_values(self, patches: int, float32_rope: bool = False) -> int:
+        """The most that is alive at once, in a fused attention or in the MLP, with some spare."""
+        in_attention = (26 if float32_rope else 20) * self.width
+        return patches * max(in_attention, 8 * self.width + (2 + self.is_gated) * self.mlp_width)
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ class Idefics3(VisionFamily):
         self.parameters = blocks.parameters + width * (
             3 * patch**2 + patches + 3 + merged * stated.text_width
         )
-        # The processor makes no image wider than 4,096 pixels.
-        tiles = (-(-4096 // vision.count("image_size"))) ** 2 + 1
+        edge = inner(stated.image_processor.updated(settings), "size").count("longest_edge", 1456)
+        tiles = (-(-edge // vision.count("image_size"))) ** 2 + 1
         self.working_values = (
             blocks.working_values(_TILES_AT_ONCE * patches)
             + _TILES_AT_ONCE * patches * 9 * patch**2

@@ -52,7 +52,7 @@ class Qwen3(VisionFamily):
         patches = most // patch**2
         # The pixels are there in float32 too, and the features twice.
         self.working_values = (
-            blocks.working_values(patches)
+            blocks.working_values(patches, float32_rope=True)
             + 3 * inputs * patches
             + 2 * levels * stated.text_width * (most // area)
         )

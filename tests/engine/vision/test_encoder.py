@@ -224,7 +224,9 @@ def test_a_worker_imports_transformers_only_for_its_first_image(vision_model):
     assert json.loads(done.stdout) == rig.run(prompt, temperature=0, max_tokens=4)[0].token_ids
 
 
-@pytest.mark.parametrize("family", ["gemma4", *map(slow, sorted(VISION_FAMILIES.keys() - {"gemma4"}))])
+@pytest.mark.parametrize(
+    "family", ["gemma4", *map(slow, sorted(VISION_FAMILIES.keys() - {"gemma4"}))]
+)
 def test_a_tower_runs_on_a_gpu_during_a_capture(gpu, vision_model, family):
     rig, text = SeeingRig(vision_model(family), device=gpu, rows=4), chat_text(family, 1)
     expected = features(SeeingRig(vision_model(family)).prompt(text, noise_image(0)))
@@ -249,7 +251,7 @@ def test_the_largest_image_fits_the_planned_memory(gpu, tmp_path, family):
     # With published towers' ratios of widths.
     tower = {"hidden_size": 128, "intermediate_size": 480}
     tower |= {"head_dim": 64} if family in ("gemma4_moe", "mistral3") else {}
-    asked = {"max_pixels": 128 * 128} | ({"size": {"longest_edge": 128}} if "mi" in family else {})
+    asked = {"size": {"longest_edge": 128}} if family == "mistral3" else {"max_pixels": 128 * 128}
     rig = SeeingRig(
         write_vision_model(tmp_path, family, tower=tower), device=gpu, dtype=torch.bfloat16, rows=4,
         settings={"mm_processor_kwargs": asked},
@@ -258,7 +260,6 @@ def test_the_largest_image_fits_the_planned_memory(gpu, tmp_path, family):
     torch.cuda.reset_peak_memory_stats()
     rig.prompt(chat_text(family, 1), noise_image(1, 128, 128))
     peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    print("RATIO", family, peak / 2 / rig.found.family.working_values)
     assert peak <= 2 * rig.found.family.working_values
 
 
