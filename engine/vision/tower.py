@@ -13,6 +13,7 @@ import torch._meta_registrations
 import torch.export
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..checkpoint.json_fields import JsonFields
 from ..checkpoint.tensors import Checkpoint, StoredTensor, read_tensor
@@ -25,6 +26,8 @@ _IGNORED_FIELDS = ("attn_implementation", "experts_implementation", "quantizatio
 _TOPS = ("model.", "")
 # What 4-bit formats call a weight.
 _PACKED = ("qweight", "weight_packed")
+# On Hopper torch would take cuDNN's, which builds a plan for each new size of image.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def make_processor(family: VisionFamily) -> Any:
@@ -78,7 +81,7 @@ class Tower:
     @torch.inference_mode()
     def encode(self, pixels: Pixels, rows: Tensor) -> None:
         """Writes one image's features into host memory: [tokens, levels, hidden_size]."""
-        with self._on_stream():
+        with self._on_stream(), sdpa_kernel(_ATTENTION):
             tensors = {name: each for name, each in pixels.items() if isinstance(each, Tensor)}
             inputs = {name: each.to(self._device) for name, each in tensors.items()}
             levels = self._family.encode(self._model, inputs)
