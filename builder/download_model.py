@@ -1,4 +1,4 @@
-"""Puts the model that the settings name where the worker looks for it first.
+"""Puts the model and adapters that the settings name where the worker looks for them first.
 
 MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 """
@@ -6,6 +6,7 @@ MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 import sys
 
 from prong.config.settings import Settings
+from prong.engine.adapters.updates import check_adapters
 from prong.engine.checkpoint.hub import fetch_tokenizer, fetch_weights
 from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
@@ -13,9 +14,12 @@ from prong.engine.model_parts import find_parts
 from prong.engine.text.tokenizer import Tokenizer
 
 
-def download(config: EngineConfig) -> None:
+def download(asked: EngineConfig) -> None:
     # A model that the worker would refuse fails the build, before its weights download.
-    model = find_parts(config).model
+    found = find_parts(asked)
+    config, model = found.config, found.model
+    if found.adapters:
+        check_adapters(found.adapters, model)
     Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
     files = fetch_weights(config)
     gigabytes = sum(file.stat().st_size for file in files) / 1e9

@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from prong.engine.adapters.bank import stand_in_bank
 from prong.engine.config import EngineConfig
 from prong.engine.execution.budget import asked_capacity, choose_dtype
 from prong.engine.execution.cache_layout import least_pool
@@ -50,12 +51,17 @@ def pretend_gpu(card: Card) -> None:
     cards.card.cache_clear()
 
 
-def dry_runner(model: ModelDescription, config: EngineConfig) -> DecoderRunner:
-    """A runner on the meta device. Its cache is the smallest, since its size chooses no kernel."""
+def dry_runner(model: ModelDescription, config: EngineConfig, lora: bool = False) -> DecoderRunner:
+    """A runner on the meta device. Its cache is the smallest, since its size chooses no kernel.
+
+    With `lora`, it also loads the kernels of any adapters.
+    """
     dtype = choose_dtype(config, model, torch.device("cuda"))
     asked = replace(asked_capacity(config, model, on_cpu=False), context=PAGE_SIZE)
     capacity = least_pool(model, dtype, asked)
-    return DecoderRunner(Network(model, dtype, "meta"), capacity, None)
+    network = Network(model, dtype, "meta")
+    bank = stand_in_bank(network, capacity.tokens) if lora else None
+    return DecoderRunner(network, capacity, None, bank)
 
 
 def compiled_kernels() -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""x @ weight.T, with the bias, the gated activation and the residual sum in its epilogue."""
+"""x @ weight.T, with LoRA, the bias, the gated activation and the residual sum in its epilogue."""
 
 import torch
 import triton
@@ -8,6 +8,7 @@ from torch import Tensor
 from .activation import SILU, Activation, activate, activate_in_torch
 from .cards import card
 from .launch import await_inputs, launch, operation
+from .lora import Lora, expand, expand_arguments, expand_in_torch
 from .matrix import Matrix, as_rows, tile_product
 from .operands import Staging, operands
 from .prefetch import MOST_ROWS, prefetch_sizes, prefetch_weights
@@ -15,12 +16,16 @@ from .tiles import Problem, choose_tile
 
 # Neighbouring programs walk this many row tiles together, and find their operands in L2.
 BAND = tl.constexpr(8)
+_OF_LORA = ["blocks", "segments", "second", "third"]
 
 
-@triton.jit(do_not_specialize=["group_bits", "scale_rows", "biased", "residual", "line", "ahead"])
+@triton.jit(
+    do_not_specialize=["group_bits", "scale_rows", "biased", "residual", "line", "ahead", *_OF_LORA]
+)
 def _linear(
     out, x, x_scales, values, scales, height, depth, group_bits, scale_rows,
     bias, table, width, biased, residual, slope, bend, gain, line, ahead,
+    shrunk, lora_b, lora_table, slot_stride, block_stride, blocks, segments, second, third,
     FORMAT: tl.constexpr, GATED: tl.constexpr, SWAPPED: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -42,6 +47,17 @@ def _linear(
             x, x_scales, values, scales, height, depth, group_bits, scale_rows,
             rows, rows < count, 0, columns, FORMAT, GATED, SWAPPED, DEPTH, STAGES,
         )  # fmt: skip
+        # None is a constant, so a step without adapters has a kernel without this.
+        if shrunk is not None:
+            total = expand(
+                total, rows, first, width, height, shrunk, lora_b, lora_table,
+                slot_stride, block_stride, blocks, segments, second, third, COLUMNS, SWAPPED,
+            )  # fmt: skip
+            if GATED:
+                up = expand(
+                    up, rows, width + first, height, height, shrunk, lora_b, lora_table,
+                    slot_stride, block_stride, blocks, segments, second, third, COLUMNS, SWAPPED,
+                )  # fmt: skip
 
         rows, columns = as_rows(rows, SWAPPED), as_rows(columns, not SWAPPED)
         with_bias = (columns < width) & (biased != 0)
@@ -84,9 +100,12 @@ def _twin(
     staging: Staging | None = None,
     activation: Activation = SILU,
     gain: float = 1.0,
+    lora: Lora | None = None,
 ) -> None:
     count = table.numpy()[0]
     product = _cpu_product(x[:count], weight.dequantised(x.dtype), bias)
+    if lora:
+        expand_in_torch(product, lora, len(x))
     if gated:
         gate, up = product.chunk(2, dim=1)
         torch.mul(activate_in_torch(gate, activation), up, out=out[:count])
@@ -108,9 +127,13 @@ def linear(
     staging: Staging | None = None,
     activation: Activation = SILU,
     gain: float = 1.0,
+    lora: Lora | None = None,
 ) -> None:
     """out = (x @ weight.T + bias) * gain, for the table's tokens. `residual`: out +=. `gated`: the
-    weight is gate rows, then up rows, and out = activation(gate) * up, with no gain."""
+    weight is gate rows, then up rows, and out = activation(gate) * up, with no gain.
+
+    With `lora`, `shrink` must have run on x.
+    """
     rows, width = out.shape
     assert not residual or out.dtype == x.dtype
     arguments, form = operands(x, weight, table, staging)
@@ -119,7 +142,7 @@ def linear(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
         int(bias is not None), int(residual), *activation, gain,
-        *prefetch_sizes(weight, rows, tile, gated), FORMAT=form,
+        *prefetch_sizes(weight, rows, tile, gated), *expand_arguments(lora, rows), FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

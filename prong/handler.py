@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prong.engine.errors import RequestError, error_line
@@ -23,7 +24,7 @@ from prong.service.run_job import run_job
 from prong.service.tally import Tally
 from prong.service.transport import Transport
 from prong.service.vllm_output import VllmWrapper
-from prong.serving import OutputFormat, Serving
+from prong.serving import ModelNames, OutputFormat, Serving
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -49,7 +50,19 @@ def make_handler(
     serving, preparing = serving or Serving(), preparing or Tally()
     transport = Transport.queue() if through_queue else Transport()
     making_api = asyncio.Lock()
-    read = partial(read_job, output_format=serving.output_format)
+    config, is_native = engine.config, serving.output_format == "native"
+    names = ModelNames(config, serving.model_names or (config.model,))
+
+    def read(envelope: Any) -> Job | ApiCall:
+        job = read_job(envelope, serving.output_format)
+        # worker-vllm never read a job's `model`, so its clients send any name.
+        reads_model = is_native or bool(config.lora_modules)
+        if isinstance(job, Job):
+            return job.with_adapter(names.adapter if reads_model else lambda _: None)
+        if reads_model and parse_api_call(_input(envelope)) is None:
+            model = job.body.get("model") or _input(envelope).get("model")
+            return replace(job, body=job.body | {"model": model})
+        return job
 
     @cache
     def openai_api() -> Api:

@@ -20,6 +20,7 @@ from prong.service.prepare_job import prepare, prepare_async
 from prong.service.run_job import run_job
 from prong.service.startup import load_engine
 from prong.service.transport import Transport
+from prong.serving import ModelNames
 
 _Prompt = str | Sequence[int] | None
 _Prompts = Sequence[str | Sequence[int]]
@@ -44,6 +45,7 @@ class LLM:
 
     def __init__(self, model: str, **engine_options: Any) -> None:
         self.engine = load_engine(checked_config(str(model), **engine_options))
+        self._names = ModelNames(self.engine.config, [str(model)])
 
     def generate(self, prompt: _Prompt | _Prompts = None, **fields: Any) -> list[Any]:
         """The finished choices, in index order. For a list of prompts or chats, such a list each.
@@ -55,7 +57,7 @@ class LLM:
 
     def stream(self, prompt: _Prompt = None, **fields: Any) -> Generator[list[Choice], None, None]:
         """Lists of what is new in each choice. Closing the generator ends the job."""
-        return self._chunks(_job(fields | {"prompt": prompt}, stream=True))
+        return self._chunks(self._job(fields | {"prompt": prompt}, stream=True))
 
     async def generate_async(self, prompt: _Prompt | _Prompts = None, **fields: Any) -> list[Any]:
         fields["prompt"] = prompt
@@ -89,7 +91,7 @@ class LLM:
     def stream_async(
         self, prompt: _Prompt = None, **fields: Any
     ) -> AsyncGenerator[list[Choice], None]:
-        job = _job(fields | {"prompt": prompt}, stream=True)
+        job = self._job(fields | {"prompt": prompt}, stream=True)
 
         async def chunks() -> AsyncGenerator[list[Choice], None]:
             requests = await prepare_async(self.engine, job)
@@ -112,8 +114,12 @@ class LLM:
     def _chat_format(self) -> ChatFormat:
         return detect_format(self.engine.tokenizer)
 
+    def _job(self, fields: dict[str, Any], *, stream: bool) -> Job:
+        return _parse(fields, stream).with_adapter(self._names.adapter)
+
     async def _prepare(self, fields: dict[str, Any]) -> _Prepared:
-        job = _job({name: fields[name] for name in fields if name not in TOOL_FIELDS}, stream=False)
+        own = {name: fields[name] for name in fields if name not in TOOL_FIELDS}
+        job = self._job(own, stream=False)
         use = {name: fields[name] for name in TOOL_FIELDS if fields.get(name) is not None}
         if not use:
             return _Prepared(job, await prepare_async(self.engine, job))
@@ -156,7 +162,7 @@ class LLM:
                     yield choices
 
 
-def _job(fields: dict[str, Any], *, stream: bool) -> Job:
+def _parse(fields: dict[str, Any], stream: bool) -> Job:
     if "stream" in fields:
         raise RequestError("stream", "is chosen by the method: call generate or stream")
     if fields.get("tools") is not None:

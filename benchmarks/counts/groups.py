@@ -59,6 +59,19 @@ def launches() -> Counts:
         yield f"for a layer {name}", each
 
 
+def lora() -> Counts:
+    """For one layer at Qwen3-8B's widths, with rank 16 on all seven of its linear modules. The
+    vocabulary is small, so the output head does not hide the adapter's share."""
+    shape = replace(SHAPES["qwen3-8b"], layers=1, vocab=_NARROW.vocab)
+    with loaded(shape, 16, ["a"]) as llm:
+        for choices in (1, 16):
+            base, adapted = (decode_step(llm, 2, n=choices, **own) for own in ({}, {"model": "a"}))
+            usual, more = (total(each, "read") + total(each, "written") for each in (base, adapted))
+            yield f"% more bytes in a decode step of {choices}", round(100 * (more / usual - 1), 2)
+    added = total(adapted, "launches") - total(base, "launches")
+    yield "more launches for a layer's four projections", added
+
+
 def code() -> Counts:
     """Of all that a worker launches as it starts, for a layer of each kind in each shape."""
     with recorded() as launches, skipping_kernels(), no_init_weights():
@@ -85,5 +98,5 @@ def code() -> Counts:
 
 
 GROUPS: dict[str, Callable[[], Counts]] = {
-    each.__name__: each for each in (forks, selection, launches, code)
+    each.__name__: each for each in (forks, selection, launches, lora, code)
 }

@@ -4,7 +4,7 @@ import random
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from triton import JITFunction
 
 from benchmarks.shapes import Shape
+from benchmarks.synthetic_adapter import write_adapter
 from benchmarks.synthetic_model import write_model
 from tests.virtual_gpu import meter
 
@@ -21,16 +22,18 @@ Work = dict[str, Counter[str]]
 
 
 @contextmanager
-def loaded(shape: Shape, sequences: int) -> Iterator[Any]:
-    """An `LLM` of that shape, with random weights."""
+def loaded(shape: Shape, sequences: int, adapters: Sequence[str] = ()) -> Iterator[Any]:
+    """An `LLM` of that shape, with random weights, and adapters of rank 16 with those names."""
     # Only now has the command chosen whose product this is.
     from prong import LLM
 
     with tempfile.TemporaryDirectory() as folder:
         write_model(shape, Path(folder))
+        modules = {name: write_adapter(Path(folder), Path(folder, name)) for name in adapters}
         with LLM(
             folder, device="cuda", dtype="bfloat16", max_model_len=2048, kv_cache_tokens=4096,
             max_num_seqs=sequences, max_num_batched_tokens=sequences, speculation=False,
+            **({"lora_modules": modules} if modules else {}),
         ) as llm:  # fmt: skip
             yield llm
 

@@ -21,8 +21,12 @@ logger = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CHAT_TEMPLATE = "chat_template.jinja"
+_ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _METADATA = (
     _CONFIG,
+    ADAPTER_CONFIG,
     "generation_config.json",
     "quantize_config.json",
     "hf_quant_config.json",
@@ -35,7 +39,7 @@ _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
@@ -50,9 +54,9 @@ _VOCABULARIES = (
 _PAUSES_S = (1, 2, 4, 8)
 _LONGEST_PAUSE_S = 60
 
-# The commit that each revision stood for when this process first looked. A branch can move, on
-# the Hub or on a shared volume, between reading a model's config and reading its weights.
-_commits: dict[tuple[object, ...], str] = {}
+# The snapshot that each revision stood for when this process first looked. A branch can move,
+# on the Hub or on a shared volume, between reading a model's config and reading its weights.
+_snapshots: dict[tuple[object, ...], Path] = {}
 
 
 @dataclass(frozen=True)
@@ -119,18 +123,65 @@ def weights_on_disk(config: EngineConfig) -> list[Path]:
     return [folder / name for name in _weight_names(folder)] if folder else []
 
 
+def fetch_adapter(config: EngineConfig, name: str) -> Path:
+    """The folder of one of LORA_MODULES, which is given by its path or its id."""
+    return _adapter_folder(_Source(config, name, None, "LORA_MODULES", "LORA_MODULES"))
+
+
+def fetch_own_adapter(config: EngineConfig) -> Path | None:
+    """The folder of the adapter that MODEL_NAME names, or None if it names a whole model."""
+    return _adapter_folder(_model_source(config)) if _is_adapter(_model_folder(config)) else None
+
+
+def offers_tokenizer(folder: Path) -> bool:
+    """Whether `fetch_tokenizer` would find one in this folder, or in its repository."""
+    return any(_offers(folder, names) for names in _VOCABULARIES)
+
+
+def _adapter_folder(source: _Source) -> Path:
+    folder = _on_disk(source, _has_adapter) or _download(source, (*_ADAPTER, CHAT_TEMPLATE))
+    for name in _ADAPTER:
+        if not (folder / name).is_file():
+            raise StartupError(
+                f"{source.name} has no {name}: set {source.name_setting} to a LoRA adapter that "
+                "PEFT saved as safetensors"
+            )
+    return folder
+
+
+def _offers(folder: Path, names: Sequence[str]) -> bool:
+    return _has_files(folder, names) or listed_sizes(folder).keys() >= set(names)
+
+
+def _is_adapter(folder: Path) -> bool:
+    """Trainers leave a config.json beside an adapter, and an adapter beside its merged model."""
+    return _has_files(folder, [ADAPTER_CONFIG]) and not any(
+        _offers(folder, [_CONFIG, name]) for name in (_WEIGHTS, _WEIGHTS_INDEX)
+    )
+
+
+def _has_adapter(folder: Path) -> bool:
+    return _has_files(folder, _ADAPTER) and not truncated_files(folder, _ADAPTER)
+
+
+def _has_only_adapter(folder: Path) -> bool:
+    return _is_adapter(folder) and _has_adapter(folder)
+
+
 def _model_key(config: EngineConfig) -> tuple[object, ...]:
     return config.model, config.revision, searched_caches(config)
 
 
 def _model_source(config: EngineConfig) -> _Source:
-    return _Source(config, config.model, _commits.get(_model_key(config), config.revision))
+    snapshot = _snapshots.get(_model_key(config))
+    return _Source(config, config.model, snapshot.name if snapshot else config.revision)
 
 
 def _model_folder(config: EngineConfig) -> Path:
-    source = _model_source(config)
-    folder = _on_disk(source, _has_model) or _download(source, _METADATA)
-    _commits.setdefault(_model_key(config), folder.name)
+    source, key = _model_source(config), _model_key(config)
+    folder = _on_disk(source, lambda each: _has_model(each) or _has_only_adapter(each))
+    folder = folder or _snapshots.get(key) or _download(source, _METADATA)
+    _snapshots.setdefault(key, folder)
     return folder
 
 

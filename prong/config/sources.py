@@ -83,7 +83,7 @@ def _check_count(name: str, given: Given, kind: Any) -> None:
     """An option may come with no value or with several, which a variable cannot."""
     if given.value is True and kind not in (bool, bool | None):
         raise StartupError(f"{name}: needs a value{given.where}")
-    if isinstance(given.value, list) and get_origin(kind) is not tuple:
+    if isinstance(given.value, list) and get_origin(kind) is not tuple and name != "LORA_MODULES":
         raise StartupError(f"{name}: takes one value{given.where}")
 
 

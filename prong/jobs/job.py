@@ -1,7 +1,7 @@
 """The native job. Every way into Prong builds one with `parse_job` or its lenient twin."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, TypeAdapter
@@ -37,6 +37,12 @@ class Job:
     return_token_ids: bool
     # None is true for a text, and false for a chat.
     add_special_tokens: bool | None = None
+
+    def with_adapter(self, adapter_of: Callable[[str], str | None]) -> "Job":
+        """Turns the `model` that the caller gave into an adapter's name, or None."""
+        if self.params.adapter is None:
+            return self
+        return replace(self, params=replace(self.params, adapter=adapter_of(self.params.adapter)))
 
 
 _TEXT = TypeAdapter[str](Text)

@@ -111,6 +111,8 @@ _Processors = Annotated[
 class SamplingFields(StructureFields):
     """`SamplingParams` as a job spells them. A field that is None takes its default there."""
 
+    # It is `adapter` there, which `with_adapter` then checks.
+    model: Text | None = None
     n: _Width | None = None
     best_of: _Width | None = None
     max_tokens: Count | None = None
@@ -165,7 +167,7 @@ class SamplingFields(StructureFields):
             if self.best_of not in (None, self.beam_width):
                 raise RequestError("beam_width", "differs from best_of; give one of the two")
             given |= {"use_beam_search": True, "best_of": self.beam_width}
-        params = SamplingParams(**given, structure=self.structure())
+        params = SamplingParams(**given, adapter=self.model, structure=self.structure())
         _check_counts(params, width_field="beam_width" if self.beam_width else "best_of")
         _check_beam_fields(params)
         return params

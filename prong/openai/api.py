@@ -29,7 +29,7 @@ from prong.service.off_loop import parsed
 from prong.service.replies import ApiReply, Translation, reply
 from prong.service.tally import Tally
 from prong.service.transport import Transport
-from prong.serving import Serving
+from prong.serving import ModelNames, Serving
 
 if TYPE_CHECKING:
     from prong.engine.engine import Engine
@@ -69,8 +69,8 @@ class Api:
         """Finds the model's chat format. Raises StartupError for a parser that Prong lacks."""
         self.transport, self._preparing = transport, preparing or Tally()
         chat_format = detect_format(engine.tokenizer, serving.tool_parser, serving.reasoning_parser)
-        self._model = ServedModel(engine, chat_format, next(iter(serving.model_names), "prong"))
-        self._known_names = {name.casefold() for name in serving.model_names}
+        self._names = ModelNames(engine.config, serving.model_names)
+        self._model = ServedModel(engine, chat_format, self._names.base)
         self._created = int(time.time())
 
     async def reply(self, call: ApiCall) -> ApiReply:
@@ -88,8 +88,9 @@ class Api:
         body_type, answer = _POSTED[route]
         with self._preparing:
             fields, native = await parsed(body_type.split, call.body)
-            self._check_model(fields.model)
-            answered = await answer(self._model, fields, native)
+            adapter = self._names.adapter(fields.model)
+            served = self._model._replace(name=adapter) if adapter else self._model
+            answered = await answer(served, fields, native | {"model": adapter})
         if isinstance(answered, dict):
             return orjson.dumps(answered)
         return await reply(self._model.engine, answered, self.transport)
@@ -102,23 +103,18 @@ class Api:
             if engine.failure:
                 raise EngineStoppedError(engine.failure)
             return orjson.dumps({"status": "ok"})
-        self._check_model(model)
-        return orjson.dumps(self._card() if model else {"object": "list", "data": [self._card()]})
+        if model:
+            return orjson.dumps(self._card(self._names.adapter(model) or self._names.base))
+        return orjson.dumps({"object": "list", "data": [*map(self._card, self._names.listed)]})
 
-    def _check_model(self, name: str | None) -> None:
-        # RunPod's console lower-cases some model names.
-        if name and self._known_names and name.casefold() not in self._known_names:
-            problem = f"is not served here; this endpoint serves {self._model.name}"
-            raise StatusError(404, "model", problem, "model_not_found")
-
-    def _card(self) -> dict[str, Any]:
+    def _card(self, name: str) -> dict[str, Any]:
         return {
-            "id": self._model.name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "prong",
             "max_model_len": self._model.engine.max_model_len,
-        }
+        } | ({} if name == self._names.base else {"parent": self._names.base})
 
 
 def find_route(path: str) -> tuple[str | None, str | None]:

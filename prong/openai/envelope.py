@@ -29,7 +29,7 @@ _NATIVE_KEYS = frozenset(
 
 
 class ServedModel(NamedTuple):
-    """The model behind the routes."""
+    """The model behind the routes. `name` is the one that a call's reply gives."""
 
     engine: Engine
     chat_format: ChatFormat

@@ -14,12 +14,14 @@ from prong.engine.errors import (
     as_request_error,
     error_line,
 )
+from prong.serving import UnknownModelError
 
 # The status and code of each type. A type that is not listed has those of its nearest base.
 _STATUSES: dict[type, tuple[int, str | None]] = {
     RequestError: (400, None),
     # Agent libraries shorten their history when they see this code.
     ContextTooLongError: (400, "context_length_exceeded"),
+    UnknownModelError: (404, "model_not_found"),
     InternalError: (500, None),
     EngineStoppedError: (503, None),
 }

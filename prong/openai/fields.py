@@ -60,4 +60,4 @@ class CallFields(Fields):
         given = ignore_unknown(body, own | SamplingFields.field_names())
         fields = cls.parse({name: value for name, value in given.items() if name in own})
         native = {name: value for name, value in given.items() if name not in own}
-        return fields, native | {"stream": fields.stream}
+        return fields, native | {"stream": fields.stream, "model": fields.model}

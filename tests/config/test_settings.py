@@ -87,8 +87,7 @@ def test_downloads_go_to_the_volume_only_if_there_is_one_and_no_other_cache(conf
         ("CUSTOM_CHAT_TEMPLATE", "missing.jinja", "should be a Jinja template, or the path"),
         ("MAX_MODEL_LEN", "long", "should be an integer"),
         ("TENSOR_PARALLEL_SIZE", "2", "Prong runs a model on one GPU; unset it"),
-        ("ENABLE_LORA", "True", "Prong has no LoRA"),
-        ("LORA_MODULES", '[{"name": "a"}]', "Prong has no LoRA"),
+        ("LORA_MODULES", '[{"name": "a"}]', "should list adapters as"),
         ("QUANTIZATION", "bitsandbytes", "should be one of fp8, awq"),
         ("KV_CACHE_DTYPE", "fp8_e5m2", "should be 'auto' or 'fp8'"),
         ("RAW_OPENAI_OUTPUT", "0", "OpenAI streams"),
@@ -113,7 +112,7 @@ def test_what_worker_vllms_form_fills_in_starts_with_one_log_line(config, caplog
     zeros = {"MAX_NUM_BATCHED_TOKENS": "0", "MAX_MODEL_LEN": "-1"}
     assert config() == config(**harmless, **zeros, SWAP_SPACE="4", BLOCK_SIZE="16")
     [line] = caplog.messages
-    assert line.endswith("no effect here: BLOCK_SIZE, SWAP_SPACE")
+    assert line.endswith("no effect here: BLOCK_SIZE, ENABLE_LORA, SWAP_SPACE")
 
 
 def test_every_refused_setting_is_named_at_once(config):

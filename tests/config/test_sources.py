@@ -111,7 +111,7 @@ def test_a_preset_with_a_drafter_starts_and_names_what_it_leaves_out(read, caplo
     ("given", "message"),
     [
         ({"VLLM_EXTRA_ARGS": "-tp 2"}, r"TENSOR_PARALLEL_SIZE: .* \(in VLLM_EXTRA_ARGS\)"),
-        ({"file": "enable-lora: true"}, r"ENABLE_LORA: .* \(in VLLM_CONFIG_FILE\)"),
+        ({"file": "task: embed"}, r"TASK: .* \(in VLLM_CONFIG_FILE\)"),
         ({"file": "dtype: int8"}, r"DTYPE: should be .* \(in VLLM_CONFIG_FILE\)"),
         ({"VLLM_EXTRA_ARGS": "--max-model-len"}, "MAX_MODEL_LEN: needs a value"),
         ({"VLLM_EXTRA_ARGS": f"--api-key --{SECRET}"}, "API_KEY: needs a value"),

@@ -89,7 +89,7 @@ def test_messages_and_sampling_params_overrule_as_in_worker_vllm():
     assert (job.prompts, job.params.n, job.stream) == ([Chat([USER], {})], 3, False)
 
 
-@pytest.mark.parametrize("name", ["model", "batch_size", "do_sample", "typical_p", "id", "m"])
+@pytest.mark.parametrize("name", ["batch_size", "do_sample", "typical_p", "id", "m"])
 def test_a_native_job_refuses_a_far_name_with_no_hint(name):
     with pytest.raises(RequestError, match=f"^{name}: unknown field$"):
         parse_job({"prompt": "Hi", name: 1})

@@ -8,10 +8,10 @@ from torch import Tensor
 from prong.kernels.convolution import TAPS, Filters, Projected, convolve
 from prong.kernels.delta_rule import delta_rule
 from prong.kernels.gates import gated_norm
-from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix
 
 from ..config.recurrent import RecurrentConfig
+from ..weights.allocator import Projection
 from ..weights.matrices import unquantised_fills
 from .part import Builder
 from .stream import ResidualStream
@@ -30,9 +30,12 @@ class GatedDeltaNet:
         stacked = {"in_proj_qkvz": sum(modules.values())}
         self.qkvz = own.projection(stacked if grouped else modules, hidden)
         # Small and sensitive, so never held quantised.
-        self.rates, names = own.empty(2 * values, hidden), ("ba",) if grouped else ("b", "a")
-        for name, part in zip(names, self.rates.chunk(len(names)), strict=True):
-            module = f"{own.prefix}in_proj_{name}"
+        self.rates = torch.empty(2 * values, hidden, dtype=own.dtype, device=own.device)
+        names = [f"{own.prefix}in_proj_{name}" for name in (("ba",) if grouped else ("b", "a"))]
+        rows = dict.fromkeys(names, 2 * values // len(names))
+        self._to_rates = Projection(Matrix(self.rates), None, rows)
+        own.projections.append(self._to_rates)
+        for module, part in zip(names, self.rates.chunk(len(names)), strict=True):
             own.sources.append(partial(unquantised_fills, model.quantisation, module, part))
         self.filters = Filters(
             own.tensor("conv1d.weight", shape.mixed_heads * size, 1, TAPS),
@@ -62,7 +65,7 @@ class GatedDeltaNet:
         heads, rates, mixed, factors, out = (stream[each] for each in self._buffers)
         projected = Projected(heads, rates, self._head_places, self._rate_places)
         stream.project_normed(heads.flatten(1), self.norm, self.qkvz)
-        linear(rates, stream.normed, Matrix(self.rates), None, table)
+        stream.project(rates, stream.normed, self._to_rates)
         convolve(mixed, factors, projected, self.filters, histories, cache.side_table, table)
         delta_rule(mixed, factors, states, cache.side_table, table)
         gated_norm(out, mixed, projected, self.head_norm, table, stream.model.norm_eps)

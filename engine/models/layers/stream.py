@@ -10,6 +10,7 @@ from torch import Tensor
 from prong.kernels.activation import GELU, SILU
 from prong.kernels.attention_tiles import Height
 from prong.kernels.linear import linear
+from prong.kernels.lora import Lora, shrink
 from prong.kernels.norm import add_normed, rms_norm
 from prong.kernels.operands import Staging, filled_by_norm
 from prong.kernels.routing import NextNorm, combine
@@ -19,8 +20,11 @@ from ..weights.allocator import Projection
 from .memory import Buffer, Cache, Scratch
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class StepAdapters:
-    """The LoRA adapters of a step's tokens."""
+    """The LoRA adapters of a step's tokens, by the first module of each projection with any."""
+
+    by_module: Mapping[str, Lora]
 
 
 @dataclass
@@ -89,6 +93,9 @@ class ResidualStream:
     def project(self, out: Tensor, x: Tensor, by: Projection, **options: Any) -> Tensor:
         """Every dense projection goes through here. The options are `linear`'s."""
         options = {"staging": self.scratch.staging, "activation": self.activation} | options
+        if self.adapters and (lora := self.adapters.by_module.get(next(iter(by.modules)))):
+            shrink(x, lora)
+            options["lora"] = lora
         linear(out, x, by.matrix, by.bias, self.table, **options)
         return out
 
