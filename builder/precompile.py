@@ -2,7 +2,8 @@
 
 With no model it compiles what the common ones need. A named one is read with the worker's own
 settings, such as DTYPE, MODEL_REVISION and HF_TOKEN. A worker compiles whatever else its model
-needs as it starts, and the cache can always be thrown away.
+needs as it starts, and the cache can always be thrown away. The kernels of LoRA are always
+included, since adapters are chosen after the build.
 """
 
 import argparse
@@ -68,7 +69,7 @@ def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
         pretend_gpu(card)
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
             for model, config in wanted:
-                dry_runner(model, config).load_kernels()
+                dry_runner(model, config, lora=True).load_kernels()
     check_shared_memory()
     _build_launchers()
     return len(list(compiled_kernels()))

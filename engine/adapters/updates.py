@@ -91,7 +91,7 @@ def read_factors(updates: Updates, dtype: torch.dtype) -> dict[str, tuple[Tensor
 
     def checked(update: Update, half: StoredTensor, scale: float) -> Tensor:
         factor = (values[half] * scale).to(dtype)
-        if not factor.isfinite().all():
+        if not factor.abs().max().isfinite():
             kind = str(dtype).removeprefix("torch.")
             raise StartupError(
                 f"{update.title}: {half.name} has values that are not finite in {kind}"

@@ -77,8 +77,10 @@ def test_every_engine_parameter_can_be_set():
         "guided_regex": "a+",
         "logits_processors": [{"name": "A", "kwargs": {"k": [1]}}, {"name": "B"}],
         "force_words": ["one", ["two", "2"]],
+        "model": "sql",
     }
     read = {
+        "adapter": "sql",
         "logit_bias": {5: -100.0},
         "allowed_token_ids": (1, 2),
         "bad_words": ("no",),

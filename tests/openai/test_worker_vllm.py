@@ -55,7 +55,7 @@ def test_a_messages_job_is_a_chat_completion(yields, native):
     assert "".join(delta.get("content", "") for delta in deltas) == expected["text"]
     [old] = yields(job, "worker-vllm")
     assert old["choices"][0]["tokens"] == [expected["text"]]
-    assert yields(job, "native") == [{"error": "model: unknown field"}]
+    assert yields(job, "native") == [{"error": "batch_size: unknown field"}]
 
 
 def test_a_prompt_job_is_a_text_completion(yields, native):
