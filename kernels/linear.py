@@ -43,6 +43,9 @@ def _linear(
             if (ahead > 0) & (in_band % band_size == 0):
                 prefetch_weights(values, first, width, line, ahead, COLUMNS, GATED)
         await_inputs(EARLY)
+        if shrunk is not None:
+            # Or ptxas serialises the products of some 4-bit tiles, for a loop of no turns.
+            tl.assume(depth > 0)
         total, up = tile_product(
             x, x_scales, values, scales, height, depth, group_bits, scale_rows,
             rows, rows < count, 0, columns, FORMAT, GATED, SWAPPED, DEPTH, STAGES,

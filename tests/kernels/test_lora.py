@@ -5,6 +5,12 @@ import random
 import pytest
 import torch
 
+from benchmarks.counts.machine_code import recorded
+from benchmarks.shapes import SHAPES
+from benchmarks.synthetic_model import write_config
+from builder.dry_gpu import dry_runner
+from prong.engine.config import EngineConfig
+from prong.engine.models.config.description import read_description
 from prong.kernels import linear as linear_module
 from prong.kernels import lora as lora_module
 from prong.kernels.cards import card
@@ -147,3 +153,18 @@ def test_every_tile_gives_the_same_bits(gpu, monkeypatch, kind, gated):
         products[tile] = product = case.product(x, slots, 130, gated)
     assert [tile for tile, other in products.items() if not torch.equal(other, product)] == []
     assert (product == without).all(1).tolist() == [slot < 0 for slot in slots]
+
+
+@pytest.mark.slow
+@pytest.mark.virtual
+@pytest.mark.parametrize("shape", ["qwen3-8b", "qwen3-8b-int4"])
+def test_nothing_spills_in_a_loop_or_waits_for_each_product(gpu, tmp_path, shape):
+    write_config(SHAPES[shape], tmp_path)
+    with recorded() as launches:
+        dry_runner(read_description(tmp_path), EngineConfig(""), lora=True).load_kernels()
+    own = [each for each in launches if each.kernel.name in ("_shrink", "_linear")]
+    assert "_shrink" in {each.kernel.name for each in own}
+    assert {
+        each.name for each in own if each.is_serialised or any(each.code.spills_by_loop)
+    } == set()
+    assert {each.name for each in own if each.has_a_thin_wave} == set()

@@ -5,8 +5,9 @@ from concurrent.futures import Future
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from prong.engine.adapters import copier
+from prong.engine.adapters import bank, copier
 from prong.engine.scheduling.adapter_slots import PATIENCE, AdapterSlots
 from tests.support.adapters import check_slots, with_adapters, write_adapters
 from tests.support.gpu import launches, slow
@@ -92,6 +93,16 @@ def test_the_same_bits_on_a_gpu_and_the_same_launches_without_an_adapter(gpu, tm
     for rig in (tight, on_cpu):
         rig.run(PROMPT[:9], max_tokens=0, prompt_logprobs=0, adapter="a")
     assert (tight.logits[:8].cpu() - on_cpu.logits[:8]).norm() < 0.04 * on_cpu.logits[:8].norm()
+
+
+def test_merging_a_few_rows_at_a_time(device, tiny, modules, monkeypatch):
+    monkeypatch.setattr(bank, "_MERGED_AT_ONCE", 1000)
+    rigs = Rig(tiny), Rig(tiny, device=device, equip=with_adapters(modules["a"], {}))
+    before, after = (rig.runner.decoder.network.layers[1].parts[0].qkv.matrix for rig in rigs)
+    tensors = load_file(f"{modules['a']}/adapter_model.safetensors")
+    name = "base_model.model.model.layers.1.self_attn.{}_proj.lora_{}.weight".format
+    gains = [tensors[name(each, "B")].float() @ tensors[name(each, "A")].float() for each in "qkv"]
+    torch.testing.assert_close(after.values.cpu(), before.values + 2 * torch.cat(gains))
 
 
 def test_a_copy_waits_for_the_steps_that_are_queued(gpu):
