@@ -12,6 +12,7 @@ import time
 from types import SimpleNamespace
 
 from prong import cli
+from prong.engine.config import EngineConfig
 from prong.engine.errors import EngineStoppedError
 from prong.engine.logprobs import ENTRY, Logprobs
 from prong.engine.request import ChoiceDelta
@@ -35,7 +36,8 @@ class ScriptedEngine:
         special_ids=frozenset(),
     )
 
-    def __init__(self, _config=None):
+    def __init__(self, config=None):
+        self.config = config or EngineConfig("scripted")
         print("loading", flush=True)
         # Loading lasts until this file exists.
         while not os.path.exists(os.environ.get("SCRIPTED_GATE", "/")):
