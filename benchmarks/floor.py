@@ -40,5 +40,5 @@ def floor_seconds(workload: Workload, shape: Shape, bandwidth: float, flops: flo
         steps += (decoded + 1) / workload.concurrency
     weight_bytes = shape.body_weights * shape.bits / 8 + 2 * shape.head_weights
     # FP8 tensor cores do twice the operations.
-    matmul_flops = flops * (2 if shape.bits == 8 else 1)
+    matmul_flops = flops * (2 if shape.form == "fp8" else 1)
     return attention + max(steps * weight_bytes / bandwidth, operations / matmul_flops)

@@ -1,7 +1,7 @@
 """The sizes of the models that are timed."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 RECURRENT_HEAD_SIZE = 128
 
@@ -24,10 +24,15 @@ class Shape:
     # With experts, `intermediate` is the width of each, and a token goes through `chosen` of them.
     experts: int = 0
     chosen: int = 1
-    # Of each weight in the layers: 8 is FP8.
-    bits: int = 16
+    # Of the layers' weights.
+    form: Literal["plain", "fp8", "int4", "nvfp4"] = "plain"
     # In a hybrid, three layers in four are Gated DeltaNet, with this many key and value heads.
     recurrent_heads: tuple[int, int] | None = None
+
+    @property
+    def bits(self) -> float:
+        """Of each weight in the layers."""
+        return {"plain": 16, "fp8": 8, "int4": 4, "nvfp4": 4.5}[self.form]
 
     @property
     def attention_layers(self) -> int:
@@ -68,7 +73,7 @@ class Shape:
         """Of its checkpoint, roughly."""
         idle_experts = max(self.experts - self.chosen, 0)
         body = self.body_weights + self.layers * 3 * self.hidden * self.intermediate * idle_experts
-        return body * self.bits // 8 + 2 * self.head_weights * (1 if self.tied else 2)
+        return int(body * self.bits / 8) + 2 * self.head_weights * (1 if self.tied else 2)
 
 
 _LLAMA3_ROPE = {
@@ -95,5 +100,6 @@ SHAPES = {
     # For trying the benchmark itself on a CPU.
     "tiny": Shape("qwen3", 40960, 2, 64, 128, 2, 1, 64, tied=True),
 }
-SHAPES["qwen3-8b-fp8"] = replace(SHAPES["qwen3-8b"], bits=8)
-SHAPES["qwen3-8b-int4"] = replace(SHAPES["qwen3-8b"], bits=4)
+SHAPES["qwen3-8b-fp8"] = replace(SHAPES["qwen3-8b"], form="fp8")
+SHAPES["qwen3-8b-int4"] = replace(SHAPES["qwen3-8b"], form="int4")
+SHAPES["qwen3-8b-nvfp4"] = replace(SHAPES["qwen3-8b"], form="nvfp4")

@@ -53,8 +53,8 @@ def model_config(shape: Shape) -> Any:
 def write_config(shape: Shape, folder: Path) -> None:
     """config.json alone, which is all that compiling a model's kernels needs."""
     config = model_config(shape)
-    if shape.bits < 16:
-        config.quantization_config = quantization_config(shape.bits)
+    if shape.form != "plain":
+        config.quantization_config = quantization_config(shape.form)
     config.save_pretrained(folder)
 
 
@@ -67,9 +67,9 @@ def write_model(shape: Shape, folder: Path) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = random_model(shape)
     tensors = None
-    if shape.bits < 16:
-        tensors = quantised(model.state_dict(), shape.bits)
-        model.config.quantization_config = quantization_config(shape.bits)
+    if shape.form != "plain":
+        tensors = quantised(model.state_dict(), shape.form)
+        model.config.quantization_config = quantization_config(shape.form)
     model.save_pretrained(folder, state_dict=tensors, max_shard_size="4GB")
     write_tokenizer(shape.vocab, folder)
 

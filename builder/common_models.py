@@ -23,6 +23,20 @@ _MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_conve
 _GEMMA4 = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
 
 
+def _modelopt(fp8: str, nvfp4: str) -> Config:
+    """FP8 and NVFP4, each for the modules that its globs name."""
+    layers = {name: {"quant_algo": "FP8"} for name in fp8.split()}
+    layers |= {name: {"quant_algo": "NVFP4"} for name in nvfp4.split()}
+    return {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+
+
+_NVFP4 = _modelopt("", "layers")
+_NVFP4_MLPS = _modelopt("", "mlp")
+_NVFP4_EXPERTS = _modelopt("", "experts")
+# As NVIDIA publishes Qwen3.6.
+_MIXED = _modelopt("self_attn linear_attn", "mlp lm_head")
+
+
 def dense(hidden_size: int, head_dim: int = 128) -> Config:
     heads = hidden_size // head_dim
     return {
@@ -53,6 +67,7 @@ def _configs() -> Iterator[Config]:
     # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
     for hidden_size, form in itertools.product(_HIDDEN_SIZES[4:], (_FP8, _INT4, _INT4 | _FLOAT16)):
         yield dense(hidden_size) | form
+    yield from (dense(hidden_size) | _NVFP4 for hidden_size in (4096, 5120))
     # A vocabulary with a few added tokens has rows that are not aligned.
     yield from (dense(4096) | {"vocab_size": size} for size in (32_001, 49_159))
 
@@ -65,15 +80,18 @@ def _configs() -> Iterator[Config]:
     yield {"model_type": "qwen3_5_text"}
     # Their very wide projections take tiles of which more fit a multiprocessor.
     wide = {"hidden_size": 5120, "num_attention_heads": 24, "linear_num_value_heads": 48}
-    yield from ({"model_type": "qwen3_5_text"} | wide | form for form in ({}, _FP8, _INT4))
-    yield _GEMMA4 | {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
+    yield from ({"model_type": "qwen3_5_text"} | wide | form for form in ({}, _FP8, _INT4, _MIXED))
+    large = _GEMMA4 | {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
+    yield from (large, large | _NVFP4_MLPS)
 
     qwen3 = _sparse("qwen3_moe", 2048, 128, 8, 768) | {"head_dim": 128}
     qwen3_5 = _sparse("qwen3_5_moe_text", 2048, 256, 8, 512)
     yield from (shape | form for shape in (qwen3, qwen3_5) for form in ({}, _FP8, _INT4))
+    yield from (qwen3 | _NVFP4, qwen3_5 | _MIXED)
     yield _sparse("qwen3_5_moe_text", 3072, 256, 8, 1024)
     yield _sparse("qwen3_next", 2048, 512, 10, 512)
-    yield _sparse("gemma4_text", 2816, 128, 8, 704) | {"enable_moe_block": True}
+    gemma4 = _sparse("gemma4_text", 2816, 128, 8, 704) | {"enable_moe_block": True}
+    yield from (gemma4, gemma4 | _NVFP4_EXPERTS)
     yield {"model_type": "mixtral"}
     for experts in (32, 128):
         yield {"model_type": "gpt_oss", "num_local_experts": experts} | _MXFP4

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import fp8, mxfp4
+from . import fp8, mxfp4, nvfp4
 
-Kind = Literal["plain", "fp8", "int4", "mxfp4"]
+Kind = Literal["plain", "fp8", "int4", "mxfp4", "nvfp4"]
 
 # Quantised weights are multiplied this many columns at a time, whatever the tile.
 RUN = tl.constexpr(128)
@@ -32,18 +32,21 @@ class Matrix:
     int4   values int16 [..., height, runs * QUARTER], from `pack_int4`; scales in the model's
            dtype [..., groups, height, 2], a scale and a zero
     mxfp4  values as for int4; scales uint8 [..., runs, height, 4], an exponent for each QUARTER
+    nvfp4  values as for int4; scales uint8 [..., runs, height, 8], from `nvfp4.pack_scales`;
+           tensor_scales float32 [..., height / n, 2], a multiplier and a divisor for each n rows
     """
 
     values: Tensor
     kind: Kind = "plain"
     scales: Tensor | None = None
-    # How many consecutive columns share a scale: all, or a power of two from RUN (fp8) or
-    # QUARTER (int4) up.
+    # How many consecutive columns share a scale. For fp8 and int4 it is all, or a power of two
+    # from RUN (fp8) or QUARTER (int4) up.
     group: int = 0
     # int32 [depth]: the input that each stored column multiplies, if they were reordered.
     order: Tensor | None = None
-    # The zero columns that fill the last run of an MXFP4 matrix.
+    # The zero columns that fill the last run of an MXFP4 or NVFP4 matrix.
     padding: int = 0
+    tensor_scales: Tensor | None = None
 
     @property
     def out_features(self) -> int:
@@ -53,17 +56,25 @@ class Matrix:
     def in_features(self) -> int:
         if self.kind == "int4" and self.scales is not None:
             return self.scales.shape[-3] * self.group
-        if self.kind == "mxfp4":
+        if self.kind in ("mxfp4", "nvfp4"):
             return 4 * self.values.shape[-1] - self.padding
         return self.values.shape[-1]
 
     @property
+    def form(self) -> str:
+        """`tile_product`'s FORMAT for it, unless it is in FP8 and its inputs are not."""
+        is_fine = self.kind == "int4" and self.group < min(RUN.value, self.in_features)
+        return "int4_fine" if is_fine else self.kind
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [part for part in (self.values, self.scales, self.order) if part is not None]
+        parts = self.values, self.scales, self.order, self.tensor_scales
+        return [part for part in parts if part is not None]
 
     def expert(self, index: int) -> "Matrix":
         scales = None if self.scales is None else self.scales[index]
-        return replace(self, values=self.values[index], scales=scales)
+        whole = None if self.tensor_scales is None else self.tensor_scales[index]
+        return replace(self, values=self.values[index], scales=scales, tensor_scales=whole)
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         """The plain weights that it stands for."""
@@ -78,6 +89,9 @@ class Matrix:
         elif self.kind == "mxfp4":
             exponents = self.scales.transpose(-2, -3).flatten(-2)
             weights = mxfp4.as_floats(unpack_int4(self.values), exponents)[..., : self.in_features]
+        elif self.tensor_scales is not None:
+            weights = nvfp4.as_floats(unpack_int4(self.values), self.scales, self.tensor_scales)
+            weights = weights[..., : self.in_features]
         else:
             codes = unpack_int4(self.values)[..., : self.in_features].unflatten(
                 -1, (-1, self.group)
@@ -176,16 +190,22 @@ def _add_int4_run(
 
 
 @triton.jit
-def _add_mxfp4_run(
+def _add_fp4_run(
     total, inputs, values, scales, expert, lines, columns, start, height, depth,
-    SWAPPED: tl.constexpr,
+    FORMAT: tl.constexpr, SWAPPED: tl.constexpr,
 ):  # fmt: skip
     runs = tl.cdiv(depth, RUN)
     words = _load_weights(values, lines, start // 4, runs * QUARTER, SWAPPED, QUARTER)
     at = (expert * runs + start // RUN) * height + columns
-    exponents = tl.load(scales.to(tl.pointer_type(tl.int32)) + at, start < depth, 0)
+    if FORMAT == "mxfp4":
+        own = tl.load(scales.to(tl.pointer_type(tl.int32)) + at, start < depth, 0)
+    else:
+        own = nvfp4.load_scales(scales, at, start < depth, SWAPPED)
     for part in tl.static_range(4):
-        weights = mxfp4.decode(words, as_rows(exponents, not SWAPPED), part, inputs[0].dtype)
+        if FORMAT == "mxfp4":
+            weights = mxfp4.decode(words, as_rows(own, not SWAPPED), part, inputs[0].dtype)
+        else:
+            weights = nvfp4.decode(words, own, part, inputs[0].dtype)
         total = _dot(total, inputs[part], weights, SWAPPED)
     return total
 
@@ -208,10 +228,11 @@ def _add_run(
         scale = as_rows(tl.load(scales + columns // scale_rows, start < depth, 0.0), not SWAPPED)
         # FP8 tensor cores keep few bits of a sum, so each run starts from zero.
         total = tl.fma(_dot(tl.zeros_like(total), inputs, weights, SWAPPED), scale, total)
-    elif FORMAT == "mxfp4":
-        total = _add_mxfp4_run(
-            total, inputs, values, scales, expert, lines, columns, start, height, depth, SWAPPED
-        )
+    elif FORMAT == "mxfp4" or FORMAT == "nvfp4":
+        total = _add_fp4_run(
+            total, inputs, values, scales, expert, lines, columns, start, height, depth,
+            FORMAT, SWAPPED,
+        )  # fmt: skip
     else:
         total = _add_int4_run(
             total, inputs, values, scales + first_group * height * 2, lines, columns, start,
@@ -239,7 +260,7 @@ def tile_product(
     for done in tl.range(0, depth, DEPTH, num_stages=STAGES):
         for run in tl.static_range(DEPTH // STEP):
             start = done + run * STEP
-            if FORMAT == "int4" or FORMAT == "int4_fine" or FORMAT == "mxfp4":
+            if FORMAT == "int4" or FORMAT == "int4_fine" or FORMAT == "mxfp4" or FORMAT == "nvfp4":
                 inputs = (
                     _load_inputs(sources, wanted, start, depth, SWAPPED, QUARTER),
                     _load_inputs(sources, wanted, start + QUARTER, depth, SWAPPED, QUARTER),
@@ -260,4 +281,9 @@ def tile_product(
     if FORMAT == "fp8":
         scale = as_rows(tl.load(x_scales + rows, live, 0.0), SWAPPED)
         total, up = total * scale, up * scale
+    elif FORMAT == "nvfp4":
+        line = as_rows(expert * height + columns, not SWAPPED)
+        total *= nvfp4.tensor_scale(x_scales, line // scale_rows)
+        if GATED:
+            up *= nvfp4.tensor_scale(x_scales, (line + width) // scale_rows)
     return total, up

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import fp8
 from .cards import card
 from .launch import await_inputs, launch
-from .matrix import RUN, Matrix
+from .matrix import Matrix
 
 _BLOCK = tl.constexpr(4096)
 
@@ -71,8 +71,7 @@ def operands(
     should not specialise on `group_bits` and `scale_rows`. With no staging, x is not rounded."""
     (rows, depth), values, scales = x.shape, matrix.values, matrix.scales
     grid = (rows, triton.cdiv(depth, _BLOCK.value))
-    form: str = matrix.kind
-    x_scales, scale_rows = x, 1
+    form, x_scales, scale_rows = matrix.form, x, 1
     if matrix.kind == "fp8" and scales is not None:
         scale_rows = matrix.out_features // scales.shape[-1]
         if staging is not None and multiplies_in_fp8(x.dtype):
@@ -84,8 +83,10 @@ def operands(
             x, values = codes.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
         else:
             form = "fp8_weights"
-    elif matrix.kind == "int4" and matrix.group < min(RUN.value, depth):
-        form = "int4_fine"
+    elif matrix.tensor_scales is not None:
+        # They apply to the finished sums, as the inputs' scales would.
+        x_scales = matrix.tensor_scales
+        scale_rows = matrix.out_features // x_scales.shape[-2]
     if matrix.order is not None:
         assert staging is not None
         out = staging.values[: x.nbytes].view(x.dtype)

@@ -18,7 +18,7 @@ def prefetch_sizes(weight: Matrix, rows: int, tile: Tile, gated: bool) -> tuple[
     line = weight.values.shape[-1] * weight.values.itemsize
     if rows > MOST_ROWS.value or line % 16:
         return line, 0
-    at_once = places(tile, card(), weight.kind, gated) * tile.columns * (1 + gated)
+    at_once = places(tile, card(), weight.form, gated) * tile.columns * (1 + gated)
     share = (tuning().prefetch_mib << 20) // min(weight.out_features, at_once)
     return line, min(line, share // 128 * 128)
 

@@ -99,16 +99,14 @@ def tile_by_rule(problem: Problem) -> Tile:
     def programs(tile: Tile) -> int:
         return -(-rows // tile.rows) * -(-columns // tile.columns)
 
+    def waves(tile: Tile) -> float:
+        return programs(tile) / places(tile, card, form, gated)
+
     ladder = _ladder(problem)
     busy = [tile for tile in ladder if programs(tile) >= _BUSY_SHARE * card.multiprocessors]
     options = _with_lighter(busy or ladder[-1:], problem)
-    whole = (t for t in options if not has_thin_wave(programs(t), places(t, card, form, gated)))
-    return next(whole, options[0])
-
-
-def has_thin_wave(programs: int, places: int) -> bool:
-    """Whether the programs need a second wave, and fill under half of it."""
-    return places < programs < 1.5 * places
+    # A thin one is under half full.
+    return next((tile for tile in options if not 1 < waves(tile) < 1.5), options[0])
 
 
 def possible_tiles(card: Card, form: str, gated: bool, shared_memory: int) -> list[Tile]:
@@ -125,8 +123,8 @@ def possible_tiles(card: Card, form: str, gated: bool, shared_memory: int) -> li
 def stage_bytes(tile: Tile, form: str, gated: bool) -> int:
     """The shared memory of one stage of a program's pipeline, roughly."""
     input_bytes = 1 if form == "fp8" else 2
-    # With four bytes of scales for each run, or for each quarter of one.
-    weight_bytes = {"plain": 2, "int4_fine": 1 / 2 + 4 / 32}.get(form)
+    # With their scales, which are four bytes for each run in the other forms.
+    weight_bytes = {"plain": 2, "int4_fine": 1 / 2 + 4 / 32, "nvfp4": 1 / 2 + 1 / 16}.get(form)
     weight_bytes = weight_bytes or (1 if "fp8" in form else 1 / 2) + 4 / 128
     return int(tile.depth * (tile.rows * input_bytes + tile.columns * (1 + gated) * weight_bytes))
 

@@ -123,7 +123,8 @@ def _random_codes(codes: Tensor) -> Tensor:
 
 
 def random_matrix(like: Matrix) -> Matrix:
-    return randomise(replace(like, values=_filled(like.values), scales=_filled(like.scales)))
+    values, scales, whole = map(_filled, (like.values, like.scales, like.tensor_scales))
+    return randomise(replace(like, values=values, scales=scales, tensor_scales=whole))
 
 
 def randomise(matrix: Matrix) -> Matrix:
@@ -134,6 +135,11 @@ def randomise(matrix: Matrix) -> Matrix:
     elif matrix.kind == "fp8":
         _random_codes(values)
         scales.uniform_(size / 16, size / 8)
+    elif matrix.tensor_scales is not None:
+        values.random_(-(2**15), 2**15)
+        # From 1 to 2.
+        scales.random_(176, 184)
+        matrix.tensor_scales.fill_(1)[..., 0] = size / 4
     else:
         values.random_(-(2**15), 2**15)
         scales.uniform_(size / 8, size / 4)[..., 1] = 8

@@ -1,7 +1,7 @@
 """A whole model's layers and embeddings, and where their weights are in a checkpoint."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -10,11 +10,13 @@ from prong.kernels.matrix import Matrix
 
 from ..checkpoint.tensors import Checkpoint, Fill, same_contents
 from .config.description import ModelDescription
+from .config.quantisation import HEAD, Scheme
 from .layers.layer import Layer
 from .layers.layer_inputs import LayerEmbeddings
 from .layers.part import Builder
+from .weights.matrices import allocate_matrix, matrix_fills
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
 
 
 class Network:
@@ -28,12 +30,11 @@ class Network:
     ) -> None:
         self.builder = root = Builder(model, dtype, device)
         body, hidden = root.under("model"), model.hidden_size
-        shape = (model.vocab_size, hidden)
         # The residual stream's own.
         root.scratch("hidden", hidden)
         root.scratch("normed", hidden)
         root.scratch("branch", hidden * model.traits.branch_norms)
-        self.embedding = root.tensor(_EMBEDDING, *shape)
+        self.embedding = root.tensor(_EMBEDDING, model.vocab_size, hidden)
         self.embedding_gain = model.embedding_multiplier
         if model.traits.scaled_embedding:
             # Rounded to the weights' dtype, as in training.
@@ -44,30 +45,36 @@ class Network:
             for index in range(model.layers)
         ]
         self.norm = body.norm("norm")
-        self.head = self.embedding if model.tied_embeddings else root.tensor(_HEAD, *shape)
-
-    @property
-    def head_matrix(self) -> Matrix:
-        return Matrix(self.head)
-
-    @property
-    def unplanned_bytes(self) -> int:
-        """What `locate` has added to `weight_bytes`."""
-        is_untied = self.builder.model.tied_embeddings and self.head is not self.embedding
-        return self.head.nbytes * is_untied
+        self.head_matrix = Matrix(self.embedding)
+        if not model.tied_embeddings:
+            self._untie(model.quantisation.scheme(HEAD))
+        # What `locate` has added to `weight_bytes`.
+        self.unplanned_bytes = 0
 
     def locate(self, files: Sequence[Path]) -> list[Fill]:
         """The copies that fill the weights.
 
         As in transformers, a checkpoint that claims tied embeddings but stores a different head
-        gets that head: `head` is then a new tensor, which `weight_bytes` did not count.
+        gets that head: `head_matrix` is then a new one, which `weight_bytes` did not count.
         """
         checkpoint = Checkpoint(files)
-        if self.head is self.embedding and (head := checkpoint.get(_HEAD)):
-            embedding = checkpoint.setdefault(_EMBEDDING, head)
-            if embedding is not head and not same_contents(embedding, head):
-                self.head = self.builder.tensor(_HEAD, *self.embedding.shape)
+        if self.head_matrix.values is self.embedding:
+            scheme = self.builder.model.quantisation.scheme(HEAD)
+            if scheme and f"{HEAD}.weight_scale" in checkpoint:
+                self.unplanned_bytes = self._untie(scheme)
+            elif head := checkpoint.get(f"{HEAD}.weight"):
+                embedding = checkpoint.setdefault(_EMBEDDING, head)
+                if embedding is not head and not same_contents(embedding, head):
+                    self.unplanned_bytes = self._untie(None)
         return [fill for source in self.builder.sources for fill in source(checkpoint)]
+
+    def _untie(self, scheme: Scheme | None) -> int:
+        """Gives the head weights of its own, and returns their bytes."""
+        root, (vocab, hidden) = self.builder, self.embedding.shape
+        self.head_matrix = allocate_matrix(scheme, {HEAD: vocab}, hidden, root.dtype, root.device)
+        root.tensors.extend(self.head_matrix.tensors)
+        root.sources.append(partial(matrix_fills, scheme, {HEAD: vocab}, self.head_matrix))
+        return sum(tensor.nbytes for tensor in self.head_matrix.tensors)
 
 
 @lru_cache(1)

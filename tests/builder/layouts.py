@@ -14,7 +14,10 @@ from prong.engine.config import EngineConfig
 from tests.builder.shapes import SHAPES
 
 pretend_gpu(common_cards(int(sys.argv[1]))[-1])
-for name in ("qwen3-8b", "qwen3-8b-4-bit", "qwen3.5-35b-a3b-8-bit", "gpt-oss-120b", "gemma-4-E2B"):
+for name in (
+    "qwen3-8b", "qwen3-8b-int4", "qwen3-30b-a3b-nvfp4", "qwen3.5-35b-a3b-fp8", "gpt-oss-120b",
+    "gemma-4-E2B",
+):  # fmt: skip
     dry_runner(described(SHAPES[name]), EngineConfig(name)).load_kernels()
 check_shared_memory()
 
@@ -30,4 +33,4 @@ for kernel in compiled_kernels():
             kinds[form].update(re.findall(r"wgmma\.mma|tcgen05\.mma|\bmma\.sync", ptx))
         else:
             kinds[form].add(max(re.findall(r"kWidth = (\d+)", ir), default="2"))
-assert len(kinds) == 4 and all(len(each) == 1 for each in kinds.values()), kinds
+assert len(kinds) == 5 and all(len(each) == 1 for each in kinds.values()), kinds

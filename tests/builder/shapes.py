@@ -2,7 +2,7 @@
 
 from benchmarks.quantised import quantization_config
 from tests.engine.models.published import PUBLISHED
-from tests.support.checkpoints import MXFP4
+from tests.support.checkpoints import MXFP4, modelopt
 
 _FIELDS = (
     "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads",
@@ -39,7 +39,21 @@ SHAPES |= {
     "olmo-2-7b": {"model_type": "olmo2"},
 }
 SHAPES |= {
-    f"{name}-{bits}-bit": SHAPES[name] | {"quantization_config": quantization_config(bits)}
+    f"{name}-{form}": SHAPES[name] | {"quantization_config": quantization_config(form)}
     for name in ("qwen3-8b", "qwen3-32b", "qwen3.5-27b", "qwen3.5-35b-a3b", "qwen3-30b-a3b")
-    for bits in (4, 8)
+    for form in ("int4", "fp8")
+}
+_MIXED = {"*_attn.*": {"quant_algo": "FP8"}} | {
+    name: {"quant_algo": "W4A16_NVFP4"} for name in ("*.mlp.*", "lm_head")
+}
+_NVIDIA = {
+    **dict.fromkeys(("qwen3-8b", "qwen3-32b", "qwen3-30b-a3b"), modelopt("NVFP4")),
+    **dict.fromkeys(
+        ("qwen3.5-27b", "qwen3.5-35b-a3b"), modelopt("MIXED_PRECISION", quantized_layers=_MIXED)
+    ),
+    "gemma-4-31B": modelopt("NVFP4", "lm_head", "*.self_attn*"),
+    "gemma-4-26B-A4B": modelopt("NVFP4", "lm_head", "*.self_attn*", "*.mlp*"),
+}
+SHAPES |= {
+    f"{name}-nvfp4": SHAPES[name] | {"quantization_config": each} for name, each in _NVIDIA.items()
 }

@@ -101,7 +101,9 @@ def test_product(device, monkeypatch, dtype, gate, biased, bucket, count, expert
 
 
 @pytest.mark.parametrize("gate", [slow(None), Gate()])
-@pytest.mark.parametrize("case", ["fp8_channels", "fp8_blocks", "int4_128", slow("int4_32")])
+@pytest.mark.parametrize(
+    "case", ["fp8_channels", "fp8_blocks", "int4_128", slow("int4_32"), "nvfp4"]
+)
 def test_quantised_product(gpu, case, gate):
     experts, width, options = 3, 20, {"dtype": torch.float16, "device": gpu}
     height = width * (2 if gate else 1)
@@ -110,6 +112,7 @@ def test_quantised_product(gpu, case, gate):
         tall,
         values=tall.values.unflatten(0, (experts, -1)),
         scales=torch.stack(tall.scales.chunk(experts, 1)),
+        tensor_scales=tall.tensor_scales.view(experts, -1, 2) if case == "nvfp4" else None,
     )
     routes, table = routed(noise(16, experts, dtype=torch.float32, device=gpu), 4, 2)
     x = noise(16, *[2] * (not gate), matrix.in_features, **options)

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from prong.kernels import operands
+from prong.kernels import nvfp4, operands
 from prong.kernels.linear import linear
 from prong.kernels.matrix import Matrix, pack_int4
 from prong.kernels.norm import rms_norm
 from prong.kernels.operands import Staging
 from prong.kernels.tables import TOKEN
 from tests.kernels.test_layers import DTYPES, UNTOUCHED, noise, table_of
+from tests.support.checkpoints import E4M3, FP4_VALUES
 
-E4M3 = torch.float8_e4m3fn
 # Kind, depth, columns that share a scale, and whether they are reordered.
 CASES = {
     "fp8_channels": ("fp8", 272, 272, False),
@@ -20,6 +20,7 @@ CASES = {
     "int4_32": ("int4", 288, 32, False),
     "int4_channels": ("int4", 288, 288, False),
     "int4_reordered": ("int4", 320, 64, True),
+    "nvfp4": ("nvfp4", 272, 16, False),
 }
 
 
@@ -35,6 +36,17 @@ def random_matrix(kind, depth, group, reordered, height, dtype, device):
         exact = codes.view(E4M3).double() * scales.repeat_interleave(2, 1)[of_column].T
         return Matrix(codes.to(device), kind, scales.to(device), group), exact.to(device)
     codes = torch.randint(16, (height, depth), generator=generator)
+    if kind == "nvfp4":
+        # Each pair of rows has a multiplier and a divisor of its own.
+        whole = (0.5 + torch.rand(height // 2, 2, generator=generator)) * torch.tensor([1, 2**14])
+        scales = (scales.T * 200).to(E4M3)
+        factors = (whole[:, :1].double() / whole[:, 1:]).repeat_interleave(2, 0)
+        exact = FP4_VALUES[codes] * scales.double()[:, of_column] * factors
+        matrix = Matrix(
+            pack_int4(codes).to(device), kind, nvfp4.pack_scales(scales).contiguous().to(device),
+            group, padding=-depth % 128, tensor_scales=whole.to(device),
+        )  # fmt: skip
+        return matrix, exact.to(device)
     scales, zeros = (scales / 128).to(dtype), torch.randint(17, scales.shape, generator=generator)
     exact = ((codes - zeros[of_column].T) * scales[of_column].T).double()
     order = torch.randperm(depth, generator=generator).int().to(device) if reordered else None

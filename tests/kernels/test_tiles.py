@@ -23,11 +23,14 @@ FORMATS = {
     "fp8_weights": ("fp8", 128, False),
     "int4": ("int4", 128, False),
     "int4_fine": ("int4", 32, False),
+    "nvfp4": ("nvfp4", 16, False),
 }
 
 
 @pytest.mark.parametrize("gated", [False, slow(True)])
-@pytest.mark.parametrize("name", ["plain", "fp8", slow("fp8_weights"), "int4", slow("int4_fine")])
+@pytest.mark.parametrize(
+    "name", ["plain", "fp8", slow("fp8_weights"), "int4", slow("int4_fine"), slow("nvfp4")]
+)
 def test_every_tile_gives_the_same_bits(gpu, monkeypatch, name, gated):
     (kind, group, rounds), height = FORMATS[name], WIDTH * (1 + gated)
     x, table = noise(COUNT, DEPTH, dtype=torch.bfloat16, device=gpu), table_of(TOKEN, COUNT, gpu)

@@ -15,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 E4M3 = torch.float8_e4m3fn
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # Several scale blocks each way, and keys that fill one.
 SHAPE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
 
@@ -68,6 +69,24 @@ def fp8_blocks(weight, name):
     return {"weight": codes, name: scales}, exact
 
 
+def fp8_blocks_of_modelopt(weight):
+    tensors, exact = fp8_blocks(weight, "weight_scale")
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, exact
+
+
+def nvfp4(weight, divides=False):
+    """In ModelOpt's layout, or with a divisor in compressed-tensors'."""
+    groups, whole = weight.unflatten(1, (-1, 16)), weight.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(2) / 6 / whole).to(E4M3)
+    factors = (scales.float() / (1 / whole) if divides else scales.float() * whole)[..., None]
+    codes = ((groups / factors)[..., None] - FP4_VALUES).abs().argmin(-1)
+    pairs = words(codes.flatten(1)).view(torch.uint8)
+    tensors = {"weight": pairs, "weight_scale_2": whole, "input_scale": torch.tensor(1e-6)}
+    if divides:
+        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / whole[None]}
+    return tensors | {"weight_scale": scales}, (FP4_VALUES[codes] * factors).flatten(1)
+
+
 def mxfp4(stack):
     """Random blocks of about the weights' size, and what transformers makes of them."""
     generator, shape = torch.Generator().manual_seed(0), stack.mT[..., ::32].shape
@@ -94,6 +113,11 @@ def gptq(**fields):
     return {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, **fields}
 
 
+def modelopt(algorithm, *ignore, **fields):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": list(ignore), **fields}
+
+
+NVFP4 = compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group", group_size=16)
 # The config, how to quantise a weight, and a pattern for the modules that stay as they are.
 FORMATS = {
     "fp8_tensor": (
@@ -157,6 +181,10 @@ FORMATS = {
         partial(int4, pack=pack_compressed, group=32),
         None,
     ),
+    "nvfp4": (NVFP4, partial(nvfp4, divides=True), None),
+    "modelopt_nvfp4": (modelopt("NVFP4", "lm_head", "model.layers.1.mlp*"), nvfp4, r"1\.mlp"),
+    "modelopt_fp8": (modelopt("FP8", "lm_head"), partial(fp8, by_row=False), None),
+    "modelopt_block": (modelopt("fp8_pb_wo", "lm_head"), fp8_blocks_of_modelopt, None),
 }
 
 
@@ -171,11 +199,17 @@ def quantise_model(folder, name):
     """In place. Returns the folder of the plain model with the same rounded weights."""
     config, quantise, kept = (MXFP4, mxfp4, None) if name == "mxfp4" else FORMATS[name]
     matrices = r"_proj$" if name == "mxfp4" else r"(_proj\w*|\.w\d)\.weight$"
+    return quantise_modules(folder, config, ({kept: None} if kept else {}) | {matrices: quantise})
+
+
+def quantise_modules(folder, config, quantisers):
+    """The same, with each tensor's quantiser, or None, by the first pattern in its name."""
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}-plain"))
     stored = {key: value.clone() for key, value in load_file(plain / "model.safetensors").items()}
     exact = dict(stored)
     for key in exact:
-        if re.search(matrices, key) and not (kept and re.search(kept, key)):
+        quantise = next((each for name, each in quantisers.items() if re.search(name, key)), None)
+        if quantise:
             tensors, exact[key] = quantise(stored.pop(key))
             module = key.removesuffix("weight")
             stored |= {module + part: value.contiguous() for part, value in tensors.items()}

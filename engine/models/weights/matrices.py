@@ -1,14 +1,13 @@
 """Allocates a matrix in its checkpoint's format, and says how its stacked parts are filled."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from prong.kernels import mxfp4
 from prong.kernels.matrix import QUARTER, RUN, Matrix
 
 from ...checkpoint.tensors import Checkpoint, Fill, Read, Repack, same_contents
@@ -52,17 +51,20 @@ def allocate_matrix(
         rows_each = math.gcd(scheme.block_rows, *modules.values())
         scales = empty(-(-in_features // group), height // rows_each, of=torch.float32)
         return Matrix(empty(height, in_features, of=torch.uint8), "fp8", scales, group)
-    if in_features % group or in_features % 8:
+    has_float_codes = scheme.layout == "mxfp4" or scheme.is_nvfp4
+    if in_features % (scheme.group if has_float_codes else group) or in_features % 8:
         raise StartupError(
             f"{next(iter(modules))} has {in_features} inputs, which groups of "
             f"{max(scheme.group, 8)} do not divide: use another checkpoint"
         )
-    values = empty(height, -(-in_features // RUN.value) * QUARTER.value, of=torch.int16)
-    if scheme.layout == "mxfp4":
-        exponents = empty(
-            -(-in_features // RUN.value), height, RUN.value // mxfp4.GROUP, of=torch.uint8
-        )
-        return Matrix(values, "mxfp4", exponents, group, padding=-in_features % RUN.value)
+    runs, padding = -(-in_features // RUN.value), -in_features % RUN.value
+    values = empty(height, runs * QUARTER.value, of=torch.int16)
+    if has_float_codes:
+        scales = empty(runs, height, RUN.value // group, of=torch.uint8)
+        if scheme.layout == "mxfp4":
+            return Matrix(values, "mxfp4", scales, group, padding=padding)
+        whole = empty(height // math.gcd(*modules.values()), 2, of=torch.float32)
+        return Matrix(values, "nvfp4", scales, group, padding=padding, tensor_scales=whole)
     order = empty(in_features, of=torch.int32) if scheme.reordered else None
     return Matrix(values, "int4", empty(in_features // group, height, 2), group, order)
 
@@ -70,12 +72,16 @@ def allocate_matrix(
 def _split(matrix: Matrix, modules: Modules) -> Iterator[Matrix]:
     """Views of each part's rows."""
     heights = list(modules.values())
-    for index, values in enumerate(matrix.values.split(heights)):
-        scales = matrix.scales
-        if scales is not None:
-            rows_each = matrix.out_features // scales.shape[1]
-            scales = scales.split([height // rows_each for height in heights], 1)[index]
-        yield replace(matrix, values=values, scales=scales)
+
+    def pieces(tensor: Tensor | None, dim: int) -> Sequence[Tensor | None]:
+        if tensor is None:
+            return [None] * len(heights)
+        rows_each = matrix.out_features // tensor.shape[dim]
+        return tensor.split([height // rows_each for height in heights], dim)
+
+    parts = matrix.values.split(heights), pieces(matrix.scales, 1), pieces(matrix.tensor_scales, 0)
+    for values, scales, whole in zip(*parts, strict=True):
+        yield replace(matrix, values=values, scales=scales, tensor_scales=whole)
 
 
 def matrix_fills(
@@ -94,6 +100,9 @@ def matrix_fills(
             yield weight, part.values.view(torch.float8_e4m3fn)
             scales = find(f"{module}.weight_scale", f"{module}.weight_scale_inv")
             yield Repack(scales, part.values, repacking.fp8_scales(scales, scheme, part))
+        elif scheme.is_nvfp4:
+            found = repacking.find_nvfp4(module, scheme, part, find)
+            yield Repack(found.codes, part.values, partial(repacking.nvfp4_module, found, part))
         else:
             stored = repacking.find_int4(module, scheme, part, find)
             first_groups = first_groups or stored.groups

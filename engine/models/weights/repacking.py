@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prong.kernels import fp8
+from prong.kernels import fp8, nvfp4
 from prong.kernels.matrix import RUN, Matrix, pack_int4, unpack_int4
 
 from ...checkpoint.tensors import Read, StoredTensor
@@ -36,6 +36,7 @@ def fp8_scales(stored: StoredTensor, scheme: Scheme, target: Matrix) -> Callable
     shape = (-(-target.out_features // scheme.block_rows), len(scales))
     # Writers differ in the dimensions of size 1 that they keep.
     flexible = not scheme.group and math.prod(stored.shape) in (1, target.out_features)
+    flexible |= stored.shape == (shape[0], 1, shape[1], 1)
     stored.expect(stored.shape if flexible else shape)
 
     def fill(read: Read) -> None:
@@ -80,8 +81,8 @@ def find_int4(
 
 
 def _nibbles(words: Tensor, interleaved: bool = False) -> Tensor:
-    """Eight codes for each int32 along the last dimension, lowest bits first. AWQ interleaves:
-    its words hold the even places and then the odd ones."""
+    """Two codes for each byte along the last dimension, lowest bits first. AWQ interleaves:
+    its int32s hold the even places and then the odd ones."""
     pairs = words.flatten().contiguous().view(torch.uint8)
     codes = torch.stack([pairs & 15, pairs >> 4], -1)
     if interleaved:
@@ -129,6 +130,46 @@ def _gather_groups(stored: StoredTensor, target: Matrix, read: Read) -> None:
     target.order.copy_(order)
     for rows in _spans(target.out_features, target.in_features):
         target.values[rows] = pack_int4(unpack_int4(target.values[rows])[:, order])
+
+
+class StoredNvfp4(NamedTuple):
+    """The tensors of one NVFP4 module."""
+
+    codes: StoredTensor
+    scales: StoredTensor
+    tensor_scale: StoredTensor
+    # ModelOpt's tensor scale multiplies, and compressed-tensors' divides.
+    divides: bool
+
+
+def find_nvfp4(
+    module: str, scheme: Scheme, target: Matrix, find: Callable[..., StoredTensor]
+) -> StoredNvfp4:
+    height, depth = target.out_features, target.in_features
+    divides = scheme.layout == "nvfp4-pack-quantized"
+    codes = find(f"{module}.weight_packed" if divides else f"{module}.weight")
+    codes.expect((height, depth // 2), torch.uint8)
+    scales = find(f"{module}.weight_scale")
+    scales.expect((height, depth // target.group), torch.float8_e4m3fn)
+    whole = find(f"{module}.weight_global_scale" if divides else f"{module}.weight_scale_2")
+    return StoredNvfp4(codes, scales, whole.expect((1,) if whole.shape else ()), divides)
+
+
+def nvfp4_module(stored: StoredNvfp4, target: Matrix, read: Read) -> None:
+    assert target.scales is not None and target.tensor_scales is not None
+    for rows in _spans(target.out_features, target.in_features):
+        scales = read(stored.scales.rows(rows))
+        fields = scales.view(torch.uint8)
+        if int(fields.max()) >= 0x7F:
+            raise StartupError(
+                f"{stored.scales.name} in {stored.scales.path} has a scale that is negative or "
+                "not a number: use another checkpoint"
+            )
+        target.scales[:, rows] = nvfp4.pack_scales(scales)
+        # A group's codes are one int64, and must be zero where their scale is.
+        groups = read(stored.codes.rows(rows)).view(torch.int64).mul_(fields != 0)
+        target.values[rows] = pack_int4(_nibbles(groups))
+    target.tensor_scales.fill_(1)[:, int(stored.divides)] = read(stored.tensor_scale)
 
 
 def _parted(rows: Tensor, sides: int) -> Tensor:

@@ -70,7 +70,9 @@ def test_each_format_loads_in_small_pieces(folder, monkeypatch, name, device):
         assert torch.equal(ours.matrix.dequantised(torch.float32).cpu(), exact.matrix.values)
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "compressed_channel", "awq", "gptq_reordered"])
+@pytest.mark.parametrize(
+    "name", ["fp8_block", "compressed_channel", "awq", "gptq_reordered", "nvfp4"]
+)
 def test_logits_greedy_tokens_and_beams_equal_transformers(folder, name):
     plain, rig = quantise_model(folder, name), Rig(folder)
     torch.testing.assert_close(logits_of(rig), reference_logits(plain), atol=1e-4, rtol=0)
@@ -107,7 +109,7 @@ def test_an_fp8_cache_equals_transformers_with_its_cache_rounded(original):
 
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("fp8_block", 8), ("compressed_tensor", 8), (None, 8), ("gptq", 4 + 32 / 128)],
+    [("fp8_block", 8), ("compressed_tensor", 8), (None, 8), ("gptq", 4 + 32 / 128), ("nvfp4", 4.5)],
 )
 def test_weights_take_the_memory_that_their_format_implies(tmp_path, name, bits):
     model = described(tmp_path, name and FORMATS[name][0], quantization="fp8")
@@ -126,11 +128,11 @@ def test_an_fp8_cache_takes_half_the_memory_and_a_scale(tmp_path):
     assert ratio == pytest.approx((128 + 4) / 256, abs=1e-4)
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(8, "fp8"), (4, "int4")])
-def test_the_benchmarks_write_quantised_models(tmp_path, bits, kind):
+@pytest.mark.parametrize("kind", ["fp8", "int4", "nvfp4"])
+def test_the_benchmarks_write_quantised_models(tmp_path, kind):
     shape = replace(SHAPES["tiny"], vocab=300, hidden=128, tied=False)
     write_model(shape, tmp_path / "plain")
-    write_model(replace(shape, bits=bits), tmp_path / kind)
+    write_model(replace(shape, form=kind), tmp_path / kind)
     exact, rounded = (
         load(tmp_path / name).layers[0].parts[0].qkv.matrix for name in ("plain", kind)
     )
@@ -163,9 +165,9 @@ def test_an_older_gptq_checkpoint_is_known_by_its_own_file(tmp_path):
         (gptq(dynamic={"+:.*down_proj": {"bits": 3}}), "bits 3"),
         (gptq(group_size=8192), "down_proj has 12288 inputs"),
         (compressed("int-quantized"), "int-quantized"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed("mxfp4-pack-quantized"), "mxfp4"),
         (compressed("pack-quantized", num_bits=8), "num_bits 8"),
-        (compressed("pack-quantized") | {"ignore": []}, "quantised lm_head"),
+        (FORMATS["w4a16"][0] | {"ignore": []}, "actorder group for lm_head"),
         (compressed("pack-quantized") | {"transform_config": {"a": 1}}, "transform_config"),
         (None, "QUANTIZATION is awq, but this checkpoint is not quantised"),
     ],

@@ -36,9 +36,9 @@ def assert_holds(weights, model):
 
     assert_same(weights.embedding, model.model.embed_tokens.weight)
     assert_same(weights.norm, model.model.norm.weight)
-    assert_same(weights.head, model.lm_head.weight)
+    assert_same(weights.head_matrix.values, model.lm_head.weight)
     tied = model.lm_head.weight is model.model.embed_tokens.weight
-    assert (weights.head is weights.embedding) == tied
+    assert (weights.head_matrix.values is weights.embedding) == tied
     for ours, layer in zip(weights.layers, model.model.layers, strict=True):
         (attention, mlp), theirs = ours.parts, layer.self_attn
         assert_same(attention.norm, layer.input_layernorm.weight)
@@ -123,7 +123,8 @@ def test_sizing_a_model_allocates_nothing(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     llama_7b = read_description(tmp_path)
     assert weight_bytes(llama_7b, torch.float16) == 2 * 6_738_415_616
-    assert Network(replace(llama_7b, vocab_size=10**10), torch.float32, "meta").head.is_meta
+    huge = Network(replace(llama_7b, vocab_size=10**10), torch.float32, "meta")
+    assert huge.head_matrix.values.is_meta
 
 
 KEY = "model.layers.1.self_attn.k_proj.weight"
