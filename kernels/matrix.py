@@ -251,6 +251,9 @@ def tile_product(
     for the matrix's second half. The first eight arguments and FORMAT come from `operands`.
     `rows`, `live` and `columns` are vectors; columns past the edge give values to be ignored."""
     STEP: tl.constexpr = DEPTH if FORMAT == "plain" else RUN
+    if FORMAT == "nvfp4" and not GATED:
+        # Given a path around the loop, ptxas serialises the products of a quantised head.
+        tl.assume(depth > 0)
     width = height // 2 if GATED else height
     columns = tl.minimum(columns, width - 1)
     sources, wanted = x + as_rows(rows, SWAPPED).to(tl.int64) * depth, as_rows(live, SWAPPED)

@@ -4,6 +4,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.counts.machine_code import recorded
 from benchmarks.shapes import SHAPES
@@ -12,6 +13,10 @@ from builder.dry_gpu import dry_runner
 from prong.engine.config import EngineConfig
 from prong.engine.models.config.description import read_description
 from prong.kernels.cards import card
+from prong.kernels.linear import linear
+from prong.kernels.tables import TOKEN
+from tests.kernels.test_layers import table_of
+from tests.kernels.test_quantised_products import random_matrix
 from tests.support.gpu import slow
 
 pytestmark = [pytest.mark.gpu, pytest.mark.virtual]
@@ -69,6 +74,22 @@ def test_paging_adds_little_to_the_unmasked_loop(tmp_path):
     }
     unpaged, factor = UNPAGED[card().capability]
     assert loops.keys() == {16, 64, 128} and max(loops.values()) <= factor * unpaged, loops
+
+
+def test_a_head_in_nvfp4_is_decoded_in_registers_and_nearly_as_cheaply_as_int4(gpu):
+    def product(kind, group):
+        matrix, _ = random_matrix(
+            kind, 256, group, False, 64 * card().multiprocessors, x.dtype, gpu
+        )
+        logits = torch.empty(len(x), matrix.out_features, device=gpu)
+        with recorded() as launches:
+            linear(logits, x, matrix, None, table_of(TOKEN, 0, gpu))
+        return launches[0], launches[0].code.loops("MMA")[0]
+
+    x = torch.zeros(32, 256, dtype=torch.bfloat16, device=gpu)
+    (launch, loop), (other, int4_loop) = product("nvfp4", 16), product("int4", 128)
+    assert not launch.is_serialised and not re.search(r"\b(STS|LDG)\b", "\n".join(loop))
+    assert len(loop) / launch.constants["DEPTH"] < 1.2 * len(int4_loop) / other.constants["DEPTH"]
 
 
 def test_a_product_that_nothing_waits_for_is_seen_as_serialised(tmp_path):
