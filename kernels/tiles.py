@@ -105,6 +105,9 @@ def tile_by_rule(problem: Problem) -> Tile:
     ladder = _ladder(problem)
     busy = [tile for tile in ladder if programs(tile) >= _BUSY_SHARE * card.multiprocessors]
     options = _with_lighter(busy or ladder[-1:], problem)
+    if form == "nvfp4" and rows == 64:
+        # With its scales, one program fewer may fit a multiprocessor, in every taller tile.
+        options.append(_ladder(problem._replace(rows=16))[0])
     # A thin one is under half full.
     return next((tile for tile in options if not 1 < waves(tile) < 1.5), options[0])
 
