@@ -67,7 +67,8 @@ def _configs() -> Iterator[Config]:
     # Most 4-bit checkpoints from AutoAWQ and AutoGPTQ are in float16.
     for hidden_size, form in itertools.product(_HIDDEN_SIZES[4:], (_FP8, _INT4, _INT4 | _FLOAT16)):
         yield dense(hidden_size) | form
-    yield from (dense(4096) | _NVFP4, dense(5120) | _NVFP4 | {"intermediate_size": 25_600})
+    broad = {"intermediate_size": 25_600, "num_attention_heads": 64, "num_key_value_heads": 8}
+    yield from (dense(4096) | _NVFP4, dense(5120) | broad | _NVFP4)
     # A vocabulary with a few added tokens has rows that are not aligned.
     yield from (dense(4096) | {"vocab_size": size} for size in (32_001, 49_159))
 
@@ -80,7 +81,8 @@ def _configs() -> Iterator[Config]:
     yield {"model_type": "qwen3_5_text"}
     # Their very wide projections take tiles of which more fit a multiprocessor.
     wide = {"hidden_size": 5120, "num_attention_heads": 24, "linear_num_value_heads": 48}
-    yield from ({"model_type": "qwen3_5_text"} | wide | form for form in ({}, _FP8, _INT4, _MIXED))
+    yield from ({"model_type": "qwen3_5_text"} | wide | form for form in ({}, _FP8, _INT4))
+    yield {"model_type": "qwen3_5_text", "intermediate_size": 17_408} | wide | _MIXED
     large = _GEMMA4 | {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
     yield from (large, large | _NVFP4_MLPS | {"intermediate_size": 21_504})
 
