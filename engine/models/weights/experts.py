@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from prong.kernels import mxfp4
+from prong.kernels.matrix import Matrix
 
-from ...checkpoint.tensors import Checkpoint, Fill, Repack
+from ...checkpoint.tensors import Checkpoint, Fill, Read, Repack, StoredTensor
 from ...errors import StartupError
 from ..config.experts import ExpertConfig
 from ..config.quantisation import Scheme
@@ -29,6 +30,10 @@ def expert_projection(
         return {f"{parent}.{expert}.{module}": rows for module, rows in modules.items()}
 
     def fills(checkpoint: Checkpoint) -> Iterator[Fill]:
+        shape, stack = (count, matrix.out_features, in_features), checkpoint.get(stacked)
+        if stack and stack.shape != shape and stack.shape == (count, shape[2], shape[1]):
+            yield from _inputs_first(stacked, scheme, matrix, checkpoint)
+            return
         each = [modules_of(expert) for expert in range(count)]
         _name_pieces(checkpoint, stacked, each)
         for expert, own in enumerate(each):
@@ -66,6 +71,27 @@ def _name_pieces(checkpoint: Checkpoint, stacked: str, experts: Sequence[Modules
             for modules, own in zip(experts, stack.unstack(len(experts)), strict=True):
                 for module, piece in zip(modules, own.split(len(modules)), strict=True):
                     checkpoint[f"{module}.weight{suffix}"] = piece
+
+
+def _inputs_first(
+    name: str, scheme: Scheme | None, matrix: Matrix, checkpoint: Checkpoint
+) -> Iterator[Fill]:
+    """The fills from Qwen3-VL's published layout, plain or in FP8, which is the transpose."""
+
+    def transpose_codes(stored: StoredTensor, target: Matrix, read: Read) -> None:
+        target.values.copy_(read(stored).view(torch.uint8).T)
+
+    count, has_scales = len(matrix.values), scheme and scheme.layout != "fp8_at_load"
+    stack = checkpoint[name]
+    stack.expect(stack.shape, torch.float8_e4m3fn if has_scales else torch.float32)
+    scales = checkpoint.find(f"{name}_scale_inv").unstack(count) if has_scales else None
+    for expert, stored in enumerate(stack.unstack(count)):
+        target = matrix.expert(expert)
+        run = partial(repacking.interleaved_expert, [stored], 1, target)
+        if scales and target.scales is not None:
+            yield scales[expert], target.scales
+            run = partial(transpose_codes, stored, target)
+        yield Repack(stored, target.values, run)
 
 
 def _interleaved(name: str, stack: Projection, checkpoint: Checkpoint) -> Iterator[Fill]:
