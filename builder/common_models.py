@@ -11,6 +11,9 @@ from typing import Any
 
 from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.config import EngineConfig
+from prong.engine.drafting.eagle_config import EagleConfig
+from prong.engine.drafting.files import LONGEST_DRAFT, DraftLength, FoundDrafter, mtp_layer
+from prong.engine.model_parts import ModelParts
 from prong.engine.models.config.description import ModelDescription, parse_description
 
 Config = dict[str, Any]
@@ -21,6 +24,7 @@ _FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_siz
 _INT4: Config = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
 _MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn"]}}
 _GEMMA4 = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
+_GEMMA4 |= {"use_bidirectional_attention": "vision"}
 
 
 def _modelopt(fp8: str, nvfp4: str) -> Config:
@@ -105,5 +109,25 @@ def described(config: Config) -> ModelDescription:
     return parse_description(JsonFields(Path(__file__, "config.json"), values), EngineConfig(""))
 
 
-def common_models() -> list[ModelDescription]:
-    return [described(config) for config in _configs()]
+def _usual_drafter(model: ModelDescription) -> FoundDrafter | None:
+    """A hybrid's MTP head, or an EAGLE-3 head for a model of a size that has them."""
+    config, length = EngineConfig(""), DraftLength(LONGEST_DRAFT, True)
+    if model.recurrent:
+        return FoundDrafter("mtp", config, mtp_layer(model), length)
+    if model.hidden_size < 2048 or model.checkpoint_dtype == "float16":
+        return None
+    layer = dense(model.hidden_size, 64 if model.hidden_size % 128 else 128)
+    eagle = EagleConfig((1, 2, 3), 32_000, False, False, True, False)
+    return FoundDrafter(
+        "eagle3", config, described(layer | {"vocab_size": model.vocab_size}), length, eagle
+    )
+
+
+def common_parts() -> list[ModelParts]:
+    models = map(described, _configs())
+    return [ModelParts(EngineConfig(""), each, drafter=_usual_drafter(each)) for each in models]
+
+
+def is_often_adapted(model: ModelDescription) -> bool:
+    """LoRA doubles a format's matmuls, so the default build has it only for the usual one."""
+    return model.checkpoint_dtype == "bfloat16" and not model.quantisation.rules

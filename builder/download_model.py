@@ -1,4 +1,4 @@
-"""Puts the model and adapters that the settings name where the worker looks for them first.
+"""Puts the model, adapters and drafter that the settings name where the worker looks for them first.
 
 MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 """
@@ -22,6 +22,8 @@ def download(asked: EngineConfig) -> None:
         check_adapters(found.adapters, model)
     Tokenizer(fetch_tokenizer(config), model.vocab_size, config.chat_template)
     files = fetch_weights(config)
+    if found.drafter:
+        found.drafter.weight_files()
     gigabytes = sum(file.stat().st_size for file in files) / 1e9
     print(f"{config.model}: {gigabytes:.1f} GB of weights in {files[0].parent}")
 

@@ -10,9 +10,12 @@ from triton.backends.compiler import GPUTarget
 
 from prong.engine.adapters.bank import stand_in_bank
 from prong.engine.config import EngineConfig
+from prong.engine.drafting.stage import DraftStage
+from prong.engine.drafting.weights import build_drafter
 from prong.engine.execution.budget import asked_capacity, choose_dtype
 from prong.engine.execution.cache_layout import least_pool
 from prong.engine.execution.runner import DecoderRunner
+from prong.engine.model_parts import ModelParts
 from prong.engine.models.config.description import ModelDescription
 from prong.engine.models.network import Network
 from prong.engine.plan import PAGE_SIZE
@@ -61,7 +64,15 @@ def dry_runner(model: ModelDescription, config: EngineConfig, lora: bool = False
     capacity = least_pool(model, dtype, asked)
     network = Network(model, dtype, "meta")
     bank = stand_in_bank(network, capacity.tokens) if lora else None
-    return DecoderRunner(network, capacity, None, bank)
+    return DecoderRunner(network, capacity, None, bank, takes_images=True)
+
+
+def dry_parts(parts: ModelParts, lora: bool) -> list[DecoderRunner | DraftStage]:
+    """All whose kernels a worker loads as it starts, in that order."""
+    runner, found = dry_runner(parts.model, parts.config, lora), parts.drafter
+    if found is None:
+        return [runner]
+    return [runner, DraftStage(build_drafter(found, runner.decoder.network), runner, found.length)]
 
 
 def compiled_kernels() -> Iterator[Any]:

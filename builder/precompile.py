@@ -2,8 +2,8 @@
 
 With no model it compiles what the common ones need. A named one is read with the worker's own
 settings, such as DTYPE, MODEL_REVISION and HF_TOKEN. A worker compiles whatever else its model
-needs as it starts, and the cache can always be thrown away. The kernels of LoRA are always
-included, since adapters are chosen after the build.
+needs as it starts, and the cache can always be thrown away. A named model gets the kernels of
+LoRA too, since adapters are chosen after the build.
 """
 
 import argparse
@@ -23,24 +23,22 @@ import triton
 from triton.backends.nvidia import driver
 
 from builder.common_cards import common_cards
-from builder.common_models import common_models
-from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_runner, pretend_gpu
+from builder.common_models import common_parts, is_often_adapted
+from builder.dry_gpu import check_shared_memory, compiled_kernels, dry_parts, pretend_gpu
 from prong.config.settings import Settings
-from prong.engine.config import EngineConfig
 from prong.engine.errors import StartupError
-from prong.engine.model_parts import find_parts
-from prong.engine.models.config.description import ModelDescription
+from prong.engine.model_parts import ModelParts, find_parts
 from prong.kernels.cards import SHARED_MEMORY
 
-Wanted = list[tuple[ModelDescription, EngineConfig]]
+# A model's parts, and whether to compile for LoRA adapters on it.
+Wanted = list[tuple[ModelParts, bool]]
 
 
 def wanted_models(names: list[str]) -> Wanted:
     if not names:
-        return [(model, EngineConfig("")) for model in common_models()]
+        return [(parts, is_often_adapted(parts.model)) for parts in common_parts()]
     settings = Settings.read().engine_config(on_platform=False)
-    configs = [replace(settings, model=name) for name in names]
-    return [(find_parts(config).model, config) for config in configs]
+    return [(find_parts(replace(settings, model=name)), True) for name in names]
 
 
 def _build_launchers() -> None:
@@ -68,8 +66,9 @@ def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
     for card in common_cards(capability):
         pretend_gpu(card)
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
-            for model, config in wanted:
-                dry_runner(model, config, lora=True).load_kernels()
+            for parts, lora in wanted:
+                for each in dry_parts(parts, lora):
+                    each.load_kernels()
     check_shared_memory()
     _build_launchers()
     return len(list(compiled_kernels()))

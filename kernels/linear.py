@@ -145,7 +145,8 @@ def linear(
         _linear, (triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns),),
         out, *arguments, x if bias is None else bias, table, width,
         int(bias is not None), int(residual), *activation, gain,
-        *prefetch_sizes(weight, rows, tile, gated), *expand_arguments(lora, rows), FORMAT=form,
+        *prefetch_sizes(weight, form, rows, tile, gated), *expand_arguments(lora, rows),
+        FORMAT=form,
         GATED=gated, SWAPPED=tile.swapped, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -13,12 +13,14 @@ MOST_ROWS = tl.constexpr(64)
 _MOST_LINES = tl.constexpr(256)
 
 
-def prefetch_sizes(weight: Matrix, rows: int, tile: Tile, gated: bool) -> tuple[int, int]:
+def prefetch_sizes(
+    weight: Matrix, form: str, rows: int, tile: Tile, gated: bool
+) -> tuple[int, int]:
     """The bytes of a line of weights, and how many of them a program fetches ahead."""
     line = weight.values.shape[-1] * weight.values.itemsize
     if rows > MOST_ROWS.value or line % 16:
         return line, 0
-    at_once = places(tile, card(), weight.form, gated) * tile.columns * (1 + gated)
+    at_once = places(tile, card(), form, gated) * tile.columns * (1 + gated)
     share = (tuning().prefetch_mib << 20) // min(weight.out_features, at_once)
     return line, min(line, share // 128 * 128)
 

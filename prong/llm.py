@@ -12,7 +12,8 @@ from prong.chat_formats import ChatFormat, detect_format
 from prong.config.settings import checked_config
 from prong.engine.errors import RequestError
 from prong.engine.search.prepared_request import PreparedRequest
-from prong.jobs.job import Job, parse_job
+from prong.jobs.job import Chat, Job, parse_job
+from prong.jobs.messages import split_images
 from prong.openai.tool_use import TOOL_FIELDS, ToolUse, prepare_tool_use
 from prong.service.blocking import wait_for
 from prong.service.choices import Choice, ChoiceWriter
@@ -25,7 +26,7 @@ from prong.serving import ModelNames
 _Prompt = str | Sequence[int] | None
 _Prompts = Sequence[str | Sequence[int]]
 # Of one list, so many are with the engine at once: enough to fill any batch.
-_AT_ONCE = 2048
+_AT_ONCE, _AT_ONCE_WITH_IMAGES = 2048, 64
 
 
 class _Prepared(NamedTuple):
@@ -67,20 +68,24 @@ class LLM:
         listed = _listed_field(fields)
         if listed is None:
             return await self._choices(await self._prepare(fields), wanted)
-        # All are checked before any runs, so that a bad one costs no work.
-        prepared = []
-        for place, each in enumerate(fields[listed]):
+        # All are checked before any runs, so that a bad one costs no work. But images are encoded
+        # only as their turn comes, since all their features could not be held at once.
+        jobs = [fields | {listed: each} for each in fields[listed]]
+        prepared: list[_Prepared | None] = []
+        for place, job in enumerate(jobs):
             with _blamed_on_item(listed, place):
-                prepared.append(await self._prepare(fields | {listed: each}))
+                prepared.append(None if self._has_images(job) else await self._prepare(job))
         results: list[Any] = [None] * len(prepared)
         pending = enumerate(prepared)
 
         async def work() -> None:
             for place, each in pending:
                 with _blamed_on_item(listed, place):
+                    each = each or await self._prepare(jobs[place])
                     results[place] = await self._choices(each, wanted)
 
-        workers = [asyncio.create_task(work()) for _ in prepared[:_AT_ONCE]]
+        at_once = _AT_ONCE if all(prepared) else _AT_ONCE_WITH_IMAGES
+        workers = [asyncio.create_task(work()) for _ in prepared[:at_once]]
         try:
             await asyncio.gather(*workers)
         finally:
@@ -117,9 +122,18 @@ class LLM:
     def _job(self, fields: dict[str, Any], *, stream: bool) -> Job:
         return _parse(fields, stream).with_adapter(self._names.adapter)
 
-    async def _prepare(self, fields: dict[str, Any]) -> _Prepared:
+    def _unstreamed_job(self, fields: dict[str, Any]) -> Job:
         own = {name: fields[name] for name in fields if name not in TOOL_FIELDS}
-        job = self._job(own, stream=False)
+        return self._job(own, stream=False)
+
+    def _has_images(self, fields: dict[str, Any]) -> bool:
+        if self.engine.vision is None:
+            return False
+        [source] = self._unstreamed_job(fields).prompts
+        return isinstance(source, Chat) and bool(split_images(source.messages)[1])
+
+    async def _prepare(self, fields: dict[str, Any]) -> _Prepared:
+        job = self._unstreamed_job(fields)
         use = {name: fields[name] for name in TOOL_FIELDS if fields.get(name) is not None}
         if not use:
             return _Prepared(job, await prepare_async(self.engine, job))

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -24,6 +25,7 @@ _WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CHAT_TEMPLATE = "chat_template.jinja"
 _ADAPTER = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _METADATA = (
     _CONFIG,
     ADAPTER_CONFIG,
@@ -31,8 +33,7 @@ _METADATA = (
     "quantize_config.json",
     "hf_quant_config.json",
     "modules.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *_PROCESSOR,
 )
 _TOKENIZER_SETTINGS = (
     _CONFIG,
@@ -98,6 +99,18 @@ def fetch_tokenizer(config: EngineConfig) -> Path:
         raise StartupError(
             f"{source.name} has no tokenizer.json: set TOKENIZER_NAME to a model that has one"
         )
+    return folder
+
+
+def fetch_processor(config: EngineConfig) -> Path:
+    """A folder with the image processor's settings, if they can be had.
+
+    A cache may hold only what text needs. Text must then start at once, with or without the Hub.
+    """
+    folder = _model_folder(config)
+    if any(_offers(folder, [name]) and not _has_files(folder, [name]) for name in _PROCESSOR):
+        with suppress(Exception):
+            return _download_once(_model_source(config).pinned_to(folder), _PROCESSOR)
     return folder
 
 

@@ -124,9 +124,13 @@ def _find_mtp(
         raise StartupError(
             f"{SETTING}: {config.model} has no MTP head that Prong can run; unset it"
         )
+    return FoundDrafter("mtp", config, mtp_layer(model), length, is_optional=is_optional)
+
+
+def mtp_layer(model: ModelDescription) -> ModelDescription:
+    """An MTP head's one layer, which is like the model's attention layers."""
     experts = model.experts and replace(model.experts, layers=frozenset({0}))
-    layer = replace(model, layers=1, windows=(0,), recurrent=None, experts=experts)
-    return FoundDrafter("mtp", config, layer, length, is_optional=is_optional)
+    return replace(model, layers=1, windows=(0,), recurrent=None, experts=experts)
 
 
 def _check_vocabulary(

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..checkpoint.hub import fetch_processor
 from ..checkpoint.json_fields import JsonFields, read_fields
 from ..checkpoint.overrides import overridden
 from ..config import EngineConfig
@@ -41,7 +42,7 @@ def find_vision(folder: Path, config: EngineConfig) -> FoundVision | None:
         log.warning("In %s, %s has no effect on this model", _SETTING, ", ".join(sorted(unread)))
     try:
         vision = JsonFields(whole.path, {**kind.defaults, **whole.section("vision_config")})
-        files = (whole, vision, *_read_processor(folder))
+        files = (whole, vision, *_read_processor(fetch_processor(config)))
         text_width = parse_description(whole, config).hidden_size
         kind(Stated(*files, JsonFields(_SETTING, {}), text_width))
     except StartupError as error:

@@ -40,7 +40,7 @@ _LACKING = {
     "guided_whitespace_pattern": _Lacking(_WHITESPACE),
     "kv_transfer_params": _Lacking("a worker computes its own cache", ({},)),
     "logprob_token_ids": _Lacking("ask for logprobs with alternatives", ([],)),
-    "lora_request": _Lacking("merge the adapter into the model"),
+    "lora_request": _Lacking("give the adapter's name as model"),
     "prompt_embeds": _Lacking("send a text or token ids"),
     "repetition_detection": _Lacking("set no_repeat_ngram_size or a penalty", ({},)),
     "return_prompt_text": _Lacking("set return_token_ids for the prompt's ids", (False,)),

@@ -10,7 +10,8 @@ _Result = TypeVar("_Result")
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
+def background_loop() -> asyncio.AbstractEventLoop:
+    """An event loop on a thread of its own, which lasts as long as the process."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="prong-loop", daemon=True).start()
     return loop
@@ -18,7 +19,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def wait_for(work: Coroutine[Any, Any, _Result]) -> _Result:
     """Runs `work` on a loop in another thread. An interrupt here cancels it."""
-    future = asyncio.run_coroutine_threadsafe(work, _loop())
+    future = asyncio.run_coroutine_threadsafe(work, background_loop())
     try:
         return future.result()
     finally:

@@ -17,7 +17,7 @@ from prong.engine.text.truncation import fitted_ids
 from prong.jobs import limits
 from prong.jobs.job import Chat, Job, Source
 from prong.jobs.messages import Message, SentImage, split_images
-from prong.service.blocking import _loop, wait_for
+from prong.service.blocking import background_loop, wait_for
 from prong.service.off_loop import off_loop
 
 if TYPE_CHECKING:
@@ -112,7 +112,8 @@ def _render(engine: Engine, job: Job, shape: Shape) -> tuple[str, list[SentImage
 def _check_images(engine: Engine, job: Job, images: list[SentImage]) -> None:
     config = engine.config
     if engine.vision is None:
-        cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else "it reads only text"
+        cause = "it reads only text, or the start's log says why its tower was left out"
+        cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else cause
         raise FieldError(images[0].field, f"this model takes no images, since {cause}")
     most = config.limit_mm_per_prompt.get("image", limits.MAX_IMAGES)
     if len(images) > most:
@@ -137,7 +138,7 @@ async def _with_pictures(
 
         return await with_pictures(images, engine.config, use)
 
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), _loop()))
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), background_loop()))
 
 
 def _encode(engine: Engine, job: Job, text: str, field: str, tick: Tick) -> list[int]:

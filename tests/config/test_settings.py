@@ -58,6 +58,14 @@ def test_every_engine_option_has_a_setting(config, tmp_path):
         "ENABLE_PREFIX_CACHING": ("false", "enable_prefix_caching", False),
         "ENFORCE_EAGER": ("1", "enforce_eager", True),
         "SPECULATION": ("False", "speculation", False),
+        "SPECULATIVE_CONFIG": ('{"model": "Org/D"}', "speculative_config", {"model": "Org/D"}),
+        "LORA_MODULES": ("a=Org/A", "lora_modules", {"a": "Org/A"}),
+        "MAX_LORAS": ("2", "max_loras", 2),
+        "LANGUAGE_MODEL_ONLY": ("true", "language_model_only", True),
+        "LIMIT_MM_PER_PROMPT": ("image=3", "limit_mm_per_prompt", {"image": 3}),
+        "MM_PROCESSOR_KWARGS": ('{"max_pixels": 9}', "mm_processor_kwargs", {"max_pixels": 9}),
+        "ALLOWED_MEDIA_DOMAINS": ("a.test,b.test", "allowed_media_domains", ("a.test", "b.test")),
+        "ALLOW_PRIVATE_MEDIA": ("1", "allow_private_media", True),
         "LOGITS_PROCESSORS": ("a.b:C, d:E", "logits_processors", ("a.b:C", "d:E")),
     }
     read = config(**{name: text for name, (text, _, _) in settings.items()})

@@ -101,9 +101,9 @@ def test_vllms_other_ways_to_write_an_option(read, tmp_path):
 def test_a_preset_with_a_drafter_starts_and_names_what_it_leaves_out(read, caplog):
     file = 'model: Org/M\ntrust-remote-code: true\nspeculative-config: \'{"model": "Org/D"}\''
     found = read(file=file, VLLM_EXTRA_ARGS="--from-the-future 3 -xy", VLLM_USE_V1="1", UDS="/a")
-    assert found.model == "Org/M"
+    assert (found.model, found.speculative_config) == ("Org/M", {"model": "Org/D"})
     [line] = caplog.messages
-    names = "FROM_THE_FUTURE, SPECULATIVE_CONFIG, TRUST_REMOTE_CODE, UDS, VLLM_USE_V1, XY"
+    names = "FROM_THE_FUTURE, TRUST_REMOTE_CODE, UDS, VLLM_USE_V1, XY"
     assert line.endswith(f"no effect here: {names}")
 
 

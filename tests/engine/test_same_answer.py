@@ -251,7 +251,9 @@ def test_with_a_drafter_and_preemption(setup, kind, tmp_path):
         rig.runner.load_kernels()
         rig.drafter.load_kernels()
     with launches() as later:
-        setup.check(rig.run_squeezed(setup.jobs, after=5))
+        # It soon needs a page, which the others must give up.
+        older = [5] * 11, {"max_tokens": 14, "ignore_eos": True, "use_beam_search": True, "n": 2}
+        setup.check(rig.run_squeezed([older, *setup.jobs], after=4)[1:])
     assert later <= at_start
     assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
 
