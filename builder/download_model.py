@@ -1,4 +1,4 @@
-"""Puts the model, adapters and drafter that the settings name where the worker looks for them first.
+"""Puts the model, adapters and drafter that the settings name where a worker looks first.
 
 MODEL_NAME=Qwen/Qwen3-8B python -m builder.download_model
 """

@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from prong.kernels import attention_items
+from tests.support.adapters import with_adapters, write_adapters
 from tests.support.checkpoints import quantise_model
 from tests.support.drafters import drafter_settings
 from tests.support.gpu import ON_CARD, VIRTUAL, large, launches, slow
+from tests.support.images import RandomImage, image_prompt, taking_images
 from tests.support.models import FAMILIES, reference_model, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, choices
 
@@ -71,6 +73,7 @@ GPU_CASES = [
     *(pytest.param(case, marks=pytest.mark.gpu) for case in QUICK_GPU_CASES),
     *(pytest.param(case, marks=[pytest.mark.gpu, pytest.mark.slow]) for case in SLOW_GPU_CASES),
 ]
+MIXED_CASES = [("qwen3_5_text", "bfloat16"), ("gemma4_text", "bfloat16")]
 CPU_CASES = [("llama", "cpu"), ("qwen3_5", "cpu"), ("gemma4_unified", "cpu")]
 CARD_SIZES = {"pages": 16384, "context": 2048, "prefill_tokens": 8192, "segment": 512}
 CARD_SIZES |= {"draws": 256, "partials": 8192}
@@ -130,6 +133,7 @@ def setup(request, tmp_path_factory):
         rig=rig,
         prompt=prompt,
         jobs=jobs,
+        alone=alone,
         check=check,
     )
 
@@ -256,6 +260,37 @@ def test_with_a_drafter_and_preemption(setup, kind, tmp_path):
         setup.check(rig.run_squeezed([older, *setup.jobs], after=4)[1:])
     assert later <= at_start
     assert 0 < rig.stepper.totals.accepted_tokens < rig.stepper.totals.drafted_tokens
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        GPU_CASES[0],
+        *(pytest.param(case, marks=[pytest.mark.gpu, pytest.mark.slow]) for case in MIXED_CASES),
+    ],
+    indirect=True,
+    ids="-".join,
+)
+def test_with_adapters_and_images(setup, tmp_path):
+    """Jobs of the same token ids, which only their adapters and images tell apart."""
+    adapters = with_adapters(setup.folder, write_adapters(setup.folder, tmp_path), slots=1)
+    rig = partial(setup.rig, equip=lambda *each: adapters(*each) | taking_images(*each))
+    solo, params = rig(prefix_caching=False), SAMPLED | {"max_tokens": 4, "n": 2}
+    jobs = [
+        (
+            image_prompt(solo.model, [5] * 20, RandomImage(seed), [6] * 30, dtype=setup.dtype),
+            params | {"adapter": adapter},
+        )
+        for seed, adapter in ((0, None), (1, None), (0, "a"), (0, "b"))
+    ]
+    alone = [solo.run(prompt, **fields) for prompt, fields in jobs]
+    assert len({choices[0].cumulative_logprob for choices in alone}) == len(jobs)
+    together = rig(prefill_tokens=31)
+    *answers, plain = together.run_together([*jobs, *jobs[1:3], setup.jobs[0]])
+    for found, expected in zip(answers, alone + alone[1:3], strict=True):
+        assert_same_choices(found, expected, 0)
+    assert_same_choices(plain, setup.alone[0], 0)
+    assert together.cache_manager.cached_tokens
 
 
 def test_logits_are_as_close_to_float32_as_transformers_own(setup):

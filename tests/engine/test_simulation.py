@@ -1,4 +1,5 @@
-"""Random arrivals, forks, beams, grammars, cancels and preemptions in a very small cache.
+"""Random arrivals, forks, beams, grammars, adapters, images, drafts, cancels and preemptions in a
+very small cache.
 
 PRONG_SIMULATIONS sets the number of runs, of 40 jobs each.
 """
@@ -10,7 +11,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from prong.engine import output_stream
+from prong.engine import output_stream, preparation
 from prong.engine.errors import RequestError
 from prong.engine.models.config.description import read_description
 from prong.engine.request import Structure
@@ -19,16 +20,22 @@ from prong.engine.scheduling import kv_cache_manager as cache_manager
 from prong.engine.scheduling.batch_builder import BatchBuilder
 from prong.engine.scheduling.blocks import BlockPool
 from prong.engine.scheduling.pages import PagePool
+from prong.engine.scheduling.sequence_group import Prompt
 from prong.engine.scheduling.sliding_window import least_pages
 from prong.engine.search import host_work
+from tests.support.adapters import KINDS, check_slots, with_adapters, write_adapters
+from tests.support.drafters import drafter_settings
+from tests.support.images import RandomImage, image_prompt, taking_images
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices, outcome
 
 JOBS = 40
+NO_DRAFTER = {"speculative_config": {"method": "ngram"}}
 STRUCTURES = [Structure("regex", "[a-h ]{3,25}"), Structure("grammar", "start: /[a-h ]{3,25}/")]
 
 
-def random_job(rng, prefixes):
+def random_job(rng, prefixes, model, side):
+    """`side` is the most rows and columns of an image."""
     prompt = rng.choice(prefixes)[: rng.randrange(140)] + rng.choices(
         range(3, 512), k=rng.randint(1, 20)
     )
@@ -50,18 +57,34 @@ def random_job(rng, prefixes):
         "stop": ("e ", "th"),
         "structure": rng.choice(STRUCTURES),
         "cache_salt": "pepper",
+        "adapter": rng.choice([*KINDS]),
     }
     params |= {name: value for name, value in options.items() if rng.random() < 0.25}
     if params.get("use_beam_search"):
         params.setdefault("n", rng.randint(1, 4))
     if params.get("use_beam_search") and rng.random() < 0.3 and params["max_tokens"]:
         params["force_words"] = (("ab",),)
+    if rng.random() < 0.3:
+        # Images whose tokens are the same stand at the same places, after a common prefix.
+        parts = [prompt[:10], RandomImage(rng.randrange(2), side, side), prompt[10:40] or [4]]
+        parts += [RandomImage(rng.randrange(2), 1, side), prompt[65:] or [4]]
+        prompt = image_prompt(model, *parts, dtype=torch.float64)
     return prompt, params
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_5", "gemma4_unified"])
-def model(request, tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
+def case(request, tmp_path_factory):
+    """A model's folder, the rigs' `equip`, and the settings of no drafter and of each."""
+    folder = tmp_path_factory.mktemp("simulation")
+    model = write_tiny_model(folder / "model", **FAMILIES[request.param])
+    adapters = with_adapters(model, write_adapters(model, folder), slots=2)
+    kinds = ["model", "eagle3", *["mtp"] * (request.param == "qwen3_5")]
+    drafters = [drafter_settings(kind, model, folder / f"{kind}-drafter") for kind in kinds]
+    return (
+        model,
+        lambda *arguments: adapters(*arguments) | taking_images(*arguments),
+        [NO_DRAFTER, *drafters],
+    )
 
 
 def check_sharing_at_each_step(rig):
@@ -83,7 +106,8 @@ def check_sharing_at_each_step(rig):
     rig.runner.forward = checked
 
 
-def simulate(model, seed, patch):
+def simulate(case, seed, patch):
+    model, equip, drafters = case
     rng, clock = random.Random(seed), random.Random(seed)
     # A call's turn at the host ends anywhere, and unread streams pause their calls.
     patch.setattr(host_work, "thread_time", lambda: 1000 * (clock.random() < 0.1))
@@ -107,15 +131,25 @@ def simulate(model, seed, patch):
         draws=rng.choice([3, 32]),
         draft_tokens=rng.choice([0, 24]),
         prefix_caching=rng.random() < 0.8,
-        overlaps=seed % 4 != 3,
+        overlaps=seed % 5 != 4,
+        equip=equip,
+        settings=drafters[seed % len(drafters)],
+        draft_length=lambda: clock.choice([0, 1, 3, 7]),
     )
     check_sharing_at_each_step(rig)
-    solo = Rig(model, dtype=torch.float64, context=200, prefix_caching=False)
+    solo = Rig(
+        model,
+        dtype=torch.float64,
+        context=200,
+        prefix_caching=False,
+        equip=equip,
+        settings=NO_DRAFTER,
+    )
     prefixes = [rng.choices(range(3, 512), k=140) for _ in range(2)]
     jobs, cancelled = [], set()
     while len(jobs) < JOBS:
         if rng.random() < 0.25:
-            prompt, params = random_job(rng, prefixes)
+            prompt, params = random_job(rng, prefixes, rig.model, 2 if prefill_tokens == 5 else 4)
             try:
                 jobs.append((rig.submit(prompt, rng.random() < 0.5, **params), prompt, params))
             except RequestError as error:
@@ -125,6 +159,7 @@ def simulate(model, seed, patch):
             victim.abort()
             cancelled.add(victim)
         rig.step()
+        check_slots(rig.scheduler, rig.runner.adapter_slots)
     patch.setattr(output_stream, "MAX_UNREAD_BYTES", 10**9)
     for reply, *_ in jobs:
         reply.notify()
@@ -137,9 +172,9 @@ def simulate(model, seed, patch):
             assert_same_choices(found, *solo.run_together([(prompt, params)]))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 3))))
-def test_every_job_equals_its_solo_run_and_nothing_is_held(model, seed, monkeypatch):
-    simulate(model, seed, monkeypatch)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 4))))
+def test_every_job_equals_its_solo_run_and_nothing_is_held(case, seed, monkeypatch):
+    simulate(case, seed, monkeypatch)
 
 
 def digests_that_forget_the_prefix(digests, tokens, pages, salt, marks):
@@ -158,26 +193,29 @@ PLANTED_FAULTS = {
     "spans that claim to share too much": (BatchBuilder, "_shared_with_last", share_one_more),
     "a leak": (PagePool, "release", release_all_but_one),
     "a false cache hit": (cache_manager, "extend_digests", digests_that_forget_the_prefix),
+    "images that share keys": (Prompt, "marks", lambda prompt: {}),
+    "adapters that share keys": (preparation, "salted", lambda salt, more: b""),
     "beams that keep their rows": (sampler, "follow_beams", lambda *_, **__: None),
 }
 
 
+@pytest.mark.parametrize("case", ["llama"], indirect=True)
 @pytest.mark.parametrize("fault", PLANTED_FAULTS)
-def test_a_planted_fault_is_caught(tiny, monkeypatch, fault):
+def test_a_planted_fault_is_caught(case, monkeypatch, fault):
     monkeypatch.setattr(*PLANTED_FAULTS[fault])
     # Beams that are not followed read a token that nothing wrote.
     with pytest.raises((AssertionError, IndexError)):
         for seed in range(3):
-            simulate(tiny, seed, monkeypatch)
+            simulate(case, seed, monkeypatch)
 
 
 def evict_no_pages(pool, block, digest):
     pool._stop_filling(block)
 
 
-@pytest.mark.parametrize("model", ["qwen3_5"], indirect=True)
-def test_pages_that_outlive_their_block_are_caught(model, monkeypatch):
+@pytest.mark.parametrize("case", ["qwen3_5"], indirect=True)
+def test_pages_that_outlive_their_block_are_caught(case, monkeypatch):
     monkeypatch.setattr(BlockPool, "_evict", evict_no_pages)
     with pytest.raises(AssertionError):
         for seed in range(3):
-            simulate(model, seed, monkeypatch)
+            simulate(case, seed, monkeypatch)

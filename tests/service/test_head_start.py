@@ -92,15 +92,13 @@ import sys
 from prong.service.startup import import_torch
 import_torch(whole=sys.argv[1] == "whole")
 import torch
-from builder.common_models import common_models
-from prong.engine.config import EngineConfig
-from prong.engine.execution.budget import fit_capacity
-from prong.engine.models.network import weight_bytes
+from builder.common_models import common_parts
+from prong.engine.memory_plan import plan_memory
 
 print("torch._refs" in sys.modules)
-for model in common_models():
-    capacity = fit_capacity(EngineConfig(""), model, torch.bfloat16, False, 2**35)
-    print(weight_bytes(model, torch.bfloat16), capacity)
+for parts in common_parts():
+    plan = plan_memory(parts, torch.bfloat16, False, 2**36)
+    print(plan.parts, plan.capacity)
 """
 
 
