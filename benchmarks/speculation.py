@@ -1,6 +1,6 @@
 """Greedy chats, one at a time, with speculation on and off.
 
-All the prompts are model-written. The drafter was tuned on those whose kind is not "untuned".
+All the prompts are model-written. N-grams were tuned on those whose kind is not "untuned".
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ def main() -> None:
         cases = {}
         for kind, prompts in _KINDS.items():
             jobs = [{"prompt": prompt, "apply_chat_template": True, **fields} for prompt in prompts]
-            rivals = {"on": partial(_run, on, jobs), "off": partial(_run, off, jobs)}
+            rivals = {"on": partial(counted_run, on, jobs), "off": partial(counted_run, off, jobs)}
             fast, plain = best_of(arguments.repeats, rivals).values()
             (answers, counts), (plain_answers, plain_counts) = fast.value, plain.value
             drafted, accepted = counts["drafted_tokens"], counts["accepted_tokens"]
@@ -41,7 +41,7 @@ def main() -> None:
         print_results(on, arguments, cases)
 
 
-def _run(client: Client, jobs: list[Job]) -> tuple[list[list[int]], dict[str, int]]:
+def counted_run(client: Client, jobs: list[Job]) -> tuple[list[list[int]], dict[str, int]]:
     """Each answer's tokens, and what the jobs added to the engine's counts."""
     before = vars(client.engine.stats())
     answers = client.run(jobs, concurrency=1)

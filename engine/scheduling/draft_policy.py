@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 _TRIAL_SHARE = 0.01
 # The first step of a trial is still changing over, and the next two may capture graphs.
 _TRIAL_STEPS = 4
-# Before any measurement: so many more tokens double a step's time.
-_DOUBLING_TOKENS = 128
+# Steps that compute a prompt are not timed, so a trial may take longer.
+_LONGEST_TRIAL = 12
+# Before any measurement: how many guesses are right, and how many more tokens double a step's time.
+_FIRST_ACCEPTANCE, _DOUBLING_TOKENS = 0.7, 128
 
 
 @dataclass(slots=True)
@@ -40,6 +42,17 @@ class _Load:
     trials: int = 0
 
 
+@dataclass(slots=True)
+class _Trial:
+    """A few steps of another length than the best."""
+
+    length: int
+    # A step's time just before it, and what each of its own steps is charged.
+    seconds_before: float
+    price: float
+    steps: int = 0
+
+
 class DraftPolicy:
     """Takes the length that gives the most tokens a second, which may be 0.
 
@@ -54,19 +67,19 @@ class DraftPolicy:
         self._load = self._load_of(1)
         # Steps' worth of time that trials may yet lose. The first comes early.
         self._credit = 1.0
-        self._best = self._tried = self._trial_steps = 0
-        # The length before the trial, and its times.
-        self._compared = 0
-        self._trial_times: list[float] = []
+        self._best = 0
+        self._trial: _Trial | None = None
 
     def choose(self, running: int) -> int:
         """The length for a step of so many sequences."""
         if (load := self._load_of(running)) is not self._load:
-            self._load, self._trial_steps, self._trial_times = load, 0, []
+            self._load, self._trial = load, None
             load.times.clear()
-        if self._trial_steps:
-            self._trial_steps -= 1
-            return self._tried
+        if (trial := self._trial) and trial.steps < _LONGEST_TRIAL:
+            trial.steps += 1
+            self._credit -= trial.price
+            return trial.length
+        self._trial = None
         self._best = max(self._lengths, key=self.speed)
         self._credit = min(self._credit + _TRIAL_SHARE, 4.0 * _TRIAL_STEPS)
         if len(load.times.get(self._best, ())) == _TRIAL_STEPS:
@@ -76,7 +89,7 @@ class DraftPolicy:
     def speed(self, length: int) -> float:
         """Tokens a second, relative to no draft."""
         costs = self._load.costs
-        return self.acceptance.tokens_a_step(length, 0.7) * costs[0] / costs[length]
+        return self.acceptance.tokens_a_step(length, _FIRST_ACCEPTANCE) * costs[0] / costs[length]
 
     def affords_catch_up(self, tokens: int, now: int, remaining: int) -> bool:
         """Whether the drafter should compute so many tokens, `now` of them in this step, for a
@@ -91,8 +104,9 @@ class DraftPolicy:
         """Takes the time of a step that computed no prompt, and whose sequences drafted alike."""
         times = self._load.times
         times[length] = [*times.get(length, ())[1 - _TRIAL_STEPS :], seconds]
-        if length == self._tried and self._trial_times and len(times[length]) == _TRIAL_STEPS:
-            self._correct(min(times[length][1:]) / min(self._trial_times))
+        if (trial := self._trial) and len(tried := times.get(trial.length, ())) == _TRIAL_STEPS:
+            self._correct(trial.length, min(tried[1:]) / trial.seconds_before)
+            self._trial = None
 
     def _load_of(self, running: int) -> _Load:
         if (size := running.bit_length()) not in self._loads:
@@ -109,22 +123,15 @@ class DraftPolicy:
         tried = others[load.trials % len(others)]
         lost = load.costs[tried] / load.costs[best] * (1 - self.speed(tried) / self.speed(best))
         # Once for each load, a drafter that seems to pay is tried whatever that costs.
-        if self._credit >= (price := _TRIAL_STEPS * max(lost, 0.1)) or (best and not load.trials):
-            self._credit -= price
-            self._tried, self._trial_steps, self._trial_times = (
-                tried,
-                _TRIAL_STEPS,
-                load.times[best],
-            )
-            self._compared, load.times = best, {}
+        if self._credit >= _TRIAL_STEPS * (price := max(lost, 0.1)) or (best and not load.trials):
+            self._trial, load.times = _Trial(tried, min(load.times[best]), price), {}
             load.trials += 1
 
-    def _correct(self, ratio: float) -> None:
+    def _correct(self, tried: int, ratio: float) -> None:
         """Follows a trial, whose steps took `ratio` times as long as those before it."""
-        costs, tried, before = self._load.costs, self._tried, self._compared
+        costs, before = self._load.costs, self._best
         if self._load.trials > 1:
             ratio = (ratio * costs[tried] / costs[before]) ** 0.5
-        self._trial_times = []
         # Costs are taken to be a first token's, and then the same for each further one.
         (short, long), gap = sorted((tried, before)), ratio if tried > before else 1 / ratio
         if short:
@@ -140,6 +147,9 @@ class FixedLength(DraftPolicy):
 
     def choose(self, running: int) -> int:
         return self._lengths[-1]
+
+    def speed(self, length: int) -> float:
+        return self.acceptance.tokens_a_step(length, _FIRST_ACCEPTANCE)
 
     def affords_catch_up(self, tokens: int, now: int, remaining: int) -> bool:
         return True
