@@ -10,6 +10,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import children
+from benchmarks.acceptance import add_acceptance
+from benchmarks.features import FEATURES
+from benchmarks.features.feature import TIMERS, Feature
+from benchmarks.features.report import feature_tables
 from benchmarks.floor import floors
 from benchmarks.protocol import Figures, Plan, as_json
 from benchmarks.report import markdown, write_report
@@ -21,7 +25,7 @@ def main() -> None:
     arguments = _arguments()
     with tempfile.TemporaryDirectory() as scratch:
         results = _measure(arguments, Path(scratch))
-    print(markdown(results), file=sys.stderr)
+    print(_page(results), file=sys.stderr)
     sys.stdout.buffer.write(as_json(results))
     sys.exit(any("error" in results.get(system, ()) for system in ("prong", "vllm")))
 
@@ -38,14 +42,36 @@ def _measure(arguments: argparse.Namespace, scratch: Path) -> Figures:
         sys.exit(hardware["error"])
     machine, floor = hardware["machine"], floors(plan, SHAPES[arguments.shape], hardware)
     results = {"shape": arguments.shape, **sizes, "machine": machine, "floor": floor}
+    results["acceptance"] = arguments.acceptance
+    features = [FEATURES[name](model) for name in arguments.features]
 
-    results["prong"] = children.measure_prong(plan, scratch, machine["capability"])
-    # Written now, so that a run cut short in vLLM's minutes still leaves Prong's figures.
-    write_report(results, arguments.out)
+    def measure(system: str, module: str, site: Path | None, variables: dict[str, str]) -> None:
+        results[system] = children.measure(module, plan, site, **variables)
+        for feature in features:
+            results[system] |= _measure_feature(feature, system, plan, site, variables)
+        # Written now, so that a run cut short in vLLM's minutes still leaves Prong's figures.
+        write_report(results, _page(results), arguments.out)
+
+    variables = children.prepare_prong(plan, scratch, machine["capability"])
+    measure("prong", "benchmarks.ours", None, variables)
     if arguments.vllm or (children.has_vllm() and not arguments.no_vllm):
-        results["vllm"] = children.measure_vllm(plan, scratch, arguments.vllm)
-        write_report(results, arguments.out)
+        variables = children.vllm_variables(scratch, arguments.vllm)
+        measure("vllm", "benchmarks.vllm_peer", arguments.vllm, variables)
     return results
+
+
+def _measure_feature(
+    feature: Feature, system: str, plain: Plan, site: Path | None, variables: dict[str, str]
+) -> Figures:
+    if reason := feature.absent(system):
+        print(f"{feature.name} is not timed on {system}: {reason}", file=sys.stderr)
+        return {}
+    plan = feature.plan(plain, feature.workloads(system))
+    return children.measure(TIMERS[system], plan, site, **variables)
+
+
+def _page(results: Figures) -> str:
+    return markdown(results, feature_tables(results))
 
 
 def _arguments() -> argparse.Namespace:
@@ -60,6 +86,15 @@ def _arguments() -> argparse.Namespace:
         metavar="WORKLOAD",
         help="any of %(choices)s",
     )
+    add(
+        "--features",
+        nargs="+",
+        choices=FEATURES,
+        default=[],
+        metavar="FEATURE",
+        help="also time any of %(choices)s",
+    )
+    add_acceptance(parser)
     add("--seed", type=int, default=0, help="any but 0 moves every size by up to 30%%")
     add("--scale", type=float, default=1.0, help="multiplies jobs, lengths and widths")
     add("--repeats", type=int, default=2, help="runs of each workload (%(default)s)")

@@ -52,27 +52,26 @@ def precompile(model: object, cache: object, capability: int) -> None:
     run_module("builder.precompile", model, "--targets", capability, **no_gpu)
 
 
-def measure_prong(plan: Plan, scratch: Path, capability: int | None) -> Figures:
-    """From what an image holds: bytecode, and the kernels that can be compiled with no GPU."""
+def prepare_prong(plan: Plan, scratch: Path, capability: int | None) -> dict[str, str]:
+    """Makes what an image holds: bytecode, and the kernels that can be compiled with no GPU.
+
+    Returns the variables that lead to them.
+    """
     compile_bytecode()
     cache = os.environ.get("TRITON_CACHE_DIR")
     if not cache:
         cache = str(scratch / "prong-kernels")
         if capability:
             precompile(plan.model, cache, capability)
-    return measure("benchmarks.ours", plan, TRITON_CACHE_DIR=cache)
+    return {"TRITON_CACHE_DIR": cache}
 
 
 def has_vllm() -> bool:
     return find_spec("vllm") is not None
 
 
-def measure_vllm(plan: Plan, scratch: Path, site: Path | None) -> Figures:
-    """With empty compile caches, since it can fill them only on a GPU."""
-    return measure("benchmarks.vllm_peer", plan, site, **vllm_variables(scratch, site))
-
-
 def vllm_variables(scratch: Path, site: Path | None) -> dict[str, str]:
+    """Its compile caches start empty, since it can fill them only on a GPU."""
     caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     variables = {name: str(scratch / name.lower()) for name in caches}
     variables["VLLM_NO_USAGE_STATS"] = "1"

@@ -3,7 +3,7 @@
 import asyncio
 
 from benchmarks.client import Client
-from benchmarks.protocol import Plan, Trace, report_workloads
+from benchmarks.protocol import Outcome, Plan, Trace, report_workloads
 from benchmarks.workloads import Job, Workload
 from prong.jobs.job import parse_job
 from prong.service.prepare_job import prepare
@@ -23,7 +23,9 @@ def main(plan: Plan) -> None:
         return await asyncio.gather(*(send(job, slots) for job in jobs))
 
     with Client(model=plan.model, speculation=False) as client:
-        report_workloads(plan, lambda workload, jobs: asyncio.run(send_all(workload, jobs)))
+        report_workloads(
+            plan, lambda workload, jobs: Outcome(asyncio.run(send_all(workload, jobs)))
+        )
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ PACKED = {
     "llguidance": "llguidance",
     "openai": "openai",
     "orjson": "orjson",
+    "PIL": "pillow",
     "prometheus_client": "prometheus-client",
     "psutil": "psutil",
     "pydantic": "pydantic",

@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
-from benchmarks.client import Answer, Client
+from benchmarks.client import Client
 from benchmarks.protocol import (
     SPECULATING,
     Figures,
+    Outcome,
     Plan,
     report,
     report_cold_start,
@@ -29,19 +30,26 @@ def main(plan: Plan) -> None:
         report_cold_start(plan)
         report("versions", {name: version(name) for name in _LIBRARIES})
         report("settings", changed_settings(client.config))
-        report_workloads(plan, partial(_run, client))
+        report_workloads(plan, partial(run_workload, client))
     if names := [name for name in plan.names if name in _DRAFTING]:
-        # Imported late, since a cold start is timed from before torch's import.
-        from prong.engine.device.memory import release_spare_memory
-
         del client
-        release_spare_memory()
+        release_engine()
         with Client(model=plan.model, speculation=True) as client:
-            report_workloads(replace(plan, names=names), partial(_run, client), SPECULATING)
+            report_workloads(replace(plan, names=names), partial(run_workload, client), SPECULATING)
 
 
-def _run(client: Client, workload: Workload, jobs: list[Job]) -> list[Answer]:
-    return client.run(jobs, workload.concurrency)
+def run_workload(client: Client, workload: Workload, jobs: list[Job]) -> Outcome:
+    before = client.engine.stats().accepted_tokens
+    answers = client.run(jobs, workload.concurrency)
+    return Outcome(answers, client.engine.stats().accepted_tokens - before)
+
+
+def release_engine() -> None:
+    """Frees the memory of one that is closed, for the next."""
+    # Imported late, since a cold start is timed from before torch's import.
+    from prong.engine.device.memory import release_spare_memory
+
+    release_spare_memory()
 
 
 def changed_settings(config: EngineConfig) -> Figures:

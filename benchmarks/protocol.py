@@ -7,9 +7,9 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import orjson
 
@@ -32,6 +32,8 @@ class Plan:
     seed: int
     scale: float
     repeats: int
+    # The one of `benchmarks.features` whose workloads are named, if any.
+    feature: str = ""
     # When the child was launched, by the monotonic clock, which all processes share.
     launched: float = 0.0
 
@@ -43,8 +45,9 @@ class Plan:
         """For a child that is launched now."""
         return orjson.dumps(replace(self, launched=time.monotonic())).decode()
 
-    def workloads(self) -> dict[str, Workload]:
-        return {name: WORKLOADS[name].varied(self.seed, self.scale) for name in self.names}
+    def workloads(self, among: Mapping[str, Workload] = WORKLOADS) -> dict[str, Workload]:
+        names = filter(among.__contains__, self.names)
+        return {name: among[name].varied(self.seed, self.scale) for name in names}
 
 
 @dataclass
@@ -56,6 +59,14 @@ class Trace:
 
     def chunk_arrived(self) -> None:
         self.times.append(time.perf_counter())
+
+
+class Outcome(NamedTuple):
+    """One run of a workload."""
+
+    traces: Sequence[Trace]
+    # Guesses that were right, and so tokens that took no step of their own.
+    accepted_tokens: int = 0
 
 
 def as_json(results: Figures) -> bytes:
@@ -81,25 +92,36 @@ def report_cold_start(plan: Plan) -> None:
 
 
 def report_workloads(
-    plan: Plan, run: Callable[[Workload, list[Job]], Sequence[Trace]], suffix: str = ""
+    plan: Plan,
+    run: Callable[[Workload, list[Job]], Outcome],
+    suffix: str = "",
+    among: Mapping[str, Workload] = WORKLOADS,
 ) -> None:
     """The fastest of several runs on fresh prompts; the first also warms up."""
-    for name, workload in plan.workloads().items():
+    for name, workload in plan.workloads(among).items():
         runs = []
         for attempt in range(plan.repeats):
             announce(name + suffix)
             jobs = workload.inputs(f"{name}{attempt}")
             start = time.perf_counter()
-            traces = run(workload, jobs)
-            runs.append((time.perf_counter() - start, traces))
-            tokens = sum(trace.tokens for trace in traces)
+            outcome = run(workload, jobs)
+            runs.append((time.perf_counter() - start, outcome))
+            tokens = sum(trace.tokens for trace in outcome.traces)
             asked = workload.width * sum(job["sampling_params"]["max_tokens"] for job in jobs)
             # Finished beams with equal text count once.
             if tokens != asked and not workload.uses_beams:
                 raise RuntimeError(f"{name} asked for {asked} tokens and got {tokens}")
-        seconds, traces = min(runs, key=lambda timed: timed[0])
+        seconds, outcome = min(runs, key=lambda timed: timed[0])
         figures = {"seconds": seconds, "runs": [took for took, _ in runs], "tokens": tokens}
-        report(name + suffix, figures | (latencies(traces) if workload.stream else {}))
+        report(name + suffix, figures | (_stream_figures(outcome) if workload.stream else {}))
+
+
+def _stream_figures(outcome: Outcome) -> Figures:
+    return latencies(outcome.traces) | {
+        "jobs": len(outcome.traces),
+        "accepted_tokens": outcome.accepted_tokens,
+        "decode_seconds": sum(trace.times[-1] - trace.times[1] for trace in outcome.traces),
+    }
 
 
 def latencies(traces: Sequence[Trace]) -> Figures:

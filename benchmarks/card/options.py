@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.acceptance import add_acceptance
 from benchmarks.offline import ROOT
 from benchmarks.shapes import SHAPES
 
@@ -20,6 +21,12 @@ STAGES = (
     "vllm",
     "memcheck",
     "racecheck",
+    "drafts",
+    "vllm-drafts",
+    "lora",
+    "vllm-lora",
+    "images",
+    "vllm-images",
 )
 _REHEARSAL_SCALE = 0.01
 
@@ -40,6 +47,7 @@ class Options:
     work: Path
     out: Path | None
     commit: str | None
+    acceptance: float
     pytest_arguments: list[str]
 
     @property
@@ -83,6 +91,7 @@ def read_options() -> Options:
     )  # fmt: skip
     add("--out", type=_folder, metavar="FOLDER", help="keep a copy of the results here")
     add("--commit", help="for the report, in a copy that git knows nothing of")
+    add_acceptance(parser)
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
     given = parser.parse_args(words[:split])

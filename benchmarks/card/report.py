@@ -5,10 +5,12 @@ from collections import defaultdict
 
 from benchmarks.card.options import STAGES, Options
 from benchmarks.card.stage import REMEDIES
-from benchmarks.card.stages import plan_for
+from benchmarks.card.stages import feature_stage, plan_for
 from benchmarks.card.staging import tally
 from benchmarks.card.state import UNLISTED, Attempt, Record, State
 from benchmarks.card.tile_choice import LEAST_GAIN, Trial, winners
+from benchmarks.features import FEATURES
+from benchmarks.features.report import feature_tables
 from benchmarks.floor import floors
 from benchmarks.protocol import COLD_START, VIRTUAL_GPU, Figures
 from benchmarks.report import number, rates, table, tables
@@ -37,6 +39,7 @@ def markdown(options: Options, state: State) -> str:
         "Failures": _failures(state),
         "Skipped": _skipped(state),
         "Times" if has_clock else "Workloads": _times(options, state),
+        "Features": _features(options, state),
         "Profile by kernel": _profile(state) if has_clock else _counts(state),
         "Tuning": _tuning(state) if has_clock else [],
         "Sweep of tiles": _sweep(options, state, has_clock),
@@ -180,7 +183,7 @@ def _figures(state: State, stage: str) -> Figures:
 def _remedies(state: State, stage: str) -> list[str]:
     names = defaultdict(list)
     for name, attempt in _attempts(state, stage).items():
-        if attempt.remedy and name in (COLD_START, *WORKLOADS):
+        if attempt.remedy and (name == COLD_START or name in state.records[stage].units):
             names[attempt.remedy].append(f"`{name}`")
     return [f"**Prong ran {remedy}:** {', '.join(each)}." for remedy, each in names.items()]
 
@@ -197,6 +200,15 @@ def _times(options: Options, state: State) -> list[str]:
         conditions += f" {rates(hardware['machine'])}"
     results = {"machine": {"device": state.facts.get("device")}, "floor": floor, **systems}
     return [conditions, *_remedies(state, "times"), *tables(results)]
+
+
+def _features(options: Options, state: State) -> list[str]:
+    results = {"shape": options.shape, "acceptance": options.acceptance, "machine": state.facts}
+    for system, plain in (("prong", "times"), ("vllm", "vllm")):
+        stages = (plain, *(feature_stage(name, system) for name in FEATURES))
+        results[system] = {k: v for stage in stages for k, v in _figures(state, stage).items()}
+    remedies = [line for name in FEATURES for line in _remedies(state, name)]
+    return [*remedies, *feature_tables(results)]
 
 
 def _profile(state: State) -> list[str]:

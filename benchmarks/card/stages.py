@@ -15,6 +15,8 @@ from benchmarks import children, offline
 from benchmarks.card.options import Options
 from benchmarks.card.stage import ALONE, AS_IS, NO_DEPENDENT_LAUNCH, NO_GRAPHS, Launch, Stage
 from benchmarks.card.state import UNLISTED, Record
+from benchmarks.features import FEATURES
+from benchmarks.features.feature import TIMERS, Feature
 from benchmarks.protocol import COLD_START, VIRTUAL_GPU, Figures, Plan
 from benchmarks.workloads import WORKLOADS
 from prong.kernels.cards import TUNINGS
@@ -26,6 +28,7 @@ _TEST_SECONDS = 300
 # This command's own test would run all of it again.
 _OWN_TEST = "tests/benchmarks/test_card_command.py"
 _KERNEL_TESTS = ["tests/kernels"]
+_VLLM_CACHES = "vllm-caches"
 _SANITIZER = "compute-sanitizer"
 _SANITIZER_ALARM = r"={9} (Invalid |Misaligned |Illegal |Out-of-range |(Error: |Warning: )?Race )"
 # How much longer everything may take on the virtual GPU.
@@ -54,6 +57,10 @@ def plan_for(options: Options, workloads: list[str]) -> Plan:
     return Plan(str(options.model), workloads, 0, options.scale, options.repeats)
 
 
+def feature_stage(feature: str, system: str) -> str:
+    return feature if system == "prong" else f"{system}-{feature}"
+
+
 FACTS = Stage(
     "facts", lambda *_: Launch(_module("benchmarks.card.facts")), ("card",), remedies=(AS_IS,)
 )
@@ -78,6 +85,8 @@ class Stages:
             self._sanitizer("memcheck"),
             self._sanitizer("racecheck"),
         ]
+        for kind in FEATURES.values():
+            stages += [self._feature(kind(self.options.model), system) for system in TIMERS]
         return [replace(stage, patience=stage.patience * self._slowness) for stage in stages]
 
     @property
@@ -112,7 +121,8 @@ class Stages:
     def _prepare(self) -> Stage:
         units = ["model", "bytecode"]
         units += [] if os.environ.get("TRITON_CACHE_DIR") else ["kernels"]
-        units += ["vllm"] if self._packed_vllm and "vllm" in self.options.stages else []
+        needs_vllm = any(name.startswith("vllm") for name in self.options.stages)
+        units += ["vllm"] if self._packed_vllm and needs_vllm else []
         task = {
             "shape": self.options.shape,
             "model": self.options.model,
@@ -157,20 +167,37 @@ class Stages:
         stage = self._timing("profile", "card.profile", TEARDOWN_CUPTI="0", VGPU_COUNTS="1")
         return replace(stage, turn=180)
 
-    def _vllm(self) -> Stage:
-        site, scratch = self.options.vllm or self._packed_vllm, self.options.work / "vllm-caches"
+    def _vllm_launch(self, module: str, plan: Plan) -> Launch:
+        site = self.options.vllm or self._packed_vllm
+        variables = children.vllm_variables(self.options.work / _VLLM_CACHES, site)
+        return Launch(_module(module, plan.as_argument()), variables, site)
 
+    def _vllm(self) -> Stage:
         def launch(workloads: list[str], record: Record) -> Launch:
             if COLD_START not in record.extras:
-                shutil.rmtree(scratch, ignore_errors=True)
-            plan = plan_for(self.options, workloads).as_argument()
-            variables = children.vllm_variables(scratch, site)
-            return Launch(_module("benchmarks.vllm_peer", plan), variables, site)
+                shutil.rmtree(self.options.work / _VLLM_CACHES, ignore_errors=True)
+            return self._vllm_launch("benchmarks.vllm_peer", plan_for(self.options, workloads))
 
-        absent = "" if site or children.has_vllm() else "vLLM is not installed"
+        has_vllm = self.options.vllm or self._packed_vllm or children.has_vllm()
+        absent = "" if has_vllm else "vLLM is not installed"
         return replace(
             self._timing("vllm", "vllm_peer"), launch=launch, turn=400, patience=240, least=150,
             remedies=(AS_IS,), absent=absent,
+        )  # fmt: skip
+
+    def _feature(self, feature: Feature, system: str) -> Stage:
+        def launch(workloads: list[str], _: Record) -> Launch:
+            plan = feature.plan(plan_for(self.options, []), workloads)
+            if system == "vllm":
+                return self._vllm_launch(TIMERS[system], plan)
+            return Launch(_module(TIMERS[system], plan.as_argument()), self._engine_variables())
+
+        plain = self._vllm() if system == "vllm" else self._timing("times", "ours")
+        # The first to run writes the feature's files, before it reports anything.
+        return replace(
+            plain, name=feature_stage(feature.name, system), launch=launch, patience=300,
+            units=tuple(feature.workloads(system)), least=max(plain.least, 90),
+            absent=feature.absent(system) or plain.absent,
         )  # fmt: skip
 
     def _tuning(self) -> Stage:

@@ -29,7 +29,7 @@ CARD = {
 
 def options(work, shape="qwen3-8b", **changes):
     usual = {"minutes": 9, "stages": list(STAGES), "again": [], "swept": [shape], "vllm": None}
-    usual |= {"out": None, "commit": "abc1234", "pytest_arguments": []}
+    usual |= {"out": None, "commit": "abc1234", "acceptance": 2.5, "pytest_arguments": []}
     return Options(shape=shape, work=work, **usual | changes)
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from benchmarks.card.options import STAGES
 from prong.kernels import tiles
 from tests.support.worker import ROOT, environment
 
@@ -29,7 +30,7 @@ def test_the_rehearsal_runs_every_stage_to_its_end(tmp_path):
     )
     page = (tmp_path / "tiny/report.md").read_text()
     assert done.returncode == 0, page
-    for stage in ("job", "tests", "floor", "times", "profile", "tuning", "sweep", "vllm"):
+    for stage in set(STAGES) - {"memcheck", "racecheck"}:
         assert f"| {stage} | passed |" in page
     assert "| `_linear` |" in page
     assert "| plain gated, 16 x 128 | 2 | 0 |" in page

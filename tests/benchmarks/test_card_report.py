@@ -6,14 +6,17 @@ import signal
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from benchmarks.card import call, job, stages
+from benchmarks.card.options import STAGES
 from benchmarks.card.privacy import redactor
 from benchmarks.card.profile import shares
 from benchmarks.card.stage import Launch
 from benchmarks.card.tile_choice import Trial
+from benchmarks.features import FEATURES
 from benchmarks.offline import ROOT
 from benchmarks.protocol import VIRTUAL_GPU
 from benchmarks.workloads import WORKLOADS
@@ -34,8 +37,9 @@ TUNED = {
 }
 
 
-def timed(seconds):
-    return {name: {"seconds": seconds, "tokens": 7} for name in ("cold_start", *WORKLOADS)}
+def timed(seconds, names=("cold_start", *WORKLOADS)):
+    counts = {"tokens": 7, "jobs": 2, "accepted_tokens": 0}
+    return {name: {"seconds": seconds, "decode_seconds": seconds / 2, **counts} for name in names}
 
 
 def says(figures):
@@ -72,6 +76,9 @@ def run(tmp_path, monkeypatch):
             "sweep": {"units": {"names": ["m"]}, "m": trial},
             "vllm": timed(25.0) | {"versions": {"vllm": "0.26.0"}},
         }
+        for name, kind in FEATURES.items():
+            scripts[name] = timed(12.5, kind(Path(shape)).workloads("prong"))
+            scripts[f"vllm-{name}"] = timed(50.0, kind(Path(shape)).workloads("vllm"))
         monkeypatch.setattr(
             stages.Stages,
             "all",
@@ -101,6 +108,11 @@ def test_a_cards_report_has_everything_and_its_sweep_writes_the_table(run, tmp_p
         "torch 2.11.0, vllm 0.26.0",
         "**Commit:** abc1234",
         "| `cold_start` | 12.5 | 25.0 | 3.00 | 2.00x | 4.17x |",
+        "| `chat+lora` | 12.5 | 50.0 | 4.00x |",
+        "| `photos` | 12.5 | 50.0 | 4.00x |",
+        "| A step with no head, in ms | 1250 | 2500 |",
+        "| A step that drafts 3, in ms | 1250 | 5000 |",
+        "at 2.5 tokens a step",
         "| `_linear` | 40.0 |",
         "| All | 42.0 |",
         "| `dependent_launch` | 1: 1.000, 2: 0.900 | 2 |",
@@ -113,6 +125,11 @@ def test_a_cards_report_has_everything_and_its_sweep_writes_the_table(run, tmp_p
     assert cards.measured_tunings() == {PROBLEM.card: TUNING}
     files = {"report.md", "state.json", "tiles.json", "tunings.json", "log.txt"}
     assert set(os.listdir(tmp_path / "out")) == files
+
+
+def test_the_options_name_every_stage_in_order(tmp_path):
+    _, *named = stages.Stages(options(tmp_path), CARD).all()
+    assert tuple(stage.name for stage in named) == STAGES
 
 
 def test_the_virtual_gpu_gives_no_time_and_no_table(run, tmp_path):

@@ -27,12 +27,13 @@ def benchmark(*arguments, **settings):
 
 def test_one_command_times_both_systems_and_writes_its_report(tmp_path):
     options = ["--scale=0.03", "--seed=3", f"--vllm={STAND_IN}", f"--out={tmp_path}"]
+    options += ["--features=lora"]
     done = benchmark(*options, KV_CACHE_TOKENS=4096, HF_TOKEN="hf_secret")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     ours, theirs = results["prong"], results["vllm"]
     assert ours["settings"] == {"speculation": False, "kv_cache_tokens": 4096}
-    for name in WORKLOADS:
+    for name in (*WORKLOADS, "chat+lora"):
         assert ours[name]["tokens"] == theirs[name]["tokens"] > 0
         assert len(ours[name]["runs"]) == 2
     assert set(ours["chat"]["first_token_ms"]) == set(theirs["chat"]["inter_token_ms"])
@@ -42,12 +43,14 @@ def test_one_command_times_both_systems_and_writes_its_report(tmp_path):
     assert Path(f"{stem}.png").read_bytes().startswith(b"\x89PNG")
     page = Path(f"{stem}.md").read_text()
     assert "vllm stand-in" in page
-    for name in ("cold_start", *WORKLOADS, "single+speculation", "chat+speculation"):
+    for name in ("cold_start", *WORKLOADS, "single+speculation", "chat+speculation", "chat+lora"):
         [row] = [line for line in page.splitlines() if line.startswith(f"| `{name}` |")]
         assert " - " not in row
 
 
-@pytest.mark.parametrize("option", ["--scale=0", "--repeats=0", "--vllm=nowhere", "--only=chatt"])
+@pytest.mark.parametrize(
+    "option", ["--scale=0", "--repeats=0", "--vllm=nowhere", "--only=chatt", "--acceptance=0.7"]
+)
 def test_a_bad_option_is_refused_by_name(option):
     done = benchmark(option)
     assert done.returncode == 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.floor import floor_seconds
-from benchmarks.protocol import Plan, Trace, latencies, report_workloads
+from benchmarks.protocol import Outcome, Plan, Trace, latencies, report_workloads
 from benchmarks.report import markdown
 from benchmarks.shapes import SHAPES
 from benchmarks.synthetic_model import random_model
@@ -66,7 +66,7 @@ def test_latencies_are_nearest_rank_percentiles():
 
 def test_a_system_that_skips_work_gets_no_time():
     with pytest.raises(RuntimeError, match="asked for 512 tokens and got 511"):
-        report_workloads(Plan("", ["single"], 0, 1, 1), lambda *_: [Trace(tokens=511)])
+        report_workloads(Plan("", ["single"], 0, 1, 1), lambda *_: Outcome([Trace(tokens=511)]))
 
 
 def test_the_table_shows_a_loss_and_a_failure_plainly():

@@ -1,0 +1,3 @@
+from collections import namedtuple
+
+ChatParams = namedtuple("ChatParams", "chat_template_kwargs")
