@@ -1,6 +1,6 @@
 """Packs what Prong lacks on a GPU machine with no network, and optionally vLLM.
 
-That machine is x86-64 Linux with Python 3.12, torch 2.11 and transformers.
+That machine is x86-64 Linux with Python 3.12, torch 2.11, transformers and pillow.
 This script needs only pip, tar and xz; for vLLM, also strip. It imports nothing that it packs,
 since it also does the unpacking there.
 """
@@ -32,7 +32,6 @@ PACKED = {
     "llguidance": "llguidance",
     "openai": "openai",
     "orjson": "orjson",
-    "PIL": "pillow",
     "prometheus_client": "prometheus-client",
     "psutil": "psutil",
     "pydantic": "pydantic",
