@@ -34,7 +34,7 @@ class Drafts(Feature):
     def prong(self) -> list[Setup]:
         model, head = self._head()
         fixed = head | {"num_speculative_tokens": DRAFT_LENGTH, "adaptive": False}
-        settings = {
+        settings: dict[str, Figures] = {
             _FIXED: {"speculation": True, "speculative_config": fixed},
             _ADAPTIVE: {"speculation": True, "speculative_config": head},
             _NONE: {"speculation": False},
