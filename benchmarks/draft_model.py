@@ -9,6 +9,7 @@ from functools import partial
 from benchmarks.client import Client
 from benchmarks.comparison import best_of, print_results, read_arguments
 from benchmarks.prompts import UNTUNED_PROMPTS
+from benchmarks.protocol import Figures
 from benchmarks.speculation import counted_run
 
 _SETTINGS = {
@@ -17,7 +18,7 @@ _SETTINGS = {
     "enable_prefix_caching": False,
 }
 _DRAFTER = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 5}
-_RIVALS = {
+_RIVALS: dict[str, Figures] = {
     "off": {"speculation": False},
     "fixed": {"speculative_config": _DRAFTER | {"adaptive": False}},
     "adaptive": {"speculative_config": _DRAFTER},

@@ -49,7 +49,7 @@ def launches() -> Counts:
     dense = replace(_NARROW, layers=8)
     for name, shape in {
         "in bfloat16": dense,
-        "in FP8": replace(dense, bits=8),
+        "in FP8": replace(dense, form="fp8"),
         "with experts": replace(dense, family="qwen3_moe", experts=4, chosen=2),
     }.items():
         with loaded(shape, 1) as llm:
