@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import client, grammar, speculation, versus_transformers
+from benchmarks import client, draft_model, grammar, speculation, versus_transformers
 from benchmarks.workloads import WORKLOADS
 from prong.service.startup import load_engine
 from tests.support.models import write_tiny_model
@@ -92,6 +92,15 @@ def test_speculation_is_timed_on_the_same_answers(cases):
     for case in results.values():
         assert case["same_tokens"]
         assert 0 <= case["accepted_tokens"] <= case["drafted_tokens"]
+
+
+def test_a_draft_model_is_timed_on_the_same_answers(cases, model, monkeypatch):
+    monkeypatch.setitem(draft_model._SETTINGS, "model", str(model))
+    for name in ("fixed", "adaptive"):
+        monkeypatch.setitem(draft_model._RIVALS[name]["speculative_config"], "model", str(model))
+    results = cases(draft_model)
+    assert all(case["same_tokens"] for case in results.values())
+    assert results["fixed at 0.7"]["steps"] < results["off at 0.7"]["steps"] / 2
 
 
 def test_a_grammar_is_timed_on_answers_of_one_length(cases):

@@ -124,12 +124,13 @@ def test_a_first_capture_with_no_memory_runs_eagerly():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("bits", "settings"), [(16, {"quantization": "fp8"}), slow(4, {}), slow(16, {})]
+    ("form", "settings"),
+    [("plain", {"quantization": "fp8"}), *(slow(form, {}) for form in ("int4", "nvfp4", "plain"))],
 )
-def test_repacking_fits_in_the_reserve(tmp_path, bits, settings):
+def test_repacking_fits_in_the_reserve(tmp_path, form, settings):
     """Two layers have more matrices than there are readers. Plain ones change their dtype."""
     sizes = {"vocab": 512, "layers": 2, "hidden": 2048, "intermediate": 4096, "heads": 16}
-    write_model(replace(SHAPES["qwen3-8b"], bits=bits, **sizes), tmp_path)
+    write_model(replace(SHAPES["qwen3-8b"], form=form, **sizes), tmp_path)
     config = EngineConfig(str(tmp_path), **settings)
     model = read_description(tmp_path, config)
     weights = Network(model, torch.float16, "cuda")
