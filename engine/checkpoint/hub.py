@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -54,6 +55,7 @@ _VOCABULARIES = (
 # Between the tries of a download. The Hub may ask for longer ones, up to the limit.
 _PAUSES_S = (1, 2, 4, 8)
 _LONGEST_PAUSE_S = 60
+_PROCESSOR_WAIT_S = 5
 
 # The snapshot that each revision stood for when this process first looked. A branch can move,
 # on the Hub or on a shared volume, between reading a model's config and reading its weights.
@@ -105,13 +107,21 @@ def fetch_tokenizer(config: EngineConfig) -> Path:
 def fetch_processor(config: EngineConfig) -> Path:
     """A folder with the image processor's settings, if they can be had.
 
-    A cache may hold only what text needs. Text must then start at once, with or without the Hub.
+    A cache may hold only what text needs. Text must then start soon, with or without the Hub.
     """
     folder = _model_folder(config)
-    if any(_offers(folder, [name]) and not _has_files(folder, [name]) for name in _PROCESSOR):
+    source = _model_source(config).pinned_to(folder)
+    if found := _on_disk(source, _has_processor):
+        return found
+
+    def download() -> None:
         with suppress(Exception):
-            return _download_once(_model_source(config).pinned_to(folder), _PROCESSOR)
-    return folder
+            _download_once(source, _PROCESSOR)
+
+    thread = threading.Thread(target=download, name="prong-processor", daemon=True)
+    thread.start()
+    thread.join(_PROCESSOR_WAIT_S)
+    return _on_disk(source, _has_processor) or folder
 
 
 def fetch_weights(config: EngineConfig) -> list[Path]:
@@ -219,6 +229,13 @@ def _has_model(folder: Path) -> bool:
     names = _weight_names(folder)
     has_all = bool(names) and _has_files(folder, [_CONFIG, *names])
     return has_all and not truncated_files(folder, map(glob.escape, names))
+
+
+def _has_processor(folder: Path) -> bool:
+    """All such files that the repository has. Where the cache does not list those, any one."""
+    if listed := listed_sizes(folder):
+        return _has_files(folder, [name for name in _PROCESSOR if name in listed])
+    return any(_has_files(folder, [name]) for name in _PROCESSOR)
 
 
 def _has_vocabulary(folder: Path) -> bool:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from threading import Thread
 
@@ -31,6 +33,16 @@ except StartupError as error:
     result = {"error": str(error)}
 result["imported"] = sorted({"huggingface_hub", "torch", "transformers"} & sys.modules.keys())
 print(json.dumps(result))
+"""
+FIND_PROCESSOR = """
+import json, sys
+from prong.engine.config import EngineConfig
+from prong.engine.checkpoint import hub
+
+config = json.loads(sys.argv[1])
+hub._PROCESSOR_WAIT_S = config.pop("wait_s", 60)
+found = (hub.fetch_processor(EngineConfig(**config)) / "preprocessor_config.json").exists()
+print(json.dumps({"found": found, "online": "huggingface_hub" in sys.modules}))
 """
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 DUPLICATES = {"consolidated.safetensors": "x", "pytorch_model.bin": "x", "onnx/config.json": "x"}
@@ -90,11 +102,11 @@ def hub():
 
 @pytest.fixture
 def start(hub, tmp_path):
-    def run(environment=None, **config):
+    def run(environment=None, program=START, **config):
         own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
         inherited = without(dict(os.environ), ("HF_", "HUGGING", "TRANSFORMERS_", "no_proxy"))
         process = subprocess.run(
-            [sys.executable, "-c", START, json.dumps({"model": REPO} | config, default=str)],
+            [sys.executable, "-c", program, json.dumps({"model": REPO} | config, default=str)],
             env=inherited | own | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {}),
             cwd=Path(__file__).parents[3],
             stdout=subprocess.PIPE,
@@ -126,6 +138,18 @@ def test_a_single_file_and_an_older_tokenizer_download_to_the_chosen_folder(hub,
     assert hub.files_asked == files.keys()
     assert not (tmp_path / "home/hub" / FOLDER).exists()
     assert start(download_dir=tmp_path / "chosen")["imported"] == []
+
+
+def test_a_processor_that_the_cache_lacks_downloads_once_or_is_done_without(hub, start, tmp_path):
+    commit = hub.publish(model_files() | {"preprocessor_config.json": "{}"})
+    write_snapshot(tmp_path / "baked" / FOLDER, commit, model_files(), "main")
+    find = partial(start, program=FIND_PROCESSOR, model_caches=[tmp_path / "baked"])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        assert not find(endpoint, wait_s=0.5)["found"]
+    assert find() == {"found": True, "online": True}
+    assert find() == {"found": True, "online": False}
+    assert hub.files_asked == {"preprocessor_config.json"}
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, start):
