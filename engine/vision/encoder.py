@@ -25,8 +25,8 @@ from .tower_thread import POLL_S, TowerThread, unfit
 
 # Host memory for the features of running and waiting jobs. The cache has what they leave.
 MOST_FEATURE_BYTES = 4 << 30
-# How long a job waits for others to give some of it back.
-LONGEST_WAIT_S = 120
+# How long a job waits for others to give some of it back, which they do only as they end.
+LONGEST_WAIT_S = 600
 # A chat keeps this much of its processed images until their turn, and processes the rest again.
 _MOST_PIXEL_BYTES = 256 << 20
 _MOST_LAYOUTS = 1024
@@ -58,6 +58,8 @@ class Vision:
         # By digest, the oldest first. With its layout, a known image is not even decoded.
         self._layouts: dict[bytes, Layout] = {}
         self._lock = threading.Lock()
+        # A ticket for each chat that is claiming rows, the oldest first.
+        self._line: list[object] = []
 
     def token_ids(self, text: str, pictures: Sequence[Picture], tick: Tick) -> list[int]:
         """The prompt's ids, whether or not the context could hold them. It runs no tower."""
@@ -83,6 +85,7 @@ class Vision:
     def close(self) -> None:
         if self._found.family:
             self._thread.close()
+        self._cache.clear()
 
     @property
     def _family(self) -> VisionFamily:
@@ -164,15 +167,20 @@ class Vision:
             problem = f"its images have {total} tokens, and this worker holds {most} at once"
             raise RequestError(_FIELD, f"{problem}; send fewer or smaller ones")
         began = collected = time.monotonic()
-        while (rows := self._cache.claim(tokens)) is None:
-            tick()
-            time.sleep(POLL_S)
-            if (now := time.monotonic()) - began > LONGEST_WAIT_S:
-                raise InternalError("worker", "too many images are waiting; send the job again")
-            # A job that has ended may still hold its images, in a cycle.
-            if now - collected > 2:
-                gc.collect()
-                collected = now
+        self._line.append(ticket := object())
+        try:
+            # In turn, or small chats could take all that comes free while a large one waits.
+            while self._line[0] is not ticket or (rows := self._cache.claim(tokens)) is None:
+                tick()
+                time.sleep(POLL_S)
+                if (now := time.monotonic()) - began > LONGEST_WAIT_S:
+                    raise InternalError("worker", "too many images are waiting; send the job again")
+                # A job that has failed may still hold its images, in a cycle.
+                if self._line[0] is ticket and now - collected > 2:
+                    gc.collect()
+                    collected = now
+        finally:
+            self._line.remove(ticket)
         return rows
 
 

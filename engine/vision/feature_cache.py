@@ -58,3 +58,8 @@ class FeatureCache:
         """Notes that the rows now hold the image's features."""
         with self._lock:
             self._filled[digest] = self._kept[digest] = rows
+
+    def clear(self) -> None:
+        """Lets go of all that no job holds."""
+        with self._lock:
+            self._kept.clear()

@@ -41,7 +41,7 @@ MAX_URL_CHARS = 8192
 MAX_FETCH_S = 20
 MAX_REDIRECTS = 5
 # Decoding and encoding a chat's images, with any wait for the tower or for room.
-MAX_ENCODING_S = 180
+MAX_ENCODING_S = 660
 # Over all chats: the files from URLs that are held or on their way, and the chats with pixels.
 MAX_FETCHED_BYTES = 2_000_000_000
 MAX_DECODING_CHATS = 4

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -101,6 +103,22 @@ def test_a_job_waits_for_the_features_that_others_hold(vision_model, monkeypatch
     # A job that has run holds nothing, even with no collection.
     monkeypatch.setattr(encoder, "LONGEST_WAIT_S", 1.5)
     assert rig.prompt(ONE, noise_image(1)).images and not held
+
+
+def test_small_chats_do_not_pass_a_large_one_that_waits_for_room(vision_model, monkeypatch):
+    monkeypatch.setattr(encoder, "MOST_FEATURE_BYTES", 2 * IMAGE_BYTES)
+    rig = SeeingRig(vision_model(QWEN))
+    held = [rig.prompt(ONE, noise_image(0))]
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(rig.prompt, TWO, noise_image(1), noise_image(2))
+        while not (rig.vision._line or large.done()):
+            time.sleep(0.001)
+        try:
+            with pytest.raises(TimeoutError):
+                rig.vision._claim({b"small": 1}, Mock(side_effect=TimeoutError))
+        finally:
+            held.clear()
+        assert len(large.result().images) == 2 and not rig.vision._line
 
 
 @pytest.mark.parametrize(("context", "words"), [(64, 0), (128, 100)])
