@@ -67,30 +67,36 @@ class LLM:
             fields["response_format"] = _response_format(wanted)
         listed = _listed_field(fields)
         if listed is None:
-            return await self._choices(await self._prepare(fields), wanted)
-        # All are checked before any runs, so that a bad one costs no work. But images are encoded
+            job = self._unstreamed_job(fields)
+            return await self._choices(await self._prepare(job, fields), wanted)
+        # All are checked before any runs, so that a bad one costs no work. But images are read
         # only as their turn comes, since all their features could not be held at once.
-        jobs = [fields | {listed: each} for each in fields[listed]]
-        prepared: list[_Prepared | None] = []
-        for place, job in enumerate(jobs):
+        jobs: list[Job | _Prepared] = []
+        for place, each in enumerate(fields[listed]):
             with _blamed_on_item(listed, place):
-                prepared.append(None if self._has_images(job) else await self._prepare(job))
-        results: list[Any] = [None] * len(prepared)
-        pending = enumerate(prepared)
+                job = self._unstreamed_job(fields | {listed: each})
+                jobs.append(job if self._has_images(job) else await self._prepare(job, fields))
+        results: list[Any] = [None] * len(jobs)
+        pending, turn = enumerate(jobs), asyncio.Semaphore(_AT_ONCE_WITH_IMAGES)
+
+        async def answer(each: Job | _Prepared) -> list[Choice]:
+            if isinstance(each, _Prepared):
+                return await self._choices(each, wanted)
+            async with turn:
+                return await self._choices(await self._prepare(each, fields), wanted)
 
         async def work() -> None:
             for place, each in pending:
                 with _blamed_on_item(listed, place):
-                    each = each or await self._prepare(jobs[place])
-                    results[place] = await self._choices(each, wanted)
+                    results[place] = await answer(each)
 
-        at_once = _AT_ONCE if all(prepared) else _AT_ONCE_WITH_IMAGES
-        workers = [asyncio.create_task(work()) for _ in prepared[:at_once]]
+        workers = [asyncio.create_task(work()) for _ in jobs[:_AT_ONCE]]
         try:
             await asyncio.gather(*workers)
         finally:
-            for worker in workers:
-                worker.cancel()
+            # An error keeps this frame, and a cancelled task would keep its images' features.
+            while workers:
+                workers.pop().cancel()
         return results
 
     def stream_async(
@@ -126,14 +132,14 @@ class LLM:
         own = {name: fields[name] for name in fields if name not in TOOL_FIELDS}
         return self._job(own, stream=False)
 
-    def _has_images(self, fields: dict[str, Any]) -> bool:
+    def _has_images(self, job: Job) -> bool:
         if self.engine.vision is None:
             return False
-        [source] = self._unstreamed_job(fields).prompts
+        [source] = job.prompts
         return isinstance(source, Chat) and bool(split_images(source.messages)[1])
 
-    async def _prepare(self, fields: dict[str, Any]) -> _Prepared:
-        job = self._unstreamed_job(fields)
+    async def _prepare(self, job: Job, fields: dict[str, Any]) -> _Prepared:
+        """`fields` may have tools for the job."""
         use = {name: fields[name] for name in TOOL_FIELDS if fields.get(name) is not None}
         if not use:
             return _Prepared(job, await prepare_async(self.engine, job))

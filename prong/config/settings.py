@@ -211,7 +211,10 @@ class EngineOptions(BaseModel):
         return value.strip()
 
     def given(self) -> dict[str, Any]:
-        return self.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)
+        given = self.model_dump(include=set(EngineOptions.model_fields), exclude_none=True)
+        # This is how vLLM's users have long left the tower out.
+        takes_no_images = given.get("limit_mm_per_prompt", {}).get("image") == 0
+        return given | ({"language_model_only": True} if takes_no_images else {})
 
 
 def checked_config(model: str, **options: Any) -> EngineConfig:

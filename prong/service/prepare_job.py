@@ -111,14 +111,14 @@ def _render(engine: Engine, job: Job, shape: Shape) -> tuple[str, list[SentImage
 
 def _check_images(engine: Engine, job: Job, images: list[SentImage]) -> None:
     config = engine.config
-    if engine.vision is None:
-        cause = "it reads only text, or the start's log says why its tower was left out"
-        cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else cause
-        raise FieldError(images[0].field, f"this model takes no images, since {cause}")
     most = config.limit_mm_per_prompt.get("image", limits.MAX_IMAGES)
     if len(images) > most:
         problem = f"the chat has {len(images)} images, and LIMIT_MM_PER_PROMPT allows {most}"
         raise FieldError(images[most].field, problem)
+    if engine.vision is None:
+        cause = "it reads only text, or the start's log says why its tower was left out"
+        cause = "LANGUAGE_MODEL_ONLY is set" if config.language_model_only else cause
+        raise FieldError(images[0].field, f"this model takes no images, since {cause}")
     if job.add_special_tokens:
         raise FieldError("add_special_tokens", "should be false for a chat that has images")
 
