@@ -111,7 +111,8 @@ def fetch_processor(config: EngineConfig) -> Path:
     """
     folder = _model_folder(config)
     source = _model_source(config).pinned_to(folder)
-    if found := _on_disk(source, _has_processor):
+    has_all = partial(_has_files, names=[name for name in _PROCESSOR if _offers(folder, [name])])
+    if found := folder if has_all(folder) else _on_disk(source, has_all):
         return found
 
     def download() -> None:
@@ -121,7 +122,7 @@ def fetch_processor(config: EngineConfig) -> Path:
     thread = threading.Thread(target=download, name="prong-processor", daemon=True)
     thread.start()
     thread.join(_PROCESSOR_WAIT_S)
-    return _on_disk(source, _has_processor) or folder
+    return _on_disk(source, has_all) or folder
 
 
 def fetch_weights(config: EngineConfig) -> list[Path]:
@@ -229,13 +230,6 @@ def _has_model(folder: Path) -> bool:
     names = _weight_names(folder)
     has_all = bool(names) and _has_files(folder, [_CONFIG, *names])
     return has_all and not truncated_files(folder, map(glob.escape, names))
-
-
-def _has_processor(folder: Path) -> bool:
-    """All such files that the repository has. Where the cache does not list those, any one."""
-    if listed := listed_sizes(folder):
-        return _has_files(folder, [name for name in _PROCESSOR if name in listed])
-    return any(_has_files(folder, [name]) for name in _PROCESSOR)
 
 
 def _has_vocabulary(folder: Path) -> bool:

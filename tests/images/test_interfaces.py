@@ -240,7 +240,7 @@ def test_what_the_worker_cannot_take_is_refused_before_any_fetch(llm, chat, file
     assert "messages[8].content[0]: the chat has 18 images" in refusal(chat * 9)
     assert "LIMIT_MM_PER_PROMPT allows 1" in refusal(limit_mm_per_prompt={"image": 1})
     llm.engine.vision = None
-    assert "takes no images, since it reads only text" in refusal()
+    assert "takes no images, since it reads only text" in refusal(limit_mm_per_prompt={})
     assert "LANGUAGE_MODEL_ONLY" in refusal(language_model_only=True)
     assert not files.calls
 

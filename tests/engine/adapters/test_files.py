@@ -126,8 +126,7 @@ def test_an_adapter_as_the_model_brings_its_template_or_its_tokenizer(tiny, tmp_
 
 
 @pytest.mark.parametrize("role", ["model", "listed", "merged"])
-def test_an_adapter_on_the_hub_downloads_once(hub, start, monkeypatch, tmp_path, role):  # noqa: F811
-    monkeypatch.setattr(test_hub, "START", FIND)
+def test_an_adapter_on_the_hub_downloads_once(hub, start, tmp_path, role):  # noqa: F811
     base = str(test_hub.write_files(tmp_path / "base", test_hub.model_files(7)))
     files = test_hub.model_files() | {"adapter_model.safetensors": "A and B", "optimizer.pt": "x"}
     files["adapter_config.json"] = json.dumps(
@@ -139,8 +138,9 @@ def test_an_adapter_on_the_hub_downloads_once(hub, start, monkeypatch, tmp_path,
         "listed": ({"model": base, "lora_modules": {"a": REPO}}, [base, "tokenizer 7", "A and B"]),
         "merged": ({}, [REPO, "tokenizer 100"]),
     }[role]
-    assert start(**config) == {"found": found, "imported": ["huggingface_hub"]}
+    assert start(program=FIND, **config) == {"found": found, "imported": ["huggingface_hub"]}
     assert "optimizer.pt" not in hub.files_asked
     if role != "merged":
         hub.requests.clear()
-        assert start(**config) == {"found": found, "imported": []} and not hub.requests
+        assert start(program=FIND, **config) == {"found": found, "imported": []}
+        assert not hub.requests

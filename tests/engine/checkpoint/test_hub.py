@@ -141,8 +141,10 @@ def test_a_single_file_and_an_older_tokenizer_download_to_the_chosen_folder(hub,
 
 
 def test_a_processor_that_the_cache_lacks_downloads_once_or_is_done_without(hub, start, tmp_path):
-    commit = hub.publish(model_files() | {"preprocessor_config.json": "{}"})
-    write_snapshot(tmp_path / "baked" / FOLDER, commit, model_files(), "main")
+    hub.publish(model_files() | {"preprocessor_config.json": "{}"})
+    start(download_dir=tmp_path / "baked")
+    next(tmp_path.glob("baked/*/snapshots/*/preprocessor_config.json")).unlink()
+    hub.files_asked.clear()
     find = partial(start, program=FIND_PROCESSOR, model_caches=[tmp_path / "baked"])
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}

@@ -33,7 +33,7 @@ def test_the_plan_bounds_a_towers_weights_closely(tmp_path, model_type):
     heads = {"num_attention_heads": 28, "num_key_value_heads": 4}
     text = {"num_hidden_layers": 2, "hidden_size": 3584, **heads}
     config = {"model_type": model_type, "text_config": text, "vision_config": {}}
-    found = find_vision(write_configs(tmp_path, config), EngineConfig(""))
+    found = find_vision(write_configs(tmp_path, config), EngineConfig(str(tmp_path)))
     tensors = empty_tower(found.family, found.config).state_dict().values()
     assert 1 <= found.family.parameters / sum(each.numel() for each in tensors) < 1.01
 
@@ -82,7 +82,7 @@ def test_qwens_own_limit_is_lowered_unless_the_operator_gives_one(tmp_path):
     config = {"model_type": "qwen3_vl", "vision_config": {}}
     write_configs(tmp_path, config, {"size": {"shortest_edge": 65536, "longest_edge": 2**24}})
     usual, raised = (
-        find_vision(tmp_path, EngineConfig("", mm_processor_kwargs=each)).family
+        find_vision(tmp_path, EngineConfig(str(tmp_path), mm_processor_kwargs=each)).family
         for each in ({}, {"max_pixels": 2**23})
     )
     assert usual.settings["size"] == {"shortest_edge": 65536, "longest_edge": 2048 * 32 * 32}
@@ -92,9 +92,9 @@ def test_qwens_own_limit_is_lowered_unless_the_operator_gives_one(tmp_path):
 def test_a_bad_setting_fails_the_start_and_a_foreign_one_is_logged(vision_model, caplog):
     folder = vision_model("gemma4")
     with pytest.raises(StartupError, match="MM_PROCESSOR_KWARGS: max_soft_tokens must be one of"):
-        find_vision(folder, EngineConfig("", mm_processor_kwargs={"max_soft_tokens": 100}))
+        find_vision(folder, EngineConfig(str(folder), mm_processor_kwargs={"max_soft_tokens": 100}))
     with caplog.at_level(logging.WARNING):
-        assert find_vision(folder, EngineConfig("", mm_processor_kwargs={"fps": 2})).family
+        assert find_vision(folder, EngineConfig(str(folder), mm_processor_kwargs={"fps": 2})).family
     assert "fps has no effect" in caplog.text
 
 
