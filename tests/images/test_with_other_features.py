@@ -6,18 +6,22 @@ import json
 import re
 import weakref
 from contextlib import suppress
+from operator import itemgetter
 
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
 from prong import LLM
+from prong.batch import command
+from prong.config.settings import Settings
 from prong.engine.config import EngineConfig
 from prong.engine.errors import RequestError, StartupError
 from prong.engine.execution import budget
 from prong.engine.memory_plan import plan_memory
 from prong.engine.model_parts import find_parts
 from prong.engine.vision import encoder
+from prong.service.startup import load_engine
 from tests.engine.adapters.test_against_peft import adapted
 from tests.engine.vision.oracle import chat_text, tiny_inputs
 from tests.images.files import data_url, image_part, noise, saved, text_part
@@ -216,23 +220,29 @@ def test_a_context_that_fits_only_without_the_tower(model, adapter, llm, monkeyp
             tokens(small, chat())
 
 
-def test_the_queues_worker_and_a_batch(model, adapter, llm, tmp_path):
-    settings = {"MODEL_NAME": model, "DEVICE": "cpu", "KV_CACHE_TOKENS": 2048, "MAX_LORAS": 1}
-    settings["LORA_MODULES"] = f"b={write_adapter(model, tmp_path / 'b', seed=1)},a={adapter}"
-    native = {"messages": chat(), "model": "a", **GREEDY}
+def test_the_queues_worker(model, adapter, llm, tmp_path):
+    modules = f"b={write_adapter(model, tmp_path, seed=1)},a={adapter}"
+    settings = {"DEVICE": "cpu", "KV_CACHE_TOKENS": 2048, "LORA_MODULES": modules, "MAX_LORAS": 1}
     body = {"messages": chat(1), "temperature": 0, "max_tokens": 6}
-    [first], [second] = llm.generate(**native), llm.generate(**body)
+    with Worker(MODEL_NAME=model, **settings) as worker:
+        native = worker.queue.submit({"messages": chat(), "model": "a", **GREEDY})
+        call = worker.queue.submit({"route": "/v1/chat/completions", "body": body})
+        assert worker.choices(native)[0]["token_ids"] == tokens(llm, chat(), model="a")
+        [choice] = worker.choices(call)["choices"]
+        assert choice["message"]["content"] == llm.generate(**body)[0]["text"]
+        assert not re.search("river|base64|Traceback", worker.log())
+
+
+def test_a_batch(model, adapter, llm, tmp_path, monkeypatch, caplog):
+    caplog.set_level("NOTSET", "prong.job")  # So that it is put back.
+    monkeypatch.setattr(command, "start_engine", load_engine)
+    jobs = [{"messages": chat(seed), "model": name} for seed, name in ((0, "a"), (1, None))]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text(json.dumps(native))
-    with (
-        Worker(**settings) as worker,
-        Worker(("-m", "prong", "batch", source, target), **settings) as batch,
-    ):
-        jobs = [
-            *map(worker.queue.submit, (native, {"route": "/v1/chat/completions", "body": body}))
-        ]
-        assert worker.choices(jobs[0])[0]["token_ids"] == first["token_ids"]
-        assert worker.choices(jobs[1])["choices"][0]["message"]["content"] == second["text"]
-        assert batch.exit_status() == 0, batch.log()
-        assert not re.search("river|base64|Traceback", worker.log() + batch.log())
-    assert json.loads(target.read_text())["output"][0][0]["token_ids"] == first["token_ids"]
+    source.write_text("\n".join(json.dumps(job | GREEDY) for job in jobs))
+    settings = Settings(
+        MODEL_NAME=str(model), DEVICE="cpu", KV_CACHE_TOKENS=2048, LORA_MODULES=f"a={adapter}"
+    )
+    assert command.run_batch(settings, source, target) == 0
+    records = sorted(map(json.loads, target.read_bytes().splitlines()), key=itemgetter("line"))
+    found = [each["output"][0][0]["token_ids"] for each in records]
+    assert found == [tokens(llm, **job) for job in jobs]
