@@ -5,6 +5,7 @@ epilogue. Ranks go in blocks of 16, and a stacked matrix has an A for each of it
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -123,18 +124,32 @@ def _shrink(
         tl.store(target, total, (tokens >= 0) & (columns < width))
 
 
-def _owners(lora: Lora) -> Iterator[tuple[Tensor, int, int]]:
-    """Each adapter's tokens, slot and blocks."""
+@lru_cache(1)
+def _owners_in(words: bytes) -> list[tuple[Tensor | slice, int, int]]:
+    covered, _, _, _, *rest = np.frombuffer(words, np.int32).tolist()
+    owners, records = np.array(rest[:covered]), np.reshape(rest[covered:], (-1, _OWNER_WORDS.value))
+    found: list[tuple[Tensor | slice, int, int]] = []
+    for owner, (slot, blocks) in enumerate(records.tolist()):
+        tokens = np.flatnonzero(owners == owner)
+        run = slice(int(tokens[0]), int(tokens[-1]) + 1)
+        found.append(
+            (run if run.stop - run.start == len(tokens) else torch.from_numpy(tokens), slot, blocks)
+        )
+    return found
+
+
+def _owners(lora: Lora) -> Iterator[tuple[Tensor | slice, int, int]]:
+    """Each adapter's tokens, slot and blocks. A step's projections all have one table."""
     words = lora.table.numpy()
-    owners, records = np.split(words[HEADER_WORDS : words[_TILES_AT.value]], words[:1])
-    for owner, (slot, blocks) in enumerate(records.reshape(-1, _OWNER_WORDS.value).tolist()):
-        yield torch.from_numpy(np.flatnonzero(owners == owner)), slot, min(blocks, lora.a.shape[1])
+    for tokens, slot, blocks in _owners_in(words[: words[_TILES_AT.value]].tobytes()):
+        yield tokens, slot, min(blocks, lora.a.shape[1])
 
 
 def _shrink_twin(x: Tensor, lora: Lora) -> None:
     shrunk = lora.shrunk(len(x))[:, 0]
     for tokens, slot, blocks in _owners(lora):
-        shrunk[tokens, :blocks] = (x[tokens] @ lora.a[slot, :blocks].mT).transpose(0, 1).float()
+        product = torch.nn.functional.linear(x[tokens], lora.a[slot, :blocks].flatten(0, 1))
+        shrunk[tokens, :blocks] = product.unflatten(1, (blocks, -1)).float()
 
 
 @operation(_shrink_twin)
