@@ -113,7 +113,9 @@ def test_a_sparse_hybrid_as_nvidia_mixes_it(tmp_path, device):
     config = mixed(FP8=eights, W4A16_NVFP4=[*mlps, "lm_head"])
     plain = quantise_modules(folder, config, {"|".join(eights): FP8, "mlp.*_proj|lm_head": nvfp4})
     ours = load(folder, device=device)
-    assert kinds(ours) == "fp8 fp8 nvfp4 nvfp4 nvfp4 nvfp4 " * 2 + "nvfp4"
+    # A recurrent layer's rates are never held quantised.
+    mlp = "nvfp4 " * 4
+    assert kinds(ours) == f"fp8 plain fp8 {mlp}fp8 fp8 {mlp}nvfp4"
     exact = load(plain).layers[1].parts[1].gate_up.matrix.values
     assert torch.equal(ours.layers[1].parts[1].gate_up.matrix.dequantised(exact.dtype).cpu(), exact)
     if device.type == "cpu":

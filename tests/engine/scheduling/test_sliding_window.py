@@ -123,7 +123,7 @@ class Ledger:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PRONG_SIMULATIONS", 12))))
 def test_every_window_holds_its_own_text_in_the_smallest_pool(monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(window_pages, "_SHORT_SPAN", rng.choice([1, 20, 512]))
+    monkeypatch.setattr(window_pages, "SHORT_SPAN", rng.choice([1, 20, 512]))
     window, prefill_tokens = rng.choice([1, 16, 17, 30, 65]), rng.choice([7, 32, 100])
     block_pages = rng.choice([1, 3, 10])
     blocks = -(-39 // block_pages) + least_pages(window, prefill_tokens, 600)
