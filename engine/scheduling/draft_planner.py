@@ -56,6 +56,11 @@ class DraftPlanner:
         """After a step that broke off."""
         self._spans, self._computed = {}, {}
 
+    def note_start(self, sequences: list[Sequence]) -> None:
+        """Their last spans, if any, were in rows and pages that they have since given up."""
+        for sequence in sequences:
+            self._last_spans.pop(sequence, None)
+
     def note_span(self, sequence: Sequence, first_token: int, positions: range) -> None:
         lanes = self.plan.lanes
         has_lane = lanes and lanes[-1].row == sequence.row

@@ -92,6 +92,7 @@ class Scheduler(Generic[G]):
         for group in list(self._growing):
             self._follow_growth(group)
         queued, small_prompt_waits = self._reserve_pages()
+        advancing = [each for each in self._resident if not (each.is_held or each.call.is_paused)]
         if self.draft_planner:
             self.draft_planner.begin_step(cache_manager.running)
         builder: BatchBuilder[G] = BatchBuilder(
@@ -100,13 +101,12 @@ class Scheduler(Generic[G]):
             kept_back=self.prefill_tokens // 4 if small_prompt_waits else 0,
             longest_guess=self._draft_tokens // max(cache_manager.running, 1) - 1,
             planner=self.draft_planner,
-            lag=self._lag(),
+            lag=self._lag(advancing),
         )
         if builder.may_draft:
-            self._reserve_draft_pages()
-        for group in self._resident:
-            if not (group.is_held or group.call.is_paused):
-                builder.advance(group, group.running)
+            self._reserve_draft_pages(advancing)
+        for group in advancing:
+            builder.advance(group, group.running)
         # A sequence that was just preempted may have a token in flight, which it needs to resume.
         if self.preemptions == preemptions:
             self._admit(self._able_to_start(queued), builder)
@@ -178,23 +178,25 @@ class Scheduler(Generic[G]):
                     self._preempt(self._wide() or self._youngest())
         return queued, small_prompt_waits
 
-    def _reserve_draft_pages(self) -> None:
+    def _reserve_draft_pages(self, groups: list[G]) -> None:
         """Takes pages for drafts, as long as no other sequence could miss them."""
-        for group in self._resident:
+        manager = self.cache_manager
+        pools = [each.pool for each in (manager, *manager.cache_groups)]
+        for group in groups:
             stem = group.stem
             assert stem is not None
             last_position = group.last_position - stem.first_own_page * PAGE_SIZE
             for sequence in group.running:
                 reach = last_position + min(sequence.drawn + LONGEST_DRAFT, group.draw_limit - 1)
                 is_short = sequence.guesser and reach >= len(sequence.pages) * PAGE_SIZE
-                if is_short and self.cache_manager.free_share > _FREE_FOR_DRAFTS:
-                    self.cache_manager.grow(group, stem, sequence)
+                if is_short and all(pool.free > _FREE_FOR_DRAFTS * pool.total for pool in pools):
+                    manager.grow(group, stem, sequence)
 
-    def _lag(self) -> int:
+    def _lag(self, groups: list[G]) -> int:
         """The tokens that recurrent states must take in again."""
         if all(each.is_paged for each in self.cache_manager.cache_groups):
             return 0
-        return sum([sequence.lag for group in self._resident for sequence in group.running])
+        return sum([sequence.lag for group in groups for sequence in group.running])
 
     def _wide(self) -> G | None:
         """The youngest group that can be preempted, and leave its call its first few sequences."""
@@ -250,6 +252,8 @@ class Scheduler(Generic[G]):
         placed = group.stem is not None
         more = partial(self._may_start, group, most)
         admitted = self.cache_manager.admit(group, builder.step.forward.fills, more)
+        if self.draft_planner:
+            self.draft_planner.note_start(admitted)
         if group.stem is not None and not placed:
             bisect.insort(self._resident, group, key=_first_page)
             if group.adapter:

@@ -31,6 +31,8 @@ class _Choice(Sequence):
     tokens_sent: int = 0
     # Of its next draw, unless that is quick to work out.
     mask: TokenMask | None = None
+    # The length of `checked`, before a mask cut it short.
+    proposed: int = 0
 
 
 class ParallelSampling(Generation):
@@ -105,13 +107,13 @@ class ParallelSampling(Generation):
             drawing.append(choice)
             if not choice.has_begun:
                 self._begin(choice)
+            choice.proposed, choice.checked_for = len(choice.draft), choice.drafted_by
             if not self._is_free:
                 self._restrict(choice, plan)
             hidden, length = choice.hidden, self.last_position + known + 1
             plan.add_draw(self._config, hidden, choice.row, length, FREE, choice.key)
             choice.checked = choice.draft
             if choice.draft:
-                choice.checked_for = choice.drafted_by
                 for at in range(1, len(choice.draft) + 1):
                     plan.add_draw(
                         self._config, hidden + at, choice.row, length + at, FREE, choice.key
@@ -157,10 +159,10 @@ class ParallelSampling(Generation):
                 if draw == next_draw or output.finish_reason or token != draft[accepted]:
                     break
                 accepted += 1
-            if draft and choice.checked_for is not None:
+            if choice.proposed and choice.checked_for is not None:
                 choice.accept(accepted)
-                choice.checked_for.learn(len(draft), accepted)
-                totals.drafted_tokens += len(draft)
+                choice.checked_for.learn(choice.proposed, accepted)
+                totals.drafted_tokens += choice.proposed
                 totals.accepted_tokens += accepted
             totals.generated_tokens += accepted + 1
             if output.finish_reason:
