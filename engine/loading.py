@@ -202,14 +202,14 @@ class Loading:
             copies, found = network.locate(files), plan.kept.drafter
             drafter = locate_drafter(found, network, files) if found else None
             unplanned = network.unplanned_bytes + (drafter.unplanned_bytes if drafter else 0)
-            if unplanned or (found and not drafter):
-                found = replace(found, is_optional=False) if found and drafter else None
-                plan = plan_memory(replace(plan.kept, drafter=found), *room, unplanned)
+            stored = drafter.found if drafter else None
+            if unplanned or stored is not found:
+                plan = plan_memory(replace(plan.kept, drafter=stored), *room, unplanned)
                 left_out += plan.left_out
         for part in left_out:
             log.warning("There is no room for %s", part)
         self._parts = plan.kept
-        if drafter is None:
+        if not (drafter and plan.kept.drafter):
             return network, None, copies, plan.capacity
         return network, drafter.network, copies + drafter.fills, plan.capacity
 

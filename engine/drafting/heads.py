@@ -58,8 +58,8 @@ class Head(ABC):
     def head_matrix(self) -> Matrix:
         return self.model.head_matrix
 
-    @abstractmethod
-    def locate(self, files: Sequence[Path], model_files: Sequence[Path]) -> list[Fill]: ...
+    def locate(self, checkpoint: Checkpoint, model_files: Sequence[Path]) -> list[Fill]:
+        return [fill for source in self.builder.sources for fill in source(checkpoint)]
 
     @abstractmethod
     def read(self, own: ResidualStream, model: ResidualStream, index: int) -> None:
@@ -83,9 +83,6 @@ class Head(ABC):
         join(joined, features, self.embedding, self.norms, following, next_tokens, stream.table)
         return joined
 
-    def _fills(self, checkpoint: Checkpoint) -> list[Fill]:
-        return [fill for source in self.builder.sources for fill in source(checkpoint)]
-
 
 class MtpHead(Head):
     """Qwen's multi-token prediction: a layer like the model's, with its embedding and head."""
@@ -104,9 +101,6 @@ class MtpHead(Head):
         attention, self._feed_forward = Layer(own.under("layers.0"), 0, None).parts
         assert isinstance(attention, Attention)
         self._attention, self.norm, self.embedding = attention, own.norm("norm"), model.embedding
-
-    def locate(self, files: Sequence[Path], model_files: Sequence[Path]) -> list[Fill]:
-        return self._fills(Checkpoint(files))
 
     def read(self, own: ResidualStream, model: ResidualStream, index: int) -> None:
         if index == len(self.model.layers):
@@ -158,13 +152,12 @@ class EagleHead(Head):
         layer = self.builder.model
         return self.builder.tensor(_EMBEDDING, layer.vocab_size, layer.hidden_size)
 
-    def locate(self, files: Sequence[Path], model_files: Sequence[Path]) -> list[Fill]:
+    def locate(self, checkpoint: Checkpoint, model_files: Sequence[Path]) -> list[Fill]:
         """Most heads store a copy of the model's embedding, which is then left on the disk."""
-        checkpoint, layer = Checkpoint(files), self.builder.model
+        layer = self.builder.model
         for name in list(checkpoint):
-            checkpoint[name.removeprefix("model.").replace("midlayer.", "layers.0.")] = checkpoint[
-                name
-            ]
+            usual = name.removeprefix("model.").replace("midlayer.", "layers.0.")
+            checkpoint[usual] = checkpoint[name]
         if self.embedding is self.model.embedding and (own := checkpoint.get(_EMBEDDING)):
             models = Checkpoint(model_files).get(f"model.{_EMBEDDING}")
             if not (models and same_contents(_some_rows(own), _some_rows(models))):
@@ -175,7 +168,7 @@ class EagleHead(Head):
             self._head = self.builder.tensor(_HEAD, layer.vocab_size, layer.hidden_size)
         if self.own_ids is not None:
             self.own_ids.copy_(self._read_ids(checkpoint.find("d2t")))
-        return self._fills(checkpoint)
+        return super().locate(checkpoint, model_files)
 
     def _read_ids(self, stored: StoredTensor) -> Tensor:
         """`d2t` holds what to add to each of the head's ids, to get the model's."""
