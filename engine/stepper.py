@@ -258,7 +258,7 @@ class Stepper:
         try:
             for _ in task:
                 pass
-            if generation.ended or generation.done:
+            if generation.ended or generation.done or generation.is_spoilt:
                 self._follow_up(call, generation)
             elif call.stream:
                 self._with_news[call] = None
@@ -304,6 +304,10 @@ class Stepper:
         if generation.done:
             self.scheduler.remove(generation)
             del call.generations[generation]
+        elif generation.is_spoilt:
+            generation.is_spoilt = False
+            self.scheduler.evict(generation)
+            generation.forget_unread_draws()
         elif generation.selects_on_host and (move := generation.take_move()):
             self._moves.append(move)
         if not (call.generations or call.unstarted):

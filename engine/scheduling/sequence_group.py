@@ -156,6 +156,7 @@ class SequenceGroup:
         "draw_limit",
         "images",
         "is_held",
+        "is_spoilt",
         "last_position",
         "lockstep",
         "marks",
@@ -186,6 +187,8 @@ class SequenceGroup:
         self.running: list[Sequence] = []
         # The host has work to do before its next draws, so it neither starts nor advances.
         self.is_held = False
+        # What it has computed may be wrong, so it must be preempted.
+        self.is_spoilt = False
         self.stem: Stem | None = None
         self.salt, self.marks = prompt.salt, prompt.marks()
         self.images, self.adapter = prompt.images, prompt.adapter

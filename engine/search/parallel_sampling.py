@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..errors import RequestError
+from ..errors import BrokenLogitsError, RequestError
 from ..plan import FREE, DrawPlan, DrawResult, Hook
 from ..scheduling.sequence_group import Call, Guesser, Sequence
 from ..stats import Totals
@@ -152,7 +152,8 @@ class ParallelSampling(Generation):
             accepted = 0
             while True:
                 if (token := result.tokens[draw]) < 0:
-                    raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
+                    self._miss_draw(choice, result.failures.get(draw))
+                    break
                 output.append(token, result.logprobs[draw], result.top_logprobs[draw])
                 draw += 1
                 # The next draw saw the draft, and stands only if that was the token drawn here.
@@ -164,13 +165,20 @@ class ParallelSampling(Generation):
                 choice.checked_for.learn(choice.proposed, accepted)
                 totals.drafted_tokens += choice.proposed
                 totals.accepted_tokens += accepted
-            totals.generated_tokens += accepted + 1
+            totals.generated_tokens += accepted + (token >= 0)
             if output.finish_reason:
                 self._finish(choice)
             elif self._masks_ahead:
                 choice.mask = self.request.filter.allowed(choice.output_ids, output.constraint)
         if not self._unfinished:
             self._conclude()
+
+    def _miss_draw(self, choice: _Choice, failure: RequestError | None) -> None:
+        """A wrong guess that overflows spoils the tokens before it, since a share of 0 in NaN is
+        NaN. So logits count as broken only once they have been computed with no guesses."""
+        if not (isinstance(failure, BrokenLogitsError) and choice.guesser and choice.drafted_by):
+            raise failure or RequestError(*NOTHING_SURVIVES)
+        choice.guesser, choice.contiguous, self.is_spoilt = None, False, True
 
     def _finish(self, choice: _Choice) -> None:
         self.ended.append(choice)

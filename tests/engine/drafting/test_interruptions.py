@@ -47,6 +47,24 @@ def test_a_sequence_that_starts_again_at_once_has_no_lane_in_that_step(tiny, tmp
         assert_same_choices(outcome(reply), answer)
 
 
+@pytest.mark.parametrize(("family", "overlaps"), [("llama", True), ("qwen3_5", False)])
+def test_a_guess_that_overflows_fails_only_a_job_that_draws_it(tmp_path, family, overlaps):
+    model = write_tiny_model(tmp_path / "model", **FAMILIES[family])
+    settings = drafter_settings("eagle3", model, tmp_path / "drafter")
+    plain, rig = (
+        Rig(model, dtype=torch.float64, overlaps=overlaps, **options)
+        for options in ({}, {"settings": settings, "draft_length": lambda: 3})
+    )
+    for each in (plain, rig):
+        each.runner.decoder.network.embedding[9] = torch.inf
+    job = JOB | {"allowed_token_ids": (7, 8, 9, 10, 11, 12), "max_tokens": 5}
+    jobs = [([5] * 13, job | {"seed": seed, "n": 1 + seed % 2}) for seed in range(24)]
+    expected = plain.run_together(jobs)
+    assert 4 < sum(isinstance(each, str) for each in expected) < 20
+    for found, answer in zip(rig.run_together(jobs), expected, strict=True):
+        assert_same_choices(found, answer)
+
+
 class Sevens:
     """Always guesses the token 7, and notes how that fared."""
 
