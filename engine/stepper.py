@@ -72,7 +72,7 @@ class Stepper:
         self._in_flight = _InFlight()
         self._waiters: list[Waiter | None] = []
         self._moves: list[BeamMove] = []
-        self._retries = 0
+        self._retries = self.spoilt_jobs = 0
         # When the last step was read, and the share of its time that was not spent waiting for it.
         self._read_at, self._host_share = 0.0, 1.0
 
@@ -305,7 +305,10 @@ class Stepper:
             self.scheduler.remove(generation)
             del call.generations[generation]
         elif generation.is_spoilt:
+            log.warning("a job's logits were not finite; it is computed again with no drafts")
             generation.is_spoilt = False
+            self.spoilt_jobs += 1
+            self.scheduler.cache_manager.distrust(generation)
             self.scheduler.evict(generation)
             generation.forget_unread_draws()
         elif generation.selects_on_host and (move := generation.take_move()):

@@ -78,7 +78,7 @@ class BatchBuilder(Generic[G]):
         if plan.lanes or plan.catch_up.token_ids:
             step.drafts = plan
         longest = max((lane.length for lane in plan.lanes), default=0)
-        is_uniform = longest == planner.length and not self._has_guesses
+        is_uniform = planner.is_chosen and longest == planner.length and not self._has_guesses
         if is_uniform and forward.token_ids and not (self._has_prompts or plan.catch_up.token_ids):
             step.timed_length = planner.length
         return step

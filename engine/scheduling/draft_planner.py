@@ -41,6 +41,8 @@ class DraftPlanner:
         policy = DraftPolicy if profile.is_adaptive else FixedLength
         self.policy = policy(profile.cost, profile.longest_draft)
         self.plan, self.length = DraftPlan(), 0
+        # Whether the policy chose that length, and so may learn from the step's time.
+        self.is_chosen = False
         self._spans: dict[Sequence, _Span] = {}
         self._last_spans: dict[Sequence, _Span] = {}
         # The digest of what a smaller model last computed at each page, if that was a whole one.
@@ -48,7 +50,8 @@ class DraftPlanner:
 
     def begin_step(self, running: int) -> None:
         self._last_spans, self._spans = self._spans, {}
-        self.length = self.policy.choose(running) if 0 < running <= self.profile.most_lanes else 0
+        self.is_chosen = 0 < running <= self.profile.most_lanes
+        self.length = self.policy.choose(running) if self.is_chosen else 0
         if self.plan.lanes or self.plan.catch_up.token_ids:
             self.plan = DraftPlan()
 

@@ -181,7 +181,7 @@ class Scheduler(Generic[G]):
     def _reserve_draft_pages(self, groups: list[G]) -> None:
         """Takes pages for drafts, as long as no other sequence could miss them."""
         manager = self.cache_manager
-        pools = [each.pool for each in (manager, *manager.cache_groups)]
+        pools = [manager.pool, *(each.pool for each in manager.cache_groups)]
         for group in groups:
             stem = group.stem
             assert stem is not None

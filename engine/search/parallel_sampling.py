@@ -152,7 +152,7 @@ class ParallelSampling(Generation):
             accepted = 0
             while True:
                 if (token := result.tokens[draw]) < 0:
-                    self._miss_draw(choice, result.failures.get(draw))
+                    self._miss_draw(result.failures.get(draw))
                     break
                 output.append(token, result.logprobs[draw], result.top_logprobs[draw])
                 draw += 1
@@ -173,12 +173,16 @@ class ParallelSampling(Generation):
         if not self._unfinished:
             self._conclude()
 
-    def _miss_draw(self, choice: _Choice, failure: RequestError | None) -> None:
-        """A wrong guess that overflows spoils the tokens before it, since a share of 0 in NaN is
-        NaN. So logits count as broken only once they have been computed with no guesses."""
-        if not (isinstance(failure, BrokenLogitsError) and choice.guesser and choice.drafted_by):
+    def _miss_draw(self, failure: RequestError | None) -> None:
+        """A wrong guess that overflows can spoil all the job's tokens in its step, since a share of
+        0 in NaN is NaN. So logits count as broken only once computed with no guesses."""
+        choices = self._choices.values()
+        has_guessed = self._make_guesser and any(choice.drafted_by for choice in choices)
+        if not (isinstance(failure, BrokenLogitsError) and (has_guessed or self.is_spoilt)):
             raise failure or RequestError(*NOTHING_SURVIVES)
-        choice.guesser, choice.contiguous, self.is_spoilt = None, False, True
+        self._make_guesser, self.is_spoilt = None, True
+        for choice in choices:
+            choice.guesser = None
 
     def _finish(self, choice: _Choice) -> None:
         self.ended.append(choice)

@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+from prong.engine.drafting import heads, stage
 from prong.engine.models import decoder
 from prong.engine.models.layers import attention, experts, stream
 from prong.engine.sampling import sampler
 from prong.engine.search.sequence_output import SequenceOutput
+from tests.support.drafters import drafter_settings
 from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.rig import Rig, assert_same_choices
 
@@ -29,7 +31,7 @@ def fail_operations(monkeypatch, when):
             raise torch.OutOfMemoryError("CUDA out of memory")
         operation(*args, **kwargs)
 
-    for module in (decoder, stream, attention, experts, sampler):
+    for module in (decoder, stream, attention, experts, sampler, stage, heads):
         for name, value in vars(module).items():
             if hasattr(value, "__wrapped__") and value.__module__.startswith("prong.kernels"):
                 monkeypatch.setattr(module, name, partial(unreliable, value))
@@ -57,6 +59,30 @@ def test_running_out_of_memory_among_experts_changes_no_answer(tmp_path, monkeyp
     fail_operations(monkeypatch, lambda: counts.any() and not rig.scheduler.preemptions)
     assert_same_choices(*rig.run_together(JOBS[:1]), expected)
     assert rig.scheduler.preemptions
+
+
+@pytest.mark.parametrize("kind", ["model", "mtp"])
+def test_running_out_of_memory_while_drafting_changes_no_answer(tmp_path, monkeypatch, kind):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = write_tiny_model(tmp_path / "model", **FAMILIES["qwen3_5_moe"] | layers)
+    jobs = [(PROMPT, {"allowed_token_ids": (7, 8), "temperature": 3, "seed": 0, "max_tokens": 30})]
+    (expected,), rng = Rig(model, dtype=torch.float64).run_together(jobs), random.Random(0)
+    settings = drafter_settings(kind, model, tmp_path / "drafter")
+    rig = Rig(model, dtype=torch.float64, settings=settings, draft_length=lambda: 3)
+    is_drafting = [False]
+
+    def within(method, *arguments):
+        is_drafting[0] = rig.scheduler.preemptions < 6
+        try:
+            return method(*arguments)
+        finally:
+            is_drafting[0] = False
+
+    for name in ("draft", "follow"):
+        monkeypatch.setattr(rig.drafter, name, partial(within, getattr(rig.drafter, name)))
+    fail_operations(monkeypatch, lambda: is_drafting[0] and rng.random() < 0.015)
+    assert_same_choices(*rig.run_together(jobs), expected)
+    assert rig.scheduler.preemptions > 2 and rig.stepper.totals.accepted_tokens
 
 
 def test_a_job_that_always_runs_out_of_memory_is_given_up(tiny, monkeypatch):

@@ -87,6 +87,7 @@ class Rig:
         )
         self.scheduler = self.stepper.scheduler
         self.cache_manager = self.scheduler.cache_manager
+        self.may_spoil = False
         if self.drafter and draft_length:
             self.scheduler.draft_planner.policy = SetLengths(draft_length)
 
@@ -122,6 +123,8 @@ class Rig:
         for each in self.cache_manager.cache_groups:
             assert each.pool.free == each.pool.total and not each.held
         assert self.cache_manager.running == 0
+        # Computing a job again would otherwise hide a read of the NaN in free pages.
+        assert self.may_spoil or not self.stepper.spoilt_jobs
 
     def run(self, prompt, **params):
         reply = self.submit(prompt, **params)

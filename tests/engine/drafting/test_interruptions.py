@@ -57,12 +57,23 @@ def test_a_guess_that_overflows_fails_only_a_job_that_draws_it(tmp_path, family,
     )
     for each in (plain, rig):
         each.runner.decoder.network.embedding[9] = torch.inf
-    job = JOB | {"allowed_token_ids": (7, 8, 9, 10, 11, 12), "max_tokens": 5}
-    jobs = [([5] * 13, job | {"seed": seed, "n": 1 + seed % 2}) for seed in range(24)]
+    rig.may_spoil = True
+    job = JOB | {"allowed_token_ids": (7, 8, 9, 10, 11, 12), "max_tokens": 3}
+    jobs = [([5] * 13, job | {"seed": seed, "n": 1 + seed % 3}) for seed in range(24)]
     expected = plain.run_together(jobs)
-    assert 4 < sum(isinstance(each, str) for each in expected) < 20
+    assert 2 < sum(isinstance(each, str) for each in expected) < 20
     for found, answer in zip(rig.run_together(jobs), expected, strict=True):
         assert_same_choices(found, answer)
+
+
+def test_steps_too_wide_to_draft_in_are_not_timed(tiny, tmp_path):
+    rig = Rig(tiny, settings=drafter_settings("eagle3", tiny, tmp_path), draws=2)
+    timed = []
+    rig.scheduler.draft_planner.policy.observe = lambda length, seconds: timed.append(length)
+    rig.run([5], **JOB | {"n": 3, "max_tokens": 8})
+    assert not timed
+    rig.run([5], **JOB | {"max_tokens": 8})
+    assert timed
 
 
 class Sevens:
