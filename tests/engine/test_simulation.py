@@ -217,5 +217,6 @@ def evict_no_pages(pool, block, digest):
 def test_pages_that_outlive_their_block_are_caught(case, monkeypatch):
     monkeypatch.setattr(BlockPool, "_evict", evict_no_pages)
     with pytest.raises(AssertionError):
-        for seed in range(3):
+        # Few runs evict a block of cached pages and then look for them. The first of these does.
+        for seed in range(10, 30):
             simulate(case, seed, monkeypatch)
