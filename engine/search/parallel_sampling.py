@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..errors import RequestError
+from ..errors import BrokenLogitsError, RequestError
 from ..plan import FREE, DrawPlan, DrawResult, Hook
 from ..scheduling.sequence_group import Call, Guesser, Sequence
 from ..stats import Totals
@@ -31,6 +31,8 @@ class _Choice(Sequence):
     tokens_sent: int = 0
     # Of its next draw, unless that is quick to work out.
     mask: TokenMask | None = None
+    # The length of `checked`, before a mask cut it short.
+    proposed: int = 0
 
 
 class ParallelSampling(Generation):
@@ -105,13 +107,13 @@ class ParallelSampling(Generation):
             drawing.append(choice)
             if not choice.has_begun:
                 self._begin(choice)
+            choice.proposed, choice.checked_for = len(choice.draft), choice.drafted_by
             if not self._is_free:
                 self._restrict(choice, plan)
             hidden, length = choice.hidden, self.last_position + known + 1
             plan.add_draw(self._config, hidden, choice.row, length, FREE, choice.key)
             choice.checked = choice.draft
             if choice.draft:
-                choice.checked_for = choice.drafted_by
                 for at in range(1, len(choice.draft) + 1):
                     plan.add_draw(
                         self._config, hidden + at, choice.row, length + at, FREE, choice.key
@@ -150,25 +152,37 @@ class ParallelSampling(Generation):
             accepted = 0
             while True:
                 if (token := result.tokens[draw]) < 0:
-                    raise result.failures.get(draw) or RequestError(*NOTHING_SURVIVES)
+                    self._miss_draw(result.failures.get(draw))
+                    break
                 output.append(token, result.logprobs[draw], result.top_logprobs[draw])
                 draw += 1
                 # The next draw saw the draft, and stands only if that was the token drawn here.
                 if draw == next_draw or output.finish_reason or token != draft[accepted]:
                     break
                 accepted += 1
-            if draft and choice.checked_for is not None:
+            if choice.proposed and choice.checked_for is not None:
                 choice.accept(accepted)
-                choice.checked_for.learn(len(draft), accepted)
-                totals.drafted_tokens += len(draft)
+                choice.checked_for.learn(choice.proposed, accepted)
+                totals.drafted_tokens += choice.proposed
                 totals.accepted_tokens += accepted
-            totals.generated_tokens += accepted + 1
+            totals.generated_tokens += accepted + (token >= 0)
             if output.finish_reason:
                 self._finish(choice)
             elif self._masks_ahead:
                 choice.mask = self.request.filter.allowed(choice.output_ids, output.constraint)
         if not self._unfinished:
             self._conclude()
+
+    def _miss_draw(self, failure: RequestError | None) -> None:
+        """A wrong guess that overflows can spoil all the job's tokens in its step, since a share of
+        0 in NaN is NaN. So logits count as broken only once computed with no guesses."""
+        choices = self._choices.values()
+        has_guessed = self._make_guesser and any(choice.drafted_by for choice in choices)
+        if not (isinstance(failure, BrokenLogitsError) and (has_guessed or self.is_spoilt)):
+            raise failure or RequestError(*NOTHING_SURVIVES)
+        self._make_guesser, self.is_spoilt = None, True
+        for choice in choices:
+            choice.guesser = None
 
     def _finish(self, choice: _Choice) -> None:
         self.ended.append(choice)
