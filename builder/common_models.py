@@ -12,7 +12,7 @@ from typing import Any
 from prong.engine.checkpoint.json_fields import JsonFields
 from prong.engine.config import EngineConfig
 from prong.engine.drafting.eagle_config import EagleConfig
-from prong.engine.drafting.files import LONGEST_DRAFT, DraftLength, FoundDrafter, mtp_layer
+from prong.engine.drafting.files import MOST_DRAFTED, DraftLength, FoundDrafter, mtp_layer
 from prong.engine.model_parts import ModelParts
 from prong.engine.models.config.description import ModelDescription, parse_description
 
@@ -111,7 +111,7 @@ def described(config: Config) -> ModelDescription:
 
 def _usual_drafter(model: ModelDescription) -> FoundDrafter | None:
     """A hybrid's MTP head, or an EAGLE-3 head for a model of a size that has them."""
-    config, length = EngineConfig(""), DraftLength(LONGEST_DRAFT, True)
+    config, length = EngineConfig(""), DraftLength(MOST_DRAFTED, True)
     if model.recurrent:
         return FoundDrafter("mtp", config, mtp_layer(model), length)
     if model.hidden_size < 2048 or model.checkpoint_dtype == "float16":

@@ -208,6 +208,8 @@ class Loading:
                 left_out += plan.left_out
         for part in left_out:
             log.warning("There is no room for %s", part)
+        if plan.advice:
+            log.warning(plan.advice)
         self._parts = plan.kept
         if not (drafter and plan.kept.drafter):
             return network, None, copies, plan.capacity

@@ -20,6 +20,7 @@ from .vision.encoder import vision_bytes
 
 _NO_TOWER = "the vision tower, so images are refused: lower MAX_MODEL_LEN, or use a larger GPU"
 _NO_HEAD = "the MTP head, which would shorten the context: lower MAX_MODEL_LEN to draft with it"
+_TEXT_ONLY = "If no job has images, LANGUAGE_MODEL_ONLY=true gives a context of {:,} tokens"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class MemoryPlan:
     # What it has room for, and in words what it has not.
     kept: ModelParts
     left_out: tuple[str, ...] = ()
+    # A setting that would give a longer context.
+    advice: str = ""
 
 
 def plan_memory(
@@ -50,12 +53,18 @@ def plan_memory(
         if not needed.vision:
             raise
         plan = replace(divide(replace(needed, vision=None)), left_out=(_NO_TOWER,))
+    if plan.kept.vision and plan.capacity.context < (
+        found.config.max_model_len or found.model.max_context
+    ):
+        context = divide(replace(needed, vision=None)).capacity.context
+        if context > plan.capacity.context:
+            plan = replace(plan, advice=_TEXT_ONLY.format(context))
     if head is None:
         return plan
     with suppress(StartupError):
         drafting = divide(replace(plan.kept, drafter=head))
         if drafting.capacity.context == plan.capacity.context:
-            return replace(drafting, left_out=plan.left_out)
+            return replace(drafting, left_out=plan.left_out, advice=plan.advice)
     return replace(plan, left_out=(*plan.left_out, _NO_HEAD))
 
 

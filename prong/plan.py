@@ -56,4 +56,6 @@ def run_plan(config: EngineConfig, size: str) -> int:
     print("GiB:     ", ", ".join(parts))
     for part in plan.left_out:
         print(f"No room for {part}.")
+    if plan.advice:
+        print(f"{plan.advice}.")
     return 0

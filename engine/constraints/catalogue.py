@@ -80,6 +80,8 @@ class CatalogueConstraint:
     def fork(self) -> "CatalogueConstraint":
         return CatalogueConstraint(self._catalogue, self._taken, self._start, self._end)
 
+    trial = fork
+
     def advance(self, token_id: int) -> None:
         paths = self._catalogue.paths
         taken = self._taken + chr(token_id)

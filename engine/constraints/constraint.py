@@ -22,6 +22,9 @@ class Constraint(Protocol):
 
     def fork(self) -> "Constraint": ...
 
+    def trial(self) -> "Constraint":
+        """A fork for tokens that may be wrong. Nothing that it does can fail the job later."""
+
     def advance(self, token_id: int) -> None:
         """Takes a token that `allowed` holds."""
 

@@ -160,6 +160,11 @@ class GrammarConstraint:
             self._grammar, self._origin, matcher, self._history, self._time, self._field
         )
 
+    def trial(self) -> "GrammarConstraint":
+        trial = self.fork()
+        trial._time = TimeAllowance()
+        return trial
+
     def advance(self, token_id: int) -> None:
         self._run(LLMatcher.consume_token, token_id)
         self._history = (self._history, token_id)

@@ -24,8 +24,7 @@ class TimeAllowance:
         self._left = MOST_SAVED
 
     def spend(self, work: Callable[[], _Result], field: str) -> _Result:
-        # Only a draft's mask can have overdrawn it without ending the job.
-        self._left = min(max(self._left, 0) + A_MASK, MOST_SAVED)
+        self._left = min(self._left + A_MASK, MOST_SAVED)
         started = thread_time()
         result = work()
         self._left -= thread_time() - started

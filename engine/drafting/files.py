@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 SETTING = "SPECULATIVE_CONFIG"
 # The device keeps 16 drawn tokens of a row: two drafts, and the token between them.
-LONGEST_DRAFT = 7
+MOST_DRAFTED = 7
 _MTP_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _ON_THE_HOST = ("ngram", "ngram_gpu", "suffix")
 
@@ -66,7 +66,7 @@ def find_drafter(
     """None where only n-grams draft. `folder` has the model's config. Raises StartupError."""
     asked = JsonFields(Path(SETTING), config.speculative_config)
     method, name, revision = (_text(asked, each) for each in ("method", "model", "revision"))
-    longest = min(asked.count("num_speculative_tokens", LONGEST_DRAFT, least=0), LONGEST_DRAFT)
+    longest = min(asked.count("num_speculative_tokens", MOST_DRAFTED, least=0), MOST_DRAFTED)
     length = DraftLength(longest, asked.flag("adaptive", True))
     if not (config.speculation and longest) or (method or name) in _ON_THE_HOST:
         return None

@@ -108,7 +108,7 @@ class TokenFilter:
     ) -> list[TokenMask | None]:
         """The masks after `mask`: one after each token of a draft, while that can be right."""
         masks: list[TokenMask | None] = []
-        constraint, deadline = constraint and constraint.fork(), thread_time() + _DRAFT_MASKS_S
+        constraint, deadline = constraint and constraint.trial(), thread_time() + _DRAFT_MASKS_S
         # A grammar may fail where the answer will never go.
         with suppress(RequestError):
             for count, token in enumerate(draft, 1):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
 
 from prong.engine.execution.step_table import StepTables
-from prong.engine.plan import EMPTY_STATE, ROWS_LAST_STATE, ForwardPlan
+from prong.engine.plan import EMPTY_STATE, ROWS_LAST_STATE, ForwardPlan, StateSlots
 from prong.kernels.convolution import Filters, Projected, convolve
 from prong.kernels.delta_rule import delta_rule
 from prong.kernels.embed import embed
@@ -52,12 +52,12 @@ class Layer:
         self.side_table = torch.zeros(ROWS, LENGTH, device=device).int()
 
     def step(self, *spans):
-        """A span is (row, start, end, source, target, checkpoint after, checkpoint)."""
+        """A span is its row, start and end, and then its `StateSlots`."""
         plan, at = ForwardPlan(), []
         for row, start, end, *side in spans:
             plan.add_span(row, start, [0] * (end - start))
             plan.pages += range(start // 16, -(-end // 16))
-            plan.state_slots.append(side)
+            plan.state_slots.append(StateSlots(*side))
             self.side_table[row, start:end] = side[1]
             at += range(start, end)
         table, bucket = table_for(plan, self.device), len(at) + 1
@@ -111,6 +111,15 @@ def test_spans_continue_fork_and_resume_from_checkpoints(device, dtype):
     assert layer.states[7].isnan().all() and layer.histories[7].isnan().all()
 
 
+@pytest.mark.parametrize("guessed", [1, 4, 5])
+def test_guesses_are_computed_but_left_out_of_the_state(device, guessed):
+    layer = Layer(device, torch.float32)
+    exact, sure = layer.exact(), 9 - guessed
+    layer.step((0, 0, 3, EMPTY_STATE, 0))
+    assert_close(*layer.step((0, 3, 9, 0, 1, 0, 0, guessed)), exact[3:9])
+    assert_close(*layer.step((0, sure, 10, 1, 2)), exact[sure:10])
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_three_value_heads_on_each_key_head(device, key_heads):
     layer = Layer(device, torch.float32, key_heads, value_heads=3 * key_heads)
@@ -150,7 +159,10 @@ def test_shared_expert_gate(device, dtype):
 
 @pytest.mark.parametrize(
     ("recurrent", "side", "slots"),
-    [(True, [(EMPTY_STATE, 6, 0, 0), (1, 4, 0, 0)], [6, 6, 4]), (False, [3, 1, 2], [63, 16, 34])],
+    [
+        (True, [StateSlots(EMPTY_STATE, 6), StateSlots(1, 4)], [6, 6, 4]),
+        (False, [3, 1, 2], [63, 16, 34]),
+    ],
 )
 def test_embed_notes_side_slots(device, recurrent, side, slots):
     plan = ForwardPlan(pages=[0, 1, 2], **{"state_slots" if recurrent else "window_pages": side})

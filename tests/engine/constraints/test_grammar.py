@@ -242,6 +242,17 @@ def test_a_slow_grammar_fails_its_own_job(compiler, monkeypatch):
     assert [masks_made(seconds) for seconds in (0.009, 0.25, 0.1, 0.009)] == [500, 0, 2, 500]
 
 
+def test_a_slow_draft_leaves_its_job_all_of_its_time(compiler, monkeypatch):
+    clock = itertools.count(step=0.15)
+    monkeypatch.setattr(time_allowance, "thread_time", lambda: next(clock))
+    constraint = compiler.compile(Structure("regex", "a+"))
+    trial = constraint.trial()
+    expected = trial.allowed()
+    with pytest.raises(RequestError, match="takes too long"):
+        trial.allowed()
+    assert (constraint.allowed() == expected).all()
+
+
 def test_patterns_too_complex_to_prepare_are_refused(compiler, monkeypatch):
     monkeypatch.setattr(grammar, "_LIMITS", LLParserLimits(initial_lexer_fuel=2_000))
     pattern = "|".join(f".*{letter}.{{25}}{letter}" for letter in "abcdefghijklmnopqrstuvw")
