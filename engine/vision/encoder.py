@@ -1,6 +1,7 @@
 """Makes a prompt of a chat's text and its images. Importing it imports no transformers."""
 
 import gc
+import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..config import EngineConfig
-from ..errors import ContextTooLongError, InternalError, RequestError
+from ..errors import ContextTooLongError, EngineStoppedError, InternalError, RequestError
 from ..execution.capacity import Capacity
 from ..execution.image_inputs import step_bytes
 from ..models.config.description import ModelDescription
@@ -22,6 +23,8 @@ from .feature_cache import FeatureCache
 from .files import FoundVision
 from .placement import EncodedImage, place_images
 from .tower_thread import POLL_S, TowerThread, unfit
+
+log = logging.getLogger(__name__)
 
 # Host memory for the features of running and waiting jobs. The cache has what they leave.
 MOST_FEATURE_BYTES = 4 << 30
@@ -42,7 +45,7 @@ def vision_bytes(
 
 
 class Vision:
-    """A model's processor and tower, which load with the first image. Its methods block, and raise
+    """A model's processor and tower, which load on first use. Its methods block, and raise
     RequestError. `text` is a rendered chat, with the template's placeholder for each picture."""
 
     def __init__(
@@ -81,6 +84,17 @@ class Vision:
         images = [EncodedImage(each.digest, rows[each.digest], own.columns) for each, own in pairs]
         places = np.flatnonzero(np.array(ids) == self._family.feature_id)
         return Prompt(ids, images=tuple(place_images(self._model, places, images)))
+
+    def load_ahead(self) -> None:
+        """Loads now what the first image would wait for. If that fails, the image tries again."""
+        if not self._found.family:
+            return
+        try:
+            self._thread.load()
+        except EngineStoppedError:
+            pass
+        except RequestError as error:
+            log.warning("The vision tower did not load: %s", error.problem)
 
     def close(self) -> None:
         if self._found.family:

@@ -15,7 +15,7 @@ from ..checkpoint.json_fields import JsonFields
 from ..config import EngineConfig
 from ..device.memory import is_out_of_memory
 from ..errors import EngineStoppedError, InternalError, RequestError, StartupError
-from ..request import Tick
+from ..request import Tick, go_on
 from .family import Pixels, VisionFamily
 from .feature_cache import FeatureCache
 
@@ -37,8 +37,8 @@ def unfit(problem: object) -> RequestError:
 class TowerThread:
     """Encodes images into the cache, one at a time and each once. Its methods block.
 
-    Nothing is loaded before the first image: importing transformers holds the GIL for seconds,
-    which a worker that is sent only text never has to pay.
+    Nothing is loaded before the first image or `load`: importing transformers holds the GIL for
+    seconds, which a cold start should not pay.
     """
 
     def __init__(
@@ -58,6 +58,10 @@ class TowerThread:
 
     def encode(self, digest: bytes, pixels: Pixels, rows: Tensor, tick: Tick) -> None:
         self._run(partial(self._encode, digest, pixels, rows), tick)
+
+    def load(self) -> None:
+        self.processor(go_on)
+        self._run(self._loaded_tower, go_on)
 
     def close(self) -> None:
         self._is_closed = True
@@ -85,18 +89,18 @@ class TowerThread:
         self._processor = self._processor or make_processor(self._family)
         return self._processor
 
-    def _load_tower(self) -> "Tower":
+    def _loaded_tower(self) -> "Tower":
         from .tower import Tower
 
-        began, files = time.perf_counter(), fetch_weights(self._config)
-        tower = Tower(self._family, self._stated, files, self._dtype, self._device)
-        log.info("The vision tower loaded in %.2f s", time.perf_counter() - began)
-        return tower
+        if self._tower is None:
+            began, files = time.perf_counter(), fetch_weights(self._config)
+            self._tower = Tower(self._family, self._stated, files, self._dtype, self._device)
+            log.info("The vision tower loaded in %.2f s", time.perf_counter() - began)
+        return self._tower
 
     def _encode(self, digest: bytes, pixels: Pixels, rows: Tensor) -> None:
         if not self._cache.is_filled(digest):
-            self._tower = self._tower or self._load_tower()
-            self._tower.encode(pixels, rows)
+            self._loaded_tower().encode(pixels, rows)
             self._cache.keep(digest, rows)
 
 

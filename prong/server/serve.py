@@ -13,6 +13,7 @@ from prong.engine.errors import StartupError
 from prong.server.cors import Cors
 from prong.server.routes import HttpRoutes
 from prong.service.load_log import start_load_log
+from prong.service.lull import load_tower_in_a_lull
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon, exit_now
 
@@ -79,6 +80,7 @@ async def _serve(settings: Settings, on_platform: bool) -> None:
     engine = await asyncio.to_thread(start_engine, config)
     await routes.ready(engine, settings.serving())
     start_load_log(engine)
+    load_tower_in_a_lull(engine)
     told_to_stop = _watch_signals()
     logger.info("Ready: OpenAI clients can use %s/v1", url)
 

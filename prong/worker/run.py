@@ -5,6 +5,7 @@ import os
 
 from prong.config.settings import Settings
 from prong.service.load_log import start_load_log
+from prong.service.lull import load_tower_in_a_lull
 from prong.service.startup import start_engine
 from prong.service.watchdog import Watchdog, abandon
 from prong.worker.intake import Intake
@@ -29,6 +30,7 @@ def run_worker(settings: Settings, *, through_queue: bool) -> None:
     from prong.worker import sdk
 
     start_load_log(engine)
+    load_tower_in_a_lull(engine)
     watchdog = Watchdog(engine)
     intake = Intake(engine, settings.max_concurrency)
     handler = make_handler(

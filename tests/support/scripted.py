@@ -26,6 +26,7 @@ COMMAND = ("-m", "tests.support.scripted")
 class ScriptedEngine:
     max_model_len = 4096
     device_type = "cpu"
+    vision = None
     tokenizer = SimpleNamespace(
         encode_runs=lambda text, *_, **__: [list(text.encode())],
         token_text=chr,

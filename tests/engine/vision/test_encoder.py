@@ -1,6 +1,7 @@
 """What `Vision` encodes, keeps and refuses."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -200,7 +201,7 @@ QKV = "model.visual.blocks.1.attn.qkv."
         (None, "has no preprocessor_config.json"),
     ],
 )
-def test_a_model_with_no_usable_tower_serves_text(vision_model, tmp_path, change, problem):
+def test_a_model_with_no_usable_tower_serves_text(vision_model, tmp_path, change, problem, caplog):
     shutil.copytree(vision_model(QWEN), tmp_path, dirs_exist_ok=True)
     if change:
         tensors = load_file(vision_model(QWEN) / "model.safetensors")
@@ -209,6 +210,8 @@ def test_a_model_with_no_usable_tower_serves_text(vision_model, tmp_path, change
     else:
         (tmp_path / "preprocessor_config.json").unlink()
     rig = SeeingRig(tmp_path)
+    rig.vision.load_ahead()
+    assert re.search(problem, caplog.text)
     with pytest.raises(RequestError, match=f"cannot take images: .*{problem}"):
         rig.prompt(ONE, noise_image(0))
     assert rig.run("Hello", max_tokens=2, ignore_eos=True)[0].output_tokens == 2

@@ -115,11 +115,10 @@ def test_a_tower_that_shortens_the_context_says_how_to_get_it_back(vision_model)
         return plan_memory(find_parts(config), torch.float32, False, room)
 
     small = {"max_num_seqs": 4, "max_num_batched_tokens": 16}
-    roomy = plan(2**30, kv_cache_tokens=2048 + 16)
-    tight = sum(roomy.parts.values()) - roomy.parts["cache"] // 2
+    tight = 6 << 20
     context = plan(tight, language_model_only=True).capacity.context
     assert plan(tight).capacity.context < context and f" {context:,} tokens" in plan(tight).advice
-    assert not roomy.advice and not plan(tight, max_model_len=64).advice
+    assert not plan(2**30).advice and not plan(tight, max_model_len=64).advice
 
 
 def test_the_plan_has_what_a_runner_allocates_for_images(vision_model):
