@@ -1,23 +1,16 @@
-"""The templates that models really ship, read from the trl package."""
+"""Chats, calls and reasoning in the templates that models really ship."""
 
 import json
 import re
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from prong.chat_formats import detect_format, syntax
+from prong.chat_formats import syntax
 from prong.engine.errors import RequestError
-from tests.chat_formats.families import accepts, assistant, make_tokenizer, read, record, tool
-
-if (TRL := find_spec("trl")) is None:
-    pytest.skip("needs trl: run scripts/setup", allow_module_level=True)
-FOLDER = Path(TRL.origin).parent / "chat_templates"
+from tests.chat_formats.families import accepts, assistant, read, record, tool
+from tests.chat_formats.real_templates import FOLDER, chat, load, prompt_of, unrepaired
 
 # The families that Prong runs, itself or in transformers' code, and the syntax of their calls.
 FAMILIES = {
@@ -42,55 +35,6 @@ SYNTAXES = {
 CALLING = [name for name, each in SYNTAXES.items() if each is not syntax.PLAIN_JSON]
 every_template = pytest.mark.parametrize("name", SYNTAXES)
 every_calling_template = pytest.mark.parametrize("name", CALLING)
-
-
-def source_of(name):
-    return '{% set bos_token = "" %}' + (FOLDER / f"{name}.jinja").read_text()
-
-
-@cache
-def load(name):
-    tokenizer = make_tokenizer(source_of(name))
-    return tokenizer, detect_format(tokenizer)
-
-
-def prompt_of(name, messages, tools=None, **variables):
-    tokenizer, chat_format = load(name)
-    shaped = chat_format.template_messages(messages, tools)
-    return tokenizer.render_chat(shaped, tools=tools, **variables)
-
-
-def unrepaired(name, messages, tools=None):
-    """What transformers alone makes of a chat."""
-    [prompt], _ = render_jinja_template(
-        [messages],
-        tools,
-        chat_template=source_of(name),
-        add_generation_prompt=True,
-        eos_token="<|im_end|>",
-    )
-    return prompt
-
-
-def chat(shape):
-    """A message for each letter: `c` calls, `C` speaks and calls twice, and `e` says nothing."""
-    roles = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
-    messages, results = [], 0
-    for at, letter in enumerate(shape):
-        word = f"word{at}x"
-        if letter in "cC":
-            keys = "pq" if letter == "C" else "p"
-            calls = [("lookup", {"key": f"word{at}{key}"}) for key in keys]
-            messages.append(assistant(word * (letter == "C"), "Hm.", calls))
-            results = 0
-        elif letter == "e":
-            messages.append({"role": "assistant", "content": ""})
-        elif letter == "t":
-            messages.append({"role": "tool", "tool_call_id": f"call_{results}", "content": word})
-            results += 1
-        else:
-            messages.append({"role": roles[letter], "content": word})
-    return messages
 
 
 def words(value):

@@ -11,7 +11,7 @@ from prong.engine.text.tokenizer import Tokenizer
 from prong.jobs.job import parse_job
 from prong.jobs.messages import split_images
 from tests.chat_formats.families import make_tokenizer
-from tests.chat_formats.test_real_templates import chat, load, source_of, unrepaired
+from tests.chat_formats.real_templates import chat, load, source_of, unrepaired
 from tests.images.files import image_part, text_part
 from tests.support.tokenizers import write_byte_level_tokenizer
 
