@@ -20,6 +20,7 @@ _SETTINGS = {
 _DRAFTER = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 5}
 _RIVALS: dict[str, Figures] = {
     "off": {"speculation": False},
+    "n-grams": {},
     "fixed": {"speculative_config": _DRAFTER | {"adaptive": False}},
     "adaptive": {"speculative_config": _DRAFTER},
 }

@@ -51,7 +51,7 @@ class DecoderRunner:
             network, buffers.cache, buffers.scratch, capacity.context, capacity.segment,
             spare_angles=capacity.prefill_tokens * takes_images,
         )  # fmt: skip
-        self._adapters, self.adapter_slots = adapters, adapters.slots if adapters else None
+        self.adapters, self.adapter_slots = adapters, adapters.slots if adapters else None
         self._images = ImageInputs(self.decoder, capacity) if takes_images else None
         self.buffers, self._table, self.graphs = buffers, buffers.table, Graphs(capture)
         # They run in every step.
@@ -68,9 +68,9 @@ class DecoderRunner:
         for at in range(max(len(sizes), len(heights))):
             tokens, height = sizes[at % len(sizes)], heights[at % len(heights)]
             self.decoder.forward(self._table, tokens, height, distinct.values())
-            if self._adapters:
+            if self.adapters:
                 self.decoder.forward(
-                    self._table, tokens, height, distinct.values(), self._adapters.upload([])
+                    self._table, tokens, height, distinct.values(), self.adapters.upload([])
                 )
         if self._images:
             self._images.load_kernels()
@@ -81,9 +81,7 @@ class DecoderRunner:
         if not plan.token_ids:
             return
         tokens = bucket(len(plan.token_ids), self.capacity.tokens)
-        adapters = (
-            self._adapters.upload(plan.adapters) if self._adapters and plan.adapters else None
-        )
+        adapters = self.adapters.upload(plan.adapters) if self.adapters and plan.adapters else None
         inserts = self.inserts
         if self._images and plan.images and self._images.upload(plan.images):
             inserts = [self._images, *inserts]

@@ -1,31 +1,37 @@
 """The ways in which `prong check` schedules its jobs. Each gets an engine on the same weights."""
 
 import gc
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image
 
 from prong.engine.config import EngineConfig
 from prong.engine.device.graphs import capture_cuda_graph
 from prong.engine.drafting.files import DraftLength
 from prong.engine.drafting.stage import DraftStage
 from prong.engine.engine import Engine, assemble
-from prong.engine.errors import StartupError
+from prong.engine.errors import RequestError, StartupError
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.loading import Loaded
 from prong.engine.output_stream import OutputStream
 from prong.engine.plan import PAGE_SIZE
-from prong.engine.request import ChoiceDelta, SamplingParams
+from prong.engine.request import ChoiceDelta, Picture, SamplingParams, go_on
+from prong.engine.scheduling.sequence_group import Prompt
 from prong.engine.search.call import RunningCall
 from prong.engine.stats import EngineStats
+from prong.engine.text.chat_images import image_sign
+from prong.engine.vision.encoder import Vision
 
 Answer = list[ChoiceDelta]
 # What was found, each beside what was expected; or why nothing was tried.
 Outcome = list[tuple[Answer, Answer]] | str
-_Job = tuple[list[int], SamplingParams]
+_Job = tuple[list[int] | Prompt, SamplingParams]
 
 # Enough to need another page, and then another.
 _OUTPUT = 36
@@ -34,6 +40,8 @@ _DRAFTS = DraftLength(3, is_adaptive=False)
 _SAMPLED = SamplingParams(
     max_tokens=_OUTPUT, temperature=0.9, top_k=0, top_p=1, seed=5, logprobs=3, ignore_eos=True
 )
+_MOST_ADAPTERS = 4
+_IMAGE_SIZE = 160, 120
 _WORDS = "the river old town and a of was in stone bridge people came to see north market"
 
 
@@ -48,6 +56,7 @@ class Trials:
             raise StartupError("this model runs in transformers' code, outside the promise")
         self._network, capacity = runner.decoder.network, runner.capacity
         self._drafter = loaded.drafter.network if loaded.drafter else None
+        self._adapters, self._vision = runner.adapters, loaded.vision
         self.on_cpu = runner.device.type == "cpu"
         self.device_name = "the CPU" if self.on_cpu else torch.cuda.get_device_name()
         self._graphed = not (self.on_cpu or config.enforce_eager)
@@ -60,7 +69,8 @@ class Trials:
             )
         context = length + _REPETITIVE + _OUTPUT
         pages = min(capacity.pages, capacity.holding(2048, 512).pages)
-        self._capacity = replace(capacity, context=context, pages=pages)
+        self._largest = replace(capacity, pages=pages)
+        self._capacity = replace(self._largest, context=context)
         self._random = random.Random(0)
         self._prompt = prompt = self._text(length)
         two = tuple(sorted(set(prompt))[-2:])
@@ -108,9 +118,36 @@ class Trials:
             answers, stats = self._answers([probes], drafting=True)
             yield "the drafter", beside_alone(answers) if stats.drafted_tokens else "no draft came"
 
+        if names := [*self._config.lora_modules][:_MOST_ADAPTERS]:
+            jobs: list[_Job] = [
+                (prompt, replace(_SAMPLED, adapter=name)) for name in (None, *names)
+            ]
+            yield "adapters", self._alone_and_among(jobs, others)
+
+        if self._vision:
+            yield "images", self._with_images(self._vision, others)
+
         wider = replace(probes[1][1], n=5 if self.on_cpu else 70)
         [answer], _ = self._answers([[(prompt, wider)]])
         yield "a larger n", [(answer[: len(alone[1])], alone[1])]
+
+    def _alone_and_among(self, jobs: list[_Job], others: list[_Job], **sizes: Any) -> Outcome:
+        alone, _ = self._answers([[job] for job in jobs], graphed=False, **sizes)
+        among, _ = self._answers([others + jobs], caching=True, **sizes)
+        return list(zip(among[len(others) :], alone, strict=True))
+
+    def _with_images(self, vision: Vision, others: list[_Job]) -> Outcome:
+        """Two chats that differ only in their pixels."""
+        chat = [{"role": "user", "content": image_sign(0) + _WORDS}]
+        try:
+            text, _ = self._tokenizer.render_with_images(chat, {})
+            prompts = [vision.prompt(text, [self._picture()], go_on) for _ in range(2)]
+        except RequestError as error:
+            return error.problem
+        context = max(len(prompts[0].token_ids) + _OUTPUT, self._capacity.context)
+        return self._alone_and_among(
+            [(each, _SAMPLED) for each in prompts], others, context=context
+        )
 
     def _answers(
         self,
@@ -153,8 +190,9 @@ class Trials:
     def _loaded(self, graphed: bool, drafting: bool = False, **sizes: Any) -> Loaded:
         gc.collect()  # The last engine's cache makes way for this one's.
         capture = capture_cuda_graph if graphed and self._graphed else None
-        sizes = {name: min(size, getattr(self._capacity, name)) for name, size in sizes.items()}
-        runner = DecoderRunner(self._network, replace(self._capacity, **sizes), capture)
+        sizes = {name: min(size, getattr(self._largest, name)) for name, size in sizes.items()}
+        capacity = replace(self._capacity, **sizes)
+        runner = DecoderRunner(self._network, capacity, capture, self._adapters, bool(self._vision))
         stage = DraftStage(self._drafter, runner, _DRAFTS) if drafting and self._drafter else None
         return Loaded(self._model, self._tokenizer, runner, self._processors, drafter=stage)
 
@@ -164,6 +202,12 @@ class Trials:
         shared = prompt[: rng.choice([0, rng.randrange(len(prompt) // 2, len(prompt))])]
         params = replace(_SAMPLED, max_tokens=rng.randint(2, _OUTPUT), logprobs=None)
         return shared + self._text(rng.randint(1, _REPETITIVE)), params
+
+    def _picture(self) -> Picture:
+        pixels = self._random.randbytes(3 * math.prod(_IMAGE_SIZE))
+        return Picture(
+            pixels[:32], partial(Image.frombytes, "RGB", _IMAGE_SIZE, pixels), "messages"
+        )
 
     def _text(self, tokens: int) -> list[int]:
         words = self._random.choices(_WORDS.split(), k=tokens)

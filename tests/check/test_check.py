@@ -1,18 +1,28 @@
 """`prong check` passes on a sound engine, and fails on planted faults."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
 
 from prong.check.command import difference, run_check
+from prong.engine import preparation
 from prong.engine.config import EngineConfig
 from prong.engine.execution.runner import DecoderRunner
 from prong.engine.logprobs import TokenLogprob
+from prong.engine.plan import PlacedImage
 from prong.engine.request import ChoiceDelta
 from prong.engine.search import parallel_sampling as sampling
+from prong.engine.vision import placement
+from tests.support.adapters import write_adapters
+from tests.support.images import write_vision_model
 from tests.support.models import write_tiny_model
 from tests.worker.test_local import run
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +30,15 @@ def folder(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
-)
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeing")
+    base = write_vision_model(root / "base", "qwen3_vl")
+    modules = write_adapters(base, root)
+    return EngineConfig(str(base), device="cpu", lora_modules=modules, max_loras=2)
+
+
+@on_each_device
 def test_the_command_tries_everything_and_passes(folder, device):
     done = run("-m", "prong", "check", MODEL_NAME=folder, DEVICE=device)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -58,6 +74,21 @@ def test_noise_that_depends_on_n_fails_it(folder, monkeypatch, capsys):
     monkeypatch.setattr(sampling.ParallelSampling, "_begin", skewed)
     assert run_check(EngineConfig(str(folder), device="cpu")) == 1
     assert "DOES NOT HOLD (a larger n)" in capsys.readouterr().out
+
+
+@on_each_device
+def test_adapters_and_images_are_tried(seeing, device, capsys):
+    assert run_check(replace(seeing, device=device)) == 0
+    assert re.search(r"adapters +same.*\n +images +same", capsys.readouterr().out)
+
+
+def test_keys_that_adapters_or_images_share_fail_it(seeing, monkeypatch, capsys):
+    monkeypatch.setattr(preparation, "salted", lambda *_: b"")
+    monkeypatch.setattr(
+        placement, "PlacedImage", lambda start, stop, _, *rest: PlacedImage(start, stop, b"", *rest)
+    )
+    assert run_check(seeing) == 1
+    assert "DOES NOT HOLD (adapters, images)" in capsys.readouterr().out
 
 
 def test_a_gpu_is_allowed_no_last_bit_and_no_tie():
