@@ -10,7 +10,9 @@ from prong.engine.loading import Loading
 from prong.engine.logprobs import TokenLogprob
 from prong.engine.request import ChoiceDelta
 
-CPU_TOLERANCE = 1e-4
+# A CPU's matmuls sum in an order that depends on the batch. On real weights that alone moves a
+# logprob by 4e-5 after text, and by 1.3e-4 after an image.
+CPU_TOLERANCE = 1e-3
 
 
 def run_check(config: EngineConfig) -> int:
@@ -21,7 +23,7 @@ def run_check(config: EngineConfig) -> int:
         trials = Trials(config, loading.finish())
     began, broken, untried = time.monotonic(), [], []
     tolerance = CPU_TOLERANCE if trials.on_cpu else 0.0
-    rule = "to 1e-4, as on any CPU" if trials.on_cpu else "bit for bit"
+    rule = f"to {tolerance}, as on any CPU" if trials.on_cpu else "bit for bit"
     print(f"Comparing greedy, sampled, forked and beam jobs with their solo runs, {rule}:")
     try:
         for name, pairs in trials.run():

@@ -87,6 +87,8 @@ class Trials:
 
     def run(self) -> Iterator[tuple[str, Outcome]]:
         probes, prompt = self._probes, self._prompt
+        # Made first, since an engine that closes ends the chat template's process.
+        chats = self._chats(self._vision) if self._vision else []
         solo = [[probe] for probe in probes]
         alone, _ = self._answers(solo, graphed=False)
 
@@ -124,8 +126,12 @@ class Trials:
             ]
             yield "adapters", self._alone_and_among(jobs, others)
 
-        if self._vision:
-            yield "images", self._with_images(self._vision, others)
+        if isinstance(chats, str):
+            yield "images", chats
+        elif chats:
+            context = max(len(chats[0].token_ids) + _OUTPUT, self._capacity.context)
+            jobs = [(chat, _SAMPLED) for chat in chats]
+            yield "images", self._alone_and_among(jobs, others, context=context)
 
         wider = replace(probes[1][1], n=5 if self.on_cpu else 70)
         [answer], _ = self._answers([[(prompt, wider)]])
@@ -136,18 +142,14 @@ class Trials:
         among, _ = self._answers([others + jobs], caching=True, **sizes)
         return list(zip(among[len(others) :], alone, strict=True))
 
-    def _with_images(self, vision: Vision, others: list[_Job]) -> Outcome:
-        """Two chats that differ only in their pixels."""
+    def _chats(self, vision: Vision) -> list[Prompt] | str:
+        """Two that differ only in their pixels, or why there are none."""
         chat = [{"role": "user", "content": image_sign(0) + _WORDS}]
         try:
             text, _ = self._tokenizer.render_with_images(chat, {})
-            prompts = [vision.prompt(text, [self._picture()], go_on) for _ in range(2)]
+            return [vision.prompt(text, [self._picture()], go_on) for _ in range(2)]
         except RequestError as error:
             return error.problem
-        context = max(len(prompts[0].token_ids) + _OUTPUT, self._capacity.context)
-        return self._alone_and_among(
-            [(each, _SAMPLED) for each in prompts], others, context=context
-        )
 
     def _answers(
         self,
