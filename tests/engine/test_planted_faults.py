@@ -60,7 +60,7 @@ if os.environ.get("VGPU_ARCH") in ("90", "120"):
     FAULTS["a missing wait for the kernel before"] = (
         "kernels/launch.py",
         "        gdc_wait()\n",
-        "",
+        "        pass\n",
         "tests/kernels/test_layers.py -k soft_cap",
         "griddepcontrol.wait",
     )
