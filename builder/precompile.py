@@ -14,13 +14,16 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import triton
 from triton.backends.nvidia import driver
+from triton.runtime.jit import JITCallable
 
 from builder.common_cards import common_cards
 from builder.common_models import common_parts, is_often_adapted
@@ -61,8 +64,20 @@ def _build_launchers() -> None:
             driver.CudaLauncher(kernel.src, kernel.metadata)
 
 
+def _parse_one_at_a_time() -> None:
+    """Before Python 3.11.8, `ast.parse` raises SystemError if another thread parses meanwhile."""
+    lock = threading.RLock()
+
+    def parse(kernel: JITCallable, unlocked: Any = JITCallable.parse) -> Any:
+        with lock:
+            return unlocked(kernel)
+
+    JITCallable.parse = parse
+
+
 def compile_for(capability: int, wanted: Wanted, threads: int = 1) -> int:
     """Compiles the models' kernels, and counts them. This process can launch none afterwards."""
+    _parse_one_at_a_time()
     for card in common_cards(capability):
         pretend_gpu(card)
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):

@@ -27,6 +27,23 @@ kernels = [each for m in modules for each in vars(m).values() if type(each) is t
 random.Random(sys.argv[1]).shuffle(kernels)
 print(*sorted({f"{each.__name__}:{each.cache_key}" for each in kernels}))
 """
+PARSES_IN_THREADS = """
+import gc, time
+from concurrent.futures import ThreadPoolExecutor
+from builder.precompile import _parse_one_at_a_time
+from prong.kernels.attention import _attend
+
+def parse(depth):
+    return parse(depth - 1) if depth else _attend.parse().body[0].name
+
+_parse_one_at_a_time()
+# A collection in the middle of a parse hands over to another thread.
+gc.freeze()
+gc.set_threshold(100)
+gc.callbacks.append(lambda *_: time.sleep(1e-4))
+with ThreadPoolExecutor(4) as pool:
+    print(*set(pool.map(parse, range(20))))
+"""
 WATCHED_JOB = """
 import json, sys, triton
 from prong.worker.local import run_local
@@ -46,6 +63,10 @@ def this_target():
 def test_a_kernels_key_does_not_depend_on_what_was_launched_before():
     one, other = (python("-c", KEYS_IN_A_RANDOM_ORDER, seed).split() for seed in (1, 2))
     assert one == other and len(one) > 50
+
+
+def test_threads_can_parse_kernels_at_once():
+    assert python("-c", PARSES_IN_THREADS).split() == ["_attend"]
 
 
 @pytest.mark.gpu
