@@ -93,11 +93,11 @@ def test_the_plan_counts_all_that_the_bank_holds_and_closing_frees_it(tiny, tmp_
     modules = write_adapters(tiny, tmp_path)
     with LLM(tiny, device="cpu", kv_cache_tokens=256, lora_modules=modules, max_loras=2) as llm:
         runner = llm.engine._stepper.runner
-        loras = runner._adapters.upload([]).by_module
+        loras = runner.adapters.upload([]).by_module
         model, tokens = runner.decoder.network.builder.model, runner.capacity.tokens
         planned = adapter_bytes(find_adapters(llm.engine.config), model, torch.float32, tokens)
         assert planned == total_bytes(dict(loras))
-        bank = weakref.ref(runner._adapters)
+        bank = weakref.ref(runner.adapters)
         del runner, loras
     gc.collect()
     assert bank() is None
