@@ -69,8 +69,9 @@ class Idefics3(VisionFamily):
         import torch
 
         runs = pixels["pixel_values"].split(_TILES_AT_ONCE, dim=1)
-        found = [model.get_image_features(run, return_dict=True).pooler_output[0] for run in runs]
-        return [torch.cat(found)]
+        found = [model.get_image_features(run, return_dict=True).pooler_output for run in runs]
+        # A part is a tile or a whole run, by the release of transformers.
+        return [torch.cat([part for parts in found for part in parts])]
 
 
 class SmolVlm(Idefics3):

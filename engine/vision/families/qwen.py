@@ -62,11 +62,10 @@ class Qwen3(VisionFamily):
         return Layout(spell(self.feature_id) * rows * columns, rows * columns, columns)
 
     def encode(self, model: Any, pixels: Pixels) -> list[Any]:
-        found = model.get_image_features(
-            pixels["pixel_values"], pixels["image_grid_thw"], return_dict=True
-        )
-        deeper = found.deepstack_features if self._has_deepstack else []
-        return [images[0] for images in (found.pooler_output, *deeper)]
+        # `get_image_features` splits the deeper levels by image in some releases only.
+        patches = pixels["pixel_values"].to(model.visual.dtype)
+        found = model.visual(patches, grid_thw=pixels["image_grid_thw"], return_dict=True)
+        return [found.pooler_output, *(found.deepstack_features if self._has_deepstack else [])]
 
 
 class Qwen35(Qwen3):
