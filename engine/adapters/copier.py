@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..device.transfer import Fence
+from ..streams import side_stream
 
 # A power of two, to which torch rounds pinned memory up. A step's upload waits for at most one.
 _PIECE_BYTES = 4 << 20
@@ -18,7 +19,7 @@ class SlotCopier:
 
     def __init__(self, slots: Tensor) -> None:
         self._slots, self._piece = slots.flatten(1), _PIECE_BYTES // slots.itemsize
-        self._stream = torch.cuda.Stream(slots.device) if slots.is_cuda else None
+        self._stream = side_stream(slots.device) if slots.is_cuda else None
         self._thread = ThreadPoolExecutor(1, "prong-adapters")
 
     def staged(self, packed: Tensor) -> list[Tensor]:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import StartupError
+from ..streams import side_stream
 from .read_ahead import page_in
 from .text_model import plain_name
 
@@ -190,7 +191,7 @@ class _Copier:
             # The targets may reuse memory on which another stream still has work queued.
             torch.cuda.synchronize(device)
             for _ in range(_SCRATCH_STREAMS):
-                self._scratch_streams.put(torch.cuda.Stream(device))
+                self._scratch_streams.put(side_stream(device))
 
     @torch.inference_mode()
     def copy(self, chunk: _Chunk | Repack) -> int:
@@ -199,7 +200,7 @@ class _Copier:
             own.staging = torch.empty(
                 self._staging_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._on_gpu
             )
-            own.stream = torch.cuda.Stream(self._device) if self._on_gpu else None
+            own.stream = side_stream(self._device) if self._on_gpu else None
         with self._stream_for(chunk):
             if isinstance(chunk, Repack):
                 chunk.run(self._read)

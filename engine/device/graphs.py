@@ -1,6 +1,5 @@
 """CUDA graphs, each captured the second time that its work is asked for."""
 
-import functools
 import gc
 import logging
 import threading
@@ -8,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from ..streams import capture_stream
 from .memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,6 @@ def buckets(most: int) -> list[int]:
     return sorted({bucket(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
-@functools.cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
 def capture_cuda_graph(work: Work) -> Work:
     """Captures `work`, and returns its replay. Unlike torch.cuda.graph, it neither synchronises
     nor empties the allocator. Work only launches kernels on fixed buffers: graphs own no memory."""
@@ -41,7 +36,7 @@ def capture_cuda_graph(work: Work) -> Work:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with _capturing, torch.cuda.stream(_capture_stream()):
+        with _capturing, torch.cuda.stream(capture_stream()):
             # A first capture allocates a few bytes, and aborts the process if it cannot. This
             # raises instead, or leaves it a free block.
             torch.empty(1, device="cuda")

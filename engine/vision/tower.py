@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..checkpoint.json_fields import JsonFields
 from ..checkpoint.tensors import Checkpoint, StoredTensor, read_tensor
 from ..errors import StartupError
+from ..streams import side_stream
 from .family import Pixels, VisionFamily
 
 # The first two could choose kernels from the Hub.
@@ -65,7 +66,7 @@ class Tower:
         device: torch.device,
     ) -> None:  # fmt: skip
         self._family, self._device = family, device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device) if device.type == "cuda" else None
         self._model = model = empty_tower(family, config)
         checkpoint = Checkpoint(files)
         stored = {
