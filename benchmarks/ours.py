@@ -47,7 +47,7 @@ def run_workload(client: Client, workload: Workload, jobs: list[Job]) -> Outcome
 def release_engine() -> None:
     """Frees the memory of one that is closed, for the next."""
     # Imported late, since a cold start is timed from before torch's import.
-    from prong.engine.device.memory import release_spare_memory
+    from prong.engine.streams import release_spare_memory
 
     release_spare_memory()
 

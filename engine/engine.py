@@ -12,7 +12,6 @@ from typing import Self
 import torch
 
 from .config import EngineConfig
-from .device.memory import release_spare_memory
 from .errors import EngineStoppedError
 from .execution.capacity import Capacity
 from .loading import Loaded
@@ -32,6 +31,7 @@ from .search.host_work import MAX_TURN_S
 from .search.prepared_request import PreparedRequest
 from .stats import EngineStats
 from .stepper import Stepper
+from .streams import release_spare_memory
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from .device.memory import is_out_of_memory, release_spare_memory
+from .device.memory import is_out_of_memory
 from .drafting.stage import DraftStage, PendingDrafts
 from .errors import BrokenLogitsError, InternalError, RequestError, as_request_error
 from .execution.runner import Runner
@@ -23,6 +23,7 @@ from .search.parallel_sampling import ParallelSampling
 from .search.prepared_request import HostCost, PreparedRequest
 from .search.suffix_guesser import SuffixGuesser
 from .stats import Totals
+from .streams import release_spare_memory
 
 log = logging.getLogger(__name__)
 

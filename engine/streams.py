@@ -8,6 +8,8 @@ import threading
 
 import torch
 
+# The engines of one process share the stream that captures.
+capturing = threading.RLock()
 _choosing = threading.Lock()
 
 
@@ -27,3 +29,16 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     while (stream := torch.cuda.Stream(device)) == taken:
         pass
     return stream
+
+
+def wait_for_device(device: torch.device) -> None:
+    """Waits for every stream, but not during another engine's capture, which that would break."""
+    with capturing:
+        torch.cuda.synchronize(device)
+
+
+def release_spare_memory() -> None:
+    """Empties torch's cache. Freeing waits for the device too."""
+    if torch.cuda.is_initialized():
+        with capturing:
+            torch.cuda.empty_cache()

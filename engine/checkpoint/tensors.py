@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import StartupError
-from ..streams import side_stream
+from ..streams import release_spare_memory, side_stream, wait_for_device
 from .read_ahead import page_in
 from .text_model import plain_name
 
@@ -171,7 +171,7 @@ def copy_tensors(fills: Sequence[Fill]) -> None:
                 logged_at = time.monotonic()
     # Each stream would keep its scratch memory for ever.
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        release_spare_memory()
 
 
 class _Copier:
@@ -189,7 +189,7 @@ class _Copier:
         self._scratch_streams: SimpleQueue[torch.cuda.Stream] = SimpleQueue()
         if self._on_gpu:
             # The targets may reuse memory on which another stream still has work queued.
-            torch.cuda.synchronize(device)
+            wait_for_device(device)
             for _ in range(_SCRATCH_STREAMS):
                 self._scratch_streams.put(side_stream(device))
 

@@ -2,12 +2,11 @@
 
 import gc
 import logging
-import threading
 from collections.abc import Callable, Hashable
 
 import torch
 
-from ..streams import capture_stream
+from ..streams import capture_stream, capturing
 from .memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -15,9 +14,6 @@ log = logging.getLogger(__name__)
 Work = Callable[[], None]
 # Records work without doing it, and returns what replays it.
 Capture = Callable[[Work], Work]
-
-# The engines of one process share the stream that captures.
-_capturing = threading.Lock()
 
 
 def bucket(count: int, most: int) -> int:
@@ -36,7 +32,7 @@ def capture_cuda_graph(work: Work) -> Work:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with _capturing, torch.cuda.stream(capture_stream()):
+        with capturing, torch.cuda.stream(capture_stream()):
             # A first capture allocates a few bytes, and aborts the process if it cannot. This
             # raises instead, or leaves it a free block.
             torch.empty(1, device="cuda")

@@ -9,8 +9,3 @@ def is_out_of_memory(error: Exception) -> bool:
         return True
     phrases = ("out of memory", "can't allocate memory")
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-
-
-def release_spare_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
