@@ -19,7 +19,6 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import triton
 from triton.backends.nvidia import driver
@@ -66,9 +65,9 @@ def _build_launchers() -> None:
 
 def _parse_one_at_a_time() -> None:
     """Before Python 3.11.8, `ast.parse` raises SystemError if another thread parses meanwhile."""
-    lock = threading.RLock()
+    lock, unlocked = threading.RLock(), JITCallable.parse
 
-    def parse(kernel: JITCallable, unlocked: Any = JITCallable.parse) -> Any:
+    def parse(kernel: JITCallable) -> object:
         with lock:
             return unlocked(kernel)
 
